@@ -1,0 +1,1 @@
+//! The macros of `stepscope`. Use them through that crate.

@@ -1,0 +1,1 @@
+//! Neural-network training where no graph outlives its step.
