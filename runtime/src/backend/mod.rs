@@ -1,0 +1,104 @@
+//! Running kernels: the interface, and its implementations for the CPU and CUDA.
+
+use std::{any::Any, time::Duration};
+
+use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};
+
+/// A kernel's argument. Its address is a multiple of 16, and of 256 on CUDA unless it is a number.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Arg {
+    pub address: u64,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+/// One run of a kernel. Outputs and the workspace start with arbitrary bytes, and overlap nothing
+/// else except as [`Kernel::in_place`] and [`Kernel::may_overwrite`] say. Inputs may coincide.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Call {
+    pub kernel: Kernel,
+    pub inputs: Vec<Arg>,
+    pub outputs: Vec<Arg>,
+    /// The address of [`Backend::workspace`] bytes of scratch memory.
+    pub workspace: u64,
+    /// Names the user's line in a [`Fault`].
+    pub tag: u32,
+}
+
+/// An index that a kernel found outside `0..bound`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub index: i64,
+    pub bound: u64,
+    pub tag: u32,
+}
+
+/// Calls frozen with their addresses, for [`Backend::replay`].
+pub(crate) type Capture = Box<dyn Any + Send>;
+
+/// A device's queue. Work runs in the order given, perhaps after the method returns. Any thread may
+/// call any method, one at a time. A back end keeps no memory that grows with the work's size: it
+/// asks for a workspace, so that the plan counts it.
+pub(crate) trait Backend: Send {
+    /// The scratch bytes that a call needs. It depends on nothing but the kernel, the arguments'
+    /// types and shapes, and the machine; the addresses are not known yet.
+    fn workspace(&self, call: &Call) -> usize;
+
+    /// Queues the calls. All that can fail, such as compiling, is done before the first one starts.
+    /// With `times`, waits for them and appends how long each took.
+    ///
+    /// # Safety
+    /// Every argument and workspace lies in this device's mapped memory, is as large as its kernel's
+    /// geometry says, obeys [`Call`]'s rules, and is touched by nothing outside this queue meanwhile.
+    unsafe fn launch(&mut self, calls: &[Call], times: Option<&mut Vec<Duration>>) -> Result<()>;
+
+    /// Whether [`Backend::capture`] is worth calling.
+    fn replays(&self) -> bool {
+        false
+    }
+
+    /// Freezes calls that keep recurring, without running them. This is the place for set-up that
+    /// pays only over many runs. `None` means that they must go on being launched.
+    ///
+    /// # Safety
+    /// As for [`Backend::launch`].
+    unsafe fn capture(&mut self, _calls: &[Call]) -> Result<Option<Capture>> {
+        Ok(None)
+    }
+
+    /// Queues captured calls.
+    ///
+    /// # Safety
+    /// The capture is this back end's, and its calls again meet the terms of [`Backend::launch`].
+    unsafe fn replay(&mut self, _capture: &Capture) -> Result<()> {
+        unreachable!("this back end makes no captures")
+    }
+
+    /// Queues a copy from the host. `bytes` is free for reuse on return.
+    ///
+    /// # Safety
+    /// The destination is mapped memory of this device that nothing outside this queue touches.
+    unsafe fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for queued work, then copies to the host.
+    ///
+    /// # Safety
+    /// The source is mapped memory of this device that nothing outside this queue writes.
+    unsafe fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Queues a copy within the device.
+    ///
+    /// # Safety
+    /// As for `upload` and `download`, and the two ranges do not overlap.
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
+
+    /// Marks the end of a step, and waits until at most two are unfinished.
+    fn end_step(&mut self) -> Result<()>;
+
+    /// Waits for queued work.
+    fn synchronize(&mut self) -> Result<()>;
+
+    /// The first fault raised by work that has finished, without waiting if there is none. Taking
+    /// a fault first drains the queue, so that all updates queued after it stay cancelled.
+    fn take_fault(&mut self) -> Option<Fault>;
+}

@@ -1,0 +1,225 @@
+//! The kernels that every back end implements, as plain data. Their docs are the contract.
+//!
+//! Every argument is dense and row-major. Only [`Kernel::Map`] reads its arguments' shapes: the
+//! others carry their own geometry, which the code that records them has checked. Any size may be
+//! zero. "Float" means bf16, f32 or f64; arithmetic on bf16 is done in f32, and "wide" is f64 for
+//! f64 arguments and f32 for the other floats.
+//!
+//! A kernel that meets an index out of range raises the device's fault, and reads zero or writes
+//! nothing in its place. While a fault is raised, [`Kernel::Update`] and [`Kernel::Assign`] do nothing.
+
+mod attention;
+mod map;
+mod update;
+
+use std::sync::Arc;
+
+pub(crate) use attention::{Attention, HeadLayout};
+pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
+pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight};
+
+use crate::shape::{MAX_RANK, Shape};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kernel {
+    /// A fused chain of elementwise operations.
+    Map(Arc<Map>),
+    /// `x [outer, len, inner]` gives `[outer, inner]`. `x` is a float or i64.
+    Reduce(Reduction, Axis),
+    /// `x` gives the elements in its window, of any type.
+    Slice(Arc<Window>),
+    /// `base, part` gives `base`, in place, with its window overwritten by `part`. Both have one
+    /// type. With `add` they are floats, and `part` is added.
+    Paste {
+        window: Arc<Window>,
+        add: bool,
+    },
+    /// `x [outer, len, inner], indices` gives `[outer, picks, inner]`, of any type.
+    Gather(Lookup),
+    /// `base [outer, len, inner], indices, part [outer, picks, inner]` gives `base`, in place, with
+    /// `part` added at the indices. Both are f32, f64 or i64, or `base` is f32 and `part` bf16.
+    ScatterAdd(Lookup),
+    Matmul(Matmul),
+    /// A float `[rows, width]` gives the softmax of each row or its logarithm, in the same type.
+    Softmax {
+        rows: usize,
+        width: usize,
+        log: bool,
+    },
+    /// `x, weight?, bias?` gives `y` in `x`'s type, and wide `statistics [rows, 2]`: each row's
+    /// mean (zero unless centred) and `1 / sqrt(variance + eps)`. `weight` and `bias` are wide.
+    Norm(Norm),
+    /// `x, statistics, dy, weight?, addend?` gives `dx + addend` in the type that `x`, `dy` and
+    /// `addend` share, then wide `dweight?` and `dbias?`. `dx` may overwrite `dy` or `addend`.
+    NormGrad {
+        norm: Norm,
+        addend: bool,
+    },
+    /// Float `logits [rows, classes]` and i64 `targets [rows]` give wide `losses [rows]` and
+    /// `log_sum_exp [rows]`.
+    CrossEntropy(CrossEntropy),
+    /// `logits, targets, log_sum_exp` and wide `dlosses [rows]` give `dlogits` in the type of
+    /// `logits`, which it may overwrite.
+    CrossEntropyGrad(CrossEntropy),
+    /// `sources.., padding?, key?` gives `out` and wide `log_sum_exp [batch, heads, queries]`.
+    Attention(Arc<Attention>),
+    /// `sources.., padding?, key?, out, log_sum_exp, dout` gives each source's gradient, laid out as
+    /// the source is and zero wherever no view reaches. `dout` is laid out as `out`.
+    AttentionGrad(Arc<Attention>),
+    /// `key` gives bool `[batch, heads, queries, keys]`: the weights that dropout keeps.
+    AttentionKeep(Arc<Attention>),
+    /// Any number of f32 or f64 values give the f64 sum of all their squares.
+    SquareSum,
+    Update(Arc<Update>),
+    /// `old, new` gives `old`, in place, overwritten by `new`.
+    Assign,
+}
+
+/// A float attribute, compared by its bits so that kernels can be keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Real(u64);
+
+impl Real {
+    pub fn new(value: f64) -> Self {
+        Real(value.to_bits())
+    }
+
+    pub fn get(self) -> f64 {
+        f64::from_bits(self.0)
+    }
+}
+
+/// A value seen as `[outer, len, inner]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Axis {
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+}
+
+impl Axis {
+    pub fn of(shape: &Shape, dim: usize) -> Self {
+        let (outer, len, inner) = shape.around(dim);
+        Axis { outer, len, inner }
+    }
+}
+
+/// All but `Sum` have `len > 0`. A NaN wins over any number, and the first of equals wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reduction {
+    /// Gives the accumulator type: f32 for bf16. Long sums are taken in blocks, for accuracy.
+    Sum,
+    Max,
+    Min,
+    /// Gives i64.
+    ArgMax,
+    /// Gives i64.
+    ArgMin,
+}
+
+/// The elements at `offset + index · strides` for each index into `shape`. No two coincide, and a
+/// stride may be negative.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Window {
+    pub shape: Shape,
+    pub offset: usize,
+    pub strides: [isize; MAX_RANK],
+}
+
+/// Indices along an axis. They are i64, and valid in `0..len`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Lookup {
+    pub axis: Axis,
+    pub picks: usize,
+    /// The indices are `[outer, picks, inner]` if so, and otherwise `[picks]`.
+    pub per_element: bool,
+}
+
+/// `a [batch, m, k], b [batch, k, n], bias [n]?, addend [batch, m, n]?` gives
+/// `a · b + bias + addend`, which may overwrite `addend`.
+///
+/// `a` and `b` share a float type. The result has that type, or is f32 when they are bf16; `bias`
+/// and `addend` have the result's type. f32 products do not use TF32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matmul {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// `a` is stored as `[batch, k, m]`.
+    pub a_transposed: bool,
+    /// `b` is stored as `[batch, n, k]`.
+    pub b_transposed: bool,
+    pub bias: bool,
+    pub addend: bool,
+}
+
+/// Layer norm of a float `[rows, width]`, or RMS norm if it is not centred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Norm {
+    pub rows: usize,
+    pub width: usize,
+    pub eps: Real,
+    pub centred: bool,
+    pub weight: bool,
+    pub bias: bool,
+}
+
+/// A row's loss is `log_sum_exp - (1 - smoothing) * logits[target] - smoothing * mean(logits)`,
+/// without the last term when `smoothing` is zero, so that other logits may be `-inf`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CrossEntropy {
+    pub rows: usize,
+    pub classes: usize,
+    /// Rows with this target have zero loss and zero gradient.
+    pub ignored: Option<i64>,
+    pub smoothing: Real,
+}
+
+impl Kernel {
+    /// The `(input, output)` pairs that are given one address, because the kernel works in place.
+    pub fn in_place(&self) -> Vec<(usize, usize)> {
+        match self {
+            Kernel::Paste { .. } | Kernel::ScatterAdd(_) | Kernel::Assign => vec![(0, 0)],
+            Kernel::Update(update) => update.in_place(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether `output` may be given the address of `input`, if they have the same element count
+    /// and element size.
+    pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
+        match self {
+            Kernel::Map(_) => true,
+            Kernel::Matmul(product) => product.addend && input == 2 + usize::from(product.bias),
+            Kernel::NormGrad { norm, addend } => {
+                output == 0 && (input == 2 || *addend && input == 3 + usize::from(norm.weight))
+            }
+            Kernel::CrossEntropyGrad(_) => input == 0,
+            _ => false,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Kernel::Map(_) => "elementwise",
+            Kernel::Reduce(..) => "reduce",
+            Kernel::Slice(_) => "slice",
+            Kernel::Paste { .. } => "paste",
+            Kernel::Gather(_) => "gather",
+            Kernel::ScatterAdd(_) => "scatter_add",
+            Kernel::Matmul(_) => "matmul",
+            Kernel::Softmax { .. } => "softmax",
+            Kernel::Norm(_) => "norm",
+            Kernel::NormGrad { .. } => "norm_grad",
+            Kernel::CrossEntropy(_) => "cross_entropy",
+            Kernel::CrossEntropyGrad(_) => "cross_entropy_grad",
+            Kernel::Attention(_) => "attention",
+            Kernel::AttentionGrad(_) => "attention_grad",
+            Kernel::AttentionKeep(_) => "attention_keep",
+            Kernel::SquareSum => "square_sum",
+            Kernel::Update(_) => "update",
+            Kernel::Assign => "assign",
+        }
+    }
+}

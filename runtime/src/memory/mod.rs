@@ -1,0 +1,5 @@
+//! The caching allocator.
+
+mod driver;
+
+pub(crate) use driver::Driver;

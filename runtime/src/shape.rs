@@ -1,0 +1,223 @@
+//! Shapes of dense, row-major values, and the dimension arguments that users write.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    ops::Deref,
+};
+
+use crate::{
+    dtype::{DType, Literal, Number},
+    error::mistake,
+};
+
+pub(crate) const MAX_RANK: usize = 8;
+
+/// More than any device holds, and few enough that byte counts and their sums cannot overflow.
+const MAX_ELEMENTS: usize = 1 << (usize::BITS - 14);
+
+/// Sizes, outermost first. Entries past the rank are zero, so equality can be derived.
+#[derive(Clone, Copy, PartialEq, Eq, Default)]
+pub(crate) struct Shape {
+    sizes: [usize; MAX_RANK],
+    rank: u8,
+}
+
+impl Shape {
+    pub const SCALAR: Shape = Shape {
+        sizes: [0; MAX_RANK],
+        rank: 0,
+    };
+
+    pub fn new(sizes: &[usize]) -> Self {
+        if sizes.len() > MAX_RANK {
+            mistake!("shape {sizes:?} has more than {MAX_RANK} dimensions");
+        }
+        let extent = sizes
+            .iter()
+            .fold(1_usize, |n, s| n.saturating_mul(*s.max(&1)));
+        if extent > MAX_ELEMENTS {
+            mistake!("shape {sizes:?} has more than {MAX_ELEMENTS} elements");
+        }
+        let mut shape = Shape::SCALAR;
+        shape.sizes[..sizes.len()].copy_from_slice(sizes);
+        shape.rank = sizes.len() as u8;
+        shape
+    }
+
+    pub fn numel(&self) -> usize {
+        self.iter().product()
+    }
+
+    /// Elements between neighbours along each dimension.
+    pub fn strides(&self) -> [isize; MAX_RANK] {
+        let mut strides = [0; MAX_RANK];
+        let mut stride = 1;
+        for dim in (0..self.len()).rev() {
+            strides[dim] = stride;
+            stride *= self[dim] as isize;
+        }
+        strides
+    }
+
+    /// This shape with `removed` dimensions from `dim` on replaced by `inserted`.
+    pub fn splice(&self, dim: usize, removed: usize, inserted: &[usize]) -> Shape {
+        let sizes = self[..dim]
+            .iter()
+            .chain(inserted)
+            .chain(&self[dim + removed..]);
+        sizes.copied().collect()
+    }
+
+    pub fn with(&self, dim: usize, size: usize) -> Shape {
+        self.splice(dim, 1, &[size])
+    }
+
+    /// The products of the sizes before `dim`, at it and after it.
+    pub fn around(&self, dim: usize) -> (usize, usize, usize) {
+        let product = |sizes: &[usize]| sizes.iter().product();
+        (product(&self[..dim]), self[dim], product(&self[dim + 1..]))
+    }
+
+    /// The size that is `back` places from the innermost, or 1 if there is none.
+    pub fn size_from_end(&self, back: usize) -> usize {
+        self.iter().rev().nth(back).copied().unwrap_or(1)
+    }
+
+    /// The shape that both stretch to by NumPy's rule, if there is one.
+    pub fn broadcast(&self, other: &Shape) -> Option<Shape> {
+        if self == other || other.is_empty() {
+            return Some(*self);
+        }
+        (0..self.len().max(other.len()))
+            .rev()
+            .map(
+                |back| match (self.size_from_end(back), other.size_from_end(back)) {
+                    (1, size) | (size, 1) => Some(size),
+                    (a, b) => (a == b).then_some(a),
+                },
+            )
+            .collect()
+    }
+
+    /// The position of a dimension that may count from the end.
+    pub fn dim(&self, dim: i64) -> usize {
+        self.position(dim, self.len())
+    }
+
+    /// Where a new dimension goes, which may be after the last.
+    pub fn new_dim(&self, dim: i64) -> usize {
+        self.position(dim, self.len() + 1)
+    }
+
+    fn position(&self, dim: i64, count: usize) -> usize {
+        let position = if dim < 0 { dim + count as i64 } else { dim };
+        if !(0..count as i64).contains(&position) {
+            mistake!("dimension {dim} is out of range for shape {self:?}");
+        }
+        position as usize
+    }
+}
+
+impl Deref for Shape {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.sizes[..self.rank as usize]
+    }
+}
+
+impl FromIterator<usize> for Shape {
+    fn from_iter<I: IntoIterator<Item = usize>>(sizes: I) -> Self {
+        Shape::new(&smallvec::SmallVec::<[usize; MAX_RANK]>::from_iter(sizes))
+    }
+}
+
+impl Hash for Shape {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.iter().for_each(|size| state.write_usize(*size));
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?}", self.deref())
+    }
+}
+
+/// All that is known of a value before it is computed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Meta {
+    pub shape: Shape,
+    pub dtype: DType,
+}
+
+impl Meta {
+    pub fn new(sizes: &[usize], dtype: DType) -> Self {
+        let shape = Shape::new(sizes);
+        Meta { shape, dtype }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.numel() * self.dtype.size()
+    }
+}
+
+impl fmt::Debug for Meta {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+/// A dimension or position: an integer of any usual type. Negative ones count from the end.
+pub trait Dim: Number {
+    #[doc(hidden)]
+    fn signed(self) -> i64 {
+        match self.literal() {
+            Literal::Int(n) => n,
+            Literal::Float(x) => x as i64,
+        }
+    }
+}
+
+/// One [`Dim`], or an array, slice or `Vec` of them.
+pub trait Dims {
+    #[doc(hidden)]
+    fn list(&self) -> Vec<i64>;
+}
+
+macro_rules! dims {
+    ($($t:ty),*) => { $(
+        impl Dim for $t {}
+        impl Dims for $t {
+            fn list(&self) -> Vec<i64> {
+                vec![self.signed()]
+            }
+        }
+    )* };
+}
+dims!(i32, i64, isize, usize);
+
+impl<D: Dim> Dims for [D] {
+    fn list(&self) -> Vec<i64> {
+        self.iter().map(|dim| dim.signed()).collect()
+    }
+}
+
+impl<D: Dim, const N: usize> Dims for [D; N] {
+    fn list(&self) -> Vec<i64> {
+        self[..].list()
+    }
+}
+
+impl<D: Dim> Dims for Vec<D> {
+    fn list(&self) -> Vec<i64> {
+        self[..].list()
+    }
+}
+
+impl<D: Dims + ?Sized> Dims for &D {
+    fn list(&self) -> Vec<i64> {
+        (**self).list()
+    }
+}
