@@ -1,5 +1,7 @@
 //! Running kernels: the interface, and its implementations for the CPU and CUDA.
 
+pub(crate) mod cuda;
+
 use std::{any::Any, time::Duration};
 
 use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};

@@ -1,0 +1,182 @@
+//! Naming a GPU function, and turning sets of them into machine code.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use smallvec::SmallVec;
+
+use super::{cache::Compiled, nvrtc::Compiler};
+use crate::{dtype::DType, error::Result};
+
+const PRELUDE: &str = include_str!("prelude.cuh");
+
+/// CUDA C++ that is compiled after `prelude.cuh`. Its kernels should be templates, so that only
+/// the ones asked for are compiled.
+pub(super) struct Source {
+    /// No two sources have the same.
+    pub name: &'static str,
+    pub text: &'static str,
+    /// Compile for `sm_90a` on a 9.0 card.
+    pub hopper_extensions: bool,
+}
+
+/// A template's argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Choice {
+    Type(DType),
+    Number(usize),
+    Flag(bool),
+}
+
+/// One instance of a kernel template.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Entry {
+    source: &'static Source,
+    name: &'static str,
+    choices: SmallVec<[Choice; 4]>,
+}
+
+/// `entry!(SOURCE, name<dtype, 64, true>)`, where each argument is a `DType`, `usize` or `bool`.
+macro_rules! entry {
+    ($source:expr, $name:ident<$($choice:tt),*>) => {
+        $crate::backend::cuda::entry::Entry::new(&$source, stringify!($name), &[$($choice.into()),*])
+    };
+}
+pub(super) use entry;
+
+impl Entry {
+    pub fn new(source: &'static Source, name: &'static str, choices: &[Choice]) -> Self {
+        Entry {
+            source,
+            name,
+            choices: choices.into(),
+        }
+    }
+
+    /// All that decides the code of every kernel of this entry's source.
+    pub fn common_text(&self, compiler: &Compiler) -> String {
+        let Source { name, text, .. } = self.source;
+        let options = compiler.options(self.source.hopper_extensions);
+        let version = compiler.version;
+        format!("// NVRTC {version:?} {options:?}\n{PRELUDE}\n#line 1 \"{name}\"\n{text}\n")
+    }
+
+    /// What tells this entry from the others of its source.
+    pub fn own_text(&self) -> String {
+        let choices: Vec<_> = self.choices.iter().map(Choice::to_string).collect();
+        match choices.is_empty() {
+            true => self.name.into(),
+            false => format!("{}<{}>", self.name, choices.join(", ")),
+        }
+    }
+}
+
+/// Compiles the entries on all cores, in as few modules as keeps them busy.
+pub(super) fn compile(compiler: &Compiler, entries: &[&Entry]) -> Result<Vec<Compiled>> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let mut entries = entries.to_vec();
+    entries.sort_by_key(|entry| entry.source.name);
+    let share = entries.len().div_ceil(cores).max(1);
+    let by_source = entries.chunk_by(|a, b| a.source == b.source);
+    let batches: Vec<_> = by_source.flat_map(|same| same.chunks(share)).collect();
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let batches = std::iter::from_fn(|| batches.get(next.fetch_add(1, Ordering::Relaxed)));
+        let modules = batches.map(|batch| compile_module(compiler, batch));
+        modules.collect::<Vec<_>>()
+    };
+    // Not rayon: a caller that waited on its pool could be handed work that needs this device.
+    thread::scope(|scope| {
+        let spawn = |_| {
+            let builder = thread::Builder::new().stack_size(COMPILER_STACK);
+            builder.spawn_scoped(scope, work).ok()
+        };
+        let workers: Vec<_> = (0..cores.min(batches.len())).filter_map(spawn).collect();
+        let mut modules = Vec::new();
+        for worker in workers {
+            modules.extend(worker.join().expect("compiling does not panic"));
+        }
+        // Something is left only if no thread could be started.
+        modules.into_iter().chain(work()).collect()
+    })
+}
+
+const COMPILER_STACK: usize = 16 << 20;
+
+fn compile_module(compiler: &Compiler, entries: &[&Entry]) -> Result<Compiled> {
+    let common = entries[0].common_text(compiler);
+    let options = compiler.options(entries[0].source.hopper_extensions);
+    let texts: Vec<_> = entries.iter().map(|entry| entry.own_text()).collect();
+    let names: Vec<_> = texts.iter().map(String::as_str).collect();
+    let binary = compiler.compile(&common, &options, &names)?;
+    Ok(Compiled {
+        common,
+        kernels: texts.into_iter().zip(binary.symbols).collect(),
+        cubin: binary.cubin,
+    })
+}
+
+/// The type's name in `prelude.cuh`.
+pub(super) fn c_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool => "bool",
+        DType::U8 => "u8",
+        DType::I32 => "i32",
+        DType::I64 => "i64",
+        DType::Bf16 => "bf16",
+        DType::F32 => "float",
+        DType::F64 => "double",
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Choice::Type(dtype) => f.write_str(c_type(*dtype)),
+            Choice::Number(number) => number.fmt(f),
+            Choice::Flag(flag) => flag.fmt(f),
+        }
+    }
+}
+
+impl From<DType> for Choice {
+    fn from(dtype: DType) -> Self {
+        Choice::Type(dtype)
+    }
+}
+
+impl From<usize> for Choice {
+    fn from(number: usize) -> Self {
+        Choice::Number(number)
+    }
+}
+
+impl From<bool> for Choice {
+    fn from(flag: bool) -> Self {
+        Choice::Flag(flag)
+    }
+}
+
+impl PartialEq for Source {
+    fn eq(&self, other: &Source) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Source {}
+
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}

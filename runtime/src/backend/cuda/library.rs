@@ -1,0 +1,294 @@
+//! Finding NVIDIA's shared libraries, and tables of their functions.
+
+use std::{
+    env::{self, consts::EXE_SUFFIX},
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use libloading::Library;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Declares a struct of C function pointers, and `resolve`, which names the first one missing.
+macro_rules! function_table {
+    ($(#[$meta:meta])* $vis:vis struct $table:ident {
+        $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)*
+    }) => {
+        $(#[$meta])*
+        #[allow(non_snake_case)]
+        $vis struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $table {
+            fn resolve(library: &'static libloading::Library) -> Result<Self, String> {
+                Ok($table {$(
+                    // SAFETY: the table declares the function as the library's header does, and
+                    // the library stays loaded.
+                    $name: *unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }
+                        .map_err(|_| concat!("it is too old to have ", stringify!($name)))?,
+                )*})
+            }
+        }
+    };
+}
+pub(super) use function_table;
+
+pub(super) fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// A library to look for.
+pub(super) struct Wanted<'a> {
+    /// What people call it, with the oldest version that will do.
+    pub title: &'a str,
+    /// Its file names, best first.
+    pub files: &'a [String],
+    /// Its folder under `nvidia/` in a CUDA 12 wheel.
+    pub wheel_folder: &'a str,
+    /// The pip package that holds it.
+    pub package: &'a str,
+}
+
+/// The file name of version `major` of a library.
+pub(super) fn file_name(stem: &str, major: u32) -> String {
+    match (cfg!(windows), stem) {
+        (true, "nvrtc") => format!("nvrtc64_{major}0_0.dll"),
+        (true, _) => format!("{stem}64_{major}.dll"),
+        (false, _) => format!("lib{stem}.so.{major}"),
+    }
+}
+
+/// Loads copies of a library until `accept` takes one. It is given the library and its path, which
+/// is a bare name if the system's loader found it, and says why it refuses one.
+pub(super) fn find<T>(
+    wanted: &Wanted,
+    mut accept: impl FnMut(&'static Library, &Path) -> Result<T, String>,
+) -> Result<T> {
+    let mut refused = String::new();
+    for path in candidates(wanted, &|name| env::var_os(name)) {
+        let outcome = match load(&path) {
+            Ok(library) => accept(library, &path),
+            Err(_) if path.is_relative() => continue,
+            Err(reason) => Err(reason),
+        };
+        match outcome {
+            Ok(found) => {
+                log::debug!("using {}", path.display());
+                return Ok(found);
+            }
+            Err(reason) => refused += &format!("\n{} will not do: {reason}", path.display()),
+        }
+    }
+    Err(unavailable(format!(
+        "CUDA needs {} ({}), and none was found. Install the CUDA toolkit, run `pip install {}`, \
+         or set STEPSCOPE_CUDA_PATH to the absolute path of the folder that holds it.{refused}",
+        wanted.title,
+        wanted.files.join(" or "),
+        wanted.package,
+    )))
+}
+
+/// Loads a library for good: NVIDIA's register exit handlers, and do not survive unloading.
+pub(super) fn load(path: &Path) -> Result<&'static Library, String> {
+    // SAFETY: the file is one of NVIDIA's, from a place that the user installed it in.
+    match unsafe { Library::new(path) } {
+        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Err(error) => Err(match std::error::Error::source(&error) {
+            Some(cause) => cause.to_string(),
+            None => error.to_string(),
+        }),
+    }
+}
+
+/// Whether the system's loader could take `file` from under the current directory, as it does when
+/// its path has an empty or relative entry.
+pub(super) fn loader_would_stray(file: &str) -> bool {
+    strays(file, &|name| env::var_os(name))
+}
+
+type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+const LOADER_PATH: &str = if cfg!(windows) {
+    "PATH"
+} else {
+    "LD_LIBRARY_PATH"
+};
+
+fn strays(file: &str, environment: Environment) -> bool {
+    let path = environment(LOADER_PATH).filter(|path| !path.is_empty());
+    let mut folders = path.iter().flat_map(env::split_paths);
+    folders.any(|folder| folder.is_relative() && folder.join(file).exists())
+        || cfg!(windows) && Path::new(file).exists()
+}
+
+/// The files that exist, in the order to try them, with bare names where the loader has its turn.
+fn candidates(wanted: &Wanted, environment: Environment) -> Vec<PathBuf> {
+    let listed = |name: &str| -> Vec<PathBuf> {
+        let value = environment(name);
+        let folders = value.iter().flat_map(env::split_paths);
+        folders.filter(|folder| folder.is_absolute()).collect()
+    };
+    let under = |roots: Vec<PathBuf>| -> Vec<PathBuf> {
+        let folders = roots.iter().flat_map(|root| library_folders(root, wanted));
+        let files = folders.flat_map(|folder| wanted.files.iter().map(move |f| folder.join(f)));
+        files.filter(|file| file.is_file()).collect()
+    };
+
+    let mut found = under(listed("STEPSCOPE_CUDA_PATH"));
+    for file in wanted.files {
+        if strays(file, environment) {
+            let files = listed(LOADER_PATH).into_iter().map(|path| path.join(file));
+            found.extend(files.filter(|file| file.is_file()));
+        } else {
+            found.push(file.into());
+        }
+    }
+    let mut roots = [listed("CUDA_HOME"), listed("CUDA_PATH")].concat();
+    if cfg!(unix) {
+        roots.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
+    }
+    roots.extend(listed("CONDA_PREFIX"));
+    roots.extend(listed("VIRTUAL_ENV"));
+    roots.extend(python_prefixes(&listed("PATH")));
+    roots.extend(listed("HOME").iter().map(|home| home.join(".local")));
+    for file in under(roots) {
+        if !found.contains(&file) {
+            found.push(file);
+        }
+    }
+    found
+}
+
+/// Where a toolkit, a conda environment or a Python installation at `root` keeps libraries.
+fn library_folders(root: &Path, wanted: &Wanted) -> Vec<PathBuf> {
+    let mut folders = vec![root.to_owned()];
+    folders.extend(["lib64", "lib", "bin", "bin/x64", "Library/bin"].map(|sub| root.join(sub)));
+    let mut sites = vec![root.to_owned(), root.join("Lib/site-packages")];
+    for python in entries(&root.join("lib"), "python3") {
+        sites.extend(["site-packages", "dist-packages"].map(|site| python.join(site)));
+    }
+    for site in sites {
+        for wheel in ["cu13", wanted.wheel_folder] {
+            let wheel = site.join("nvidia").join(wheel);
+            folders.extend(["lib", "bin", "bin/x86_64"].map(|sub| wheel.join(sub)));
+        }
+    }
+    folders
+}
+
+/// The installations that the first `python3` on the path belongs to or links to.
+fn python_prefixes(path: &[PathBuf]) -> Vec<PathBuf> {
+    const MAX_LINKS: usize = 8;
+    let name = format!("python{}{EXE_SUFFIX}", if cfg!(windows) { "" } else { "3" });
+    let mut programs = path.iter().map(|folder| folder.join(&name));
+    let first = programs.find(|program| program.is_file());
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let mut prefixes = Vec::new();
+    for program in std::iter::successors(first, follow).take(MAX_LINKS) {
+        let Some(folder) = program.parent() else {
+            continue;
+        };
+        if cfg!(windows) {
+            prefixes.push(folder.to_owned());
+        }
+        if let Some(prefix) = folder.parent() {
+            // Debian's pip installs for /usr under /usr/local.
+            prefixes.extend([prefix.to_owned(), prefix.join("local")]);
+        }
+    }
+    prefixes
+}
+
+/// What `folder` holds whose name starts with `prefix`, in order.
+pub(super) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort();
+    paths
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    fn wanted(files: &[String]) -> Wanted<'_> {
+        Wanted {
+            title: "Example 12",
+            files,
+            wheel_folder: "example",
+            package: "nvidia-example",
+        }
+    }
+
+    #[test]
+    fn looks_in_each_kind_of_installation_in_order() {
+        let root = env::temp_dir().join(format!("stepscope-libraries-{}", std::process::id()));
+        let files = [file_name("example", 12)];
+        let create = |folder: &str, file: &str| {
+            fs::create_dir_all(root.join(folder)).unwrap();
+            fs::write(root.join(folder).join(file), "").unwrap();
+            root.join(folder).join(file)
+        };
+        let expected = [
+            create("chosen", &files[0]),
+            PathBuf::from(&files[0]),
+            create("toolkit/lib64", &files[0]),
+            create("conda/lib", &files[0]),
+            create(
+                "venv/lib/python3.12/site-packages/nvidia/example/lib",
+                &files[0],
+            ),
+            create(
+                "python/lib/python3.9/site-packages/nvidia/cu13/lib",
+                &files[0],
+            ),
+        ];
+        create("python/bin", "python3");
+        let found = candidates(&wanted(&files), &|name| {
+            let folder = match name {
+                "STEPSCOPE_CUDA_PATH" => "chosen",
+                "CUDA_HOME" => "toolkit",
+                "CONDA_PREFIX" => "conda",
+                "VIRTUAL_ENV" => "venv",
+                "PATH" => "python/bin",
+                _ => return None,
+            };
+            Some(root.join(folder).into())
+        });
+        fs::remove_dir_all(&root).unwrap();
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn never_offers_a_file_in_the_current_directory() {
+        let here = fs::read_dir(".").unwrap().flatten();
+        let files: Vec<_> = here
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect();
+        assert!(!files.is_empty());
+        for value in [".", ":", "/nowhere:"] {
+            let found = candidates(&wanted(&files), &|_| Some(value.into()));
+            assert!(found.iter().all(|path| path.is_absolute()), "{found:?}");
+        }
+    }
+
+    #[test]
+    fn a_missing_library_says_how_to_get_it() {
+        let files = [file_name("stepscope-absent", 12)];
+        let error = find(&wanted(&files), |_, _| Ok(())).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        for part in [
+            &files[0],
+            "pip install nvidia-example",
+            "STEPSCOPE_CUDA_PATH",
+        ] {
+            assert!(error.to_string().contains(part), "{error}");
+        }
+    }
+}

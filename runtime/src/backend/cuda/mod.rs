@@ -1,0 +1,49 @@
+//! The CUDA back end. It needs no toolkit to build: the driver, NVRTC and cuBLASLt are found when a
+//! GPU is opened.
+
+mod api;
+mod attention;
+mod cache;
+mod context;
+mod entry;
+mod graph;
+mod kernels;
+mod library;
+mod memory;
+mod modules;
+mod nvrtc;
+mod plan;
+mod queue;
+mod signals;
+mod upload;
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use self::{context::Context, memory::VirtualMemory, nvrtc::Compiler, queue::Queue};
+use crate::{backend::Backend, error::Result, memory::Driver};
+
+/// The open GPUs, by ordinal.
+static OPEN: Mutex<Vec<(usize, Weak<Context>)>> = Mutex::new(Vec::new());
+
+/// Opens a GPU. Dropping both halves, after any captures, gives all of it back.
+pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Driver>, Box<dyn Backend>)> {
+    let context = Context::new(ordinal)?;
+    let cuda = context.api.version() as u32 / 1000;
+    let compiler = Compiler::find(cuda, context.card.arch)?;
+    let memory = VirtualMemory::new(context.clone())?;
+    let queue = Queue::new(context.clone(), compiler)?;
+    let mut open = OPEN.lock();
+    open.retain(|(_, context)| context.strong_count() > 0);
+    open.push((ordinal, Arc::downgrade(&context)));
+    Ok((Box::new(memory), Box::new(queue)))
+}
+
+/// The free and total bytes of a GPU's memory, while it is open.
+pub(crate) fn card_memory(ordinal: usize) -> Option<(usize, usize)> {
+    let open = OPEN.lock();
+    let mut contexts = open.iter().filter(|(open, _)| *open == ordinal);
+    let context = contexts.find_map(|(_, context)| context.upgrade())?;
+    context.memory().ok()
+}

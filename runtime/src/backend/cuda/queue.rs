@@ -1,0 +1,164 @@
+//! The back end: plan every call, load what the plan lacks, and only then queue it.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    api::driver,
+    attention::{self, Attentions},
+    context::{Context, Event},
+    graph::Graph,
+    kernels,
+    modules::{Function, Modules},
+    nvrtc::Compiler,
+    plan::Plan,
+    signals::Signals,
+    upload::Uploads,
+};
+use crate::{
+    backend::{Backend, Call, Capture, Fault},
+    error::Result,
+    kernel::Kernel,
+};
+
+pub(super) struct Queue {
+    attentions: Attentions,
+    modules: Modules,
+    signals: Signals,
+    uploads: Uploads,
+    /// The ends of the last two steps, the older first.
+    step_ends: [Event; 2],
+    context: Arc<Context>,
+}
+
+fn is_attention(call: &Call) -> bool {
+    use Kernel::{Attention, AttentionGrad, AttentionKeep};
+    matches!(
+        call.kernel,
+        Attention(_) | AttentionGrad(_) | AttentionKeep(_)
+    )
+}
+
+impl Queue {
+    pub fn new(context: Arc<Context>, compiler: Compiler) -> Result<Queue> {
+        Ok(Queue {
+            attentions: Attentions::new(context.clone()),
+            modules: Modules::new(context.clone(), compiler),
+            signals: Signals::new(&context)?,
+            uploads: Uploads::new(context.clone())?,
+            step_ends: [Event::new(&context, false)?, Event::new(&context, false)?],
+            context,
+        })
+    }
+
+    /// All that can fail. `recurring` allows set-up that pays only over many runs.
+    fn prepare(&mut self, calls: &[Call], recurring: bool) -> Result<(Plan, Vec<Function>)> {
+        let mut plan = Plan::new(self.context.card, self.signals.address);
+        for call in calls {
+            plan.call(call.workspace, |plan| {
+                if is_attention(call) {
+                    return self.attentions.plan(plan, call, recurring);
+                }
+                kernels::plan(plan, call);
+                Ok(())
+            })?;
+        }
+        let functions = self.modules.resolve(plan.launches())?;
+        Ok((plan, functions))
+    }
+}
+
+impl Backend for Queue {
+    fn workspace(&self, call: &Call) -> usize {
+        match is_attention(call) {
+            true => attention::workspace(&self.context.card, call),
+            false => kernels::workspace(&self.context.card, call),
+        }
+    }
+
+    unsafe fn launch(&mut self, calls: &[Call], times: Option<&mut Vec<Duration>>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let (plan, functions) = self.prepare(calls, false)?;
+        let Some(times) = times else {
+            // SAFETY: by the caller's terms.
+            return unsafe { plan.issue(&self.context, &functions, || Ok(())) };
+        };
+        let events = (0..=calls.len()).map(|_| Event::new(&self.context, true));
+        let events = events.collect::<Result<Vec<_>>>()?;
+        let mut unrecorded = events.iter();
+        let mut mark = || unrecorded.next().map_or(Ok(()), Event::record);
+        mark()?;
+        // SAFETY: by the caller's terms.
+        unsafe { plan.issue(&self.context, &functions, mark) }?;
+        self.context.synchronize()?;
+        for pair in events.windows(2) {
+            times.push(pair[1].since(&pair[0])?);
+        }
+        Ok(())
+    }
+
+    fn replays(&self) -> bool {
+        true
+    }
+
+    unsafe fn capture(&mut self, calls: &[Call]) -> Result<Option<Capture>> {
+        let _entered = self.context.enter()?;
+        let (plan, functions) = self.prepare(calls, true)?;
+        // SAFETY: by the caller's terms.
+        match unsafe { Graph::capture(&self.context, plan, functions) } {
+            Ok(graph) => Ok(Some(Box::new(graph))),
+            Err(error) => {
+                log::warn!("a step cannot be replayed as a CUDA graph: {error}");
+                Ok(None)
+            }
+        }
+    }
+
+    unsafe fn replay(&mut self, capture: &Capture) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let graph: &Graph = capture.downcast_ref().expect("the capture is ours");
+        // SAFETY: by the caller's terms.
+        unsafe { graph.replay() }
+    }
+
+    unsafe fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: by the caller's terms.
+        unsafe { self.uploads.send(address, bytes) }
+    }
+
+    unsafe fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let Context { api, stream, .. } = *self.context;
+        if !bytes.is_empty() {
+            let (host, count) = (bytes.as_mut_ptr().cast(), bytes.len());
+            // SAFETY: by the caller's terms, and the copy ends before this returns.
+            unsafe { driver!(api, cuMemcpyDtoHAsync_v2(host, address, count, stream)) }?;
+        }
+        self.context.synchronize()
+    }
+
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let _entered = self.context.enter()?;
+        let Context { api, stream, .. } = *self.context;
+        // SAFETY: by the caller's terms.
+        unsafe { driver!(api, cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) }
+    }
+
+    fn end_step(&mut self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        self.step_ends[0].wait()?;
+        self.step_ends.swap(0, 1);
+        self.step_ends[1].record()
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.context.synchronize()
+    }
+
+    fn take_fault(&mut self) -> Option<Fault> {
+        self.signals.take_fault()
+    }
+}
