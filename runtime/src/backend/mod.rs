@@ -2,6 +2,8 @@
 
 pub(crate) mod cuda;
 
+pub(crate) mod cpu;
+
 use std::{any::Any, time::Duration};
 
 use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};

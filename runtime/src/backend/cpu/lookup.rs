@@ -1,0 +1,128 @@
+//! Gathering and scattering by index. The entry points ask what `Backend::launch` does.
+
+use bytemuck::Pod;
+
+use super::{
+    float::Stored,
+    simd::vectorized,
+    span::Span,
+    team::{Team, share},
+};
+use crate::{
+    backend::Call,
+    dtype::{DType, bf16},
+    kernel::{Axis, Lookup},
+};
+
+pub(super) fn index_count(at: &Lookup) -> usize {
+    match at.per_element {
+        true => at.axis.outer * at.picks * at.axis.inner,
+        false => at.picks,
+    }
+}
+
+/// The position that an index names, if it is below `len`.
+#[inline(always)]
+pub(super) fn position(index: i64, len: usize) -> Option<usize> {
+    ((index as u64) < len as u64).then_some(index as usize)
+}
+
+pub(super) unsafe fn gather<T: Pod + Send + Sync>(team: &mut Team, at: &Lookup, call: &Call) {
+    let (Axis { outer, len, inner }, picks) = (at.axis, at.picks);
+    if inner == 0 {
+        return;
+    }
+    // SAFETY: the inputs have these sizes, and nothing writes them.
+    let (x, indices) = unsafe {
+        let x = Span::<T>::of(&call.inputs[0], outer * len * inner).all();
+        (x, Span::<i64>::of(&call.inputs[1], index_count(at)).all())
+    };
+    let out = Span::<T>::of(&call.outputs[0], outer * picks * inner);
+    team.split(outer * picks, inner + 4, &|rows, _| {
+        // SAFETY: each task has its own rows.
+        let out = unsafe { out.write(rows.start * inner, rows.len() * inner) };
+        let (mut slab, mut pick) = (rows.start / picks, rows.start % picks);
+        for (row, out) in rows.zip(out.chunks_exact_mut(inner)) {
+            let x = &x[slab * len * inner..][..len * inner];
+            if at.per_element {
+                for (i, (out, &index)) in out.iter_mut().zip(&indices[row * inner..]).enumerate() {
+                    *out = position(index, len).map_or(T::zeroed(), |found| x[found * inner + i]);
+                }
+            } else {
+                match position(indices[pick], len) {
+                    Some(found) if inner == 1 => out[0] = x[found],
+                    Some(found) => out.copy_from_slice(&x[found * inner..][..inner]),
+                    None => out.fill(T::zeroed()),
+                }
+            }
+            pick += 1;
+            if pick == picks {
+                (slab, pick) = (slab + 1, 0);
+            }
+        }
+    });
+}
+
+pub(super) unsafe fn scatter_add(team: &mut Team, at: &Lookup, call: &Call) {
+    // SAFETY: passed on from the caller, with the types that the arguments declare.
+    unsafe {
+        match call.inputs[2].dtype {
+            DType::Bf16 => scatter(team, at, call, |sum: f32, part: bf16| sum + part.widen()),
+            DType::F32 => scatter(team, at, call, |sum: f32, part: f32| sum + part),
+            DType::F64 => scatter(team, at, call, |sum: f64, part: f64| sum + part),
+            DType::I64 => scatter(team, at, call, i64::wrapping_add),
+            other => unreachable!("scatter_add of {other}"),
+        }
+    }
+}
+
+/// Tasks own bands of destination rows, so each element takes its parts in the order given.
+unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
+    team: &mut Team,
+    at: &Lookup,
+    call: &Call,
+    add: impl Fn(T, P) -> T + Sync + Copy,
+) {
+    let (Axis { outer, len, inner }, picks) = (at.axis, at.picks);
+    if outer * len * inner == 0 {
+        return;
+    }
+    // SAFETY: the inputs have these sizes, and nothing writes them.
+    let (indices, part) = unsafe {
+        let indices = Span::<i64>::of(&call.inputs[1], index_count(at)).all();
+        (
+            indices,
+            Span::<P>::of(&call.inputs[2], outer * picks * inner).all(),
+        )
+    };
+    let base = Span::<T>::of(&call.outputs[0], outer * len * inner);
+    // Every band reads all the indices, which pays only if each stands for a long row.
+    let bands = match at.per_element || inner < 32 {
+        true => 1,
+        false => team.threads().div_ceil(outer).min(len),
+    };
+    team.split(outer * bands, picks * inner / bands, &|tasks, _| {
+        vectorized!(for task in tasks {
+            let (slab, band) = (task / bands, share(len, bands, task % bands));
+            // SAFETY: each task has its own band.
+            let base = unsafe { base.write((slab * len + band.start) * inner, band.len() * inner) };
+            for pick in 0..picks {
+                let start = (slab * picks + pick) * inner;
+                let part = &part[start..][..inner];
+                if at.per_element {
+                    for (i, (&part, &index)) in part.iter().zip(&indices[start..]).enumerate() {
+                        if let Some(row) = position(index, len) {
+                            base[row * inner + i] = add(base[row * inner + i], part);
+                        }
+                    }
+                } else if let Some(row) =
+                    position(indices[pick], len).filter(|row| band.contains(row))
+                {
+                    for (sum, &part) in base[(row - band.start) * inner..].iter_mut().zip(part) {
+                        *sum = add(*sum, part);
+                    }
+                }
+            }
+        })
+    });
+}

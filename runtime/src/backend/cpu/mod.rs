@@ -1,0 +1,190 @@
+//! The CPU back end. Addresses are host pointers, and work is finished when `launch` returns.
+//!
+//! Sums are split by the problem's shape alone, so results depend neither on timing nor on the
+//! number of threads.
+
+mod attention;
+mod copy;
+mod float;
+mod lookup;
+mod map;
+mod math;
+mod matmul;
+mod norm;
+mod philox;
+mod reduce;
+mod simd;
+mod softmax;
+mod span;
+mod strided;
+mod team;
+#[cfg(test)]
+mod tests;
+mod tile;
+mod transpose;
+mod update;
+
+use std::time::{Duration, Instant};
+
+use self::{
+    float::{with_bits, with_float},
+    span::Span,
+    team::Team,
+};
+use super::{Backend, Call, Fault};
+use crate::{error::Result, kernel::Kernel};
+
+pub(crate) struct Cpu {
+    team: Team,
+    fault: Option<Fault>,
+}
+
+impl Cpu {
+    /// Uses every core, or as many as `RAYON_NUM_THREADS` says. Threads start when first needed.
+    pub fn new() -> Self {
+        Cpu::with_threads(team::default_threads())
+    }
+
+    fn with_threads(threads: usize) -> Self {
+        Cpu {
+            team: Team::new(threads),
+            fault: None,
+        }
+    }
+
+    /// Raises the fault for the first of the call's indices that is out of range. The kernels skip
+    /// such indices themselves; looking here keeps the one reported independent of timing.
+    ///
+    /// # Safety
+    /// As for [`Backend::launch`].
+    unsafe fn check_indices(&mut self, call: &Call) {
+        let (count, bound, ignored) = match &call.kernel {
+            Kernel::Gather(at) | Kernel::ScatterAdd(at) => {
+                (lookup::index_count(at), at.axis.len as u64, None)
+            }
+            Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
+                (loss.rows, loss.classes as u64, loss.ignored)
+            }
+            _ => return,
+        };
+        // SAFETY: each of these kernels has that many indices as its second input.
+        let indices = unsafe { Span::<i64>::of(&call.inputs[1], count).all() };
+        let bad = |index: &&i64| **index as u64 >= bound && Some(**index) != ignored;
+        if let Some(&index) = indices.iter().find(bad) {
+            let tag = call.tag;
+            self.fault.get_or_insert(Fault { index, bound, tag });
+        }
+    }
+
+    /// # Safety
+    /// As for [`Backend::launch`]. Every kernel's entry point asks the same.
+    unsafe fn run(&mut self, call: &Call) {
+        // SAFETY: passed on from the caller, with the element type that the arguments declare.
+        unsafe {
+            self.check_indices(call);
+            let team = &mut self.team;
+            let first = || call.inputs[0].dtype;
+            match &call.kernel {
+                Kernel::Map(program) => map::run(team, program, call),
+                Kernel::Reduce(reduction, axis) => reduce::run(team, *reduction, *axis, call),
+                Kernel::Slice(window) => with_bits!(first(), copy::slice(team, window, call)),
+                Kernel::Paste { window, add: false } => {
+                    with_bits!(first(), copy::paste(team, window, call))
+                }
+                Kernel::Paste { window, add: true } => {
+                    with_float!(first(), copy::paste_add(team, window, call))
+                }
+                Kernel::Gather(at) => with_bits!(first(), lookup::gather(team, at, call)),
+                Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
+                Kernel::Matmul(product) => matmul::run(team, product, call),
+                &Kernel::Softmax { rows, width, log } => {
+                    with_float!(first(), softmax::softmax(team, rows, width, log, call))
+                }
+                Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
+                Kernel::NormGrad { norm, addend } => {
+                    with_float!(first(), norm::backward(team, norm, *addend, call))
+                }
+                Kernel::CrossEntropy(loss) => {
+                    with_float!(first(), softmax::cross_entropy(team, loss, call))
+                }
+                Kernel::CrossEntropyGrad(loss) => {
+                    with_float!(first(), softmax::cross_entropy_grad(team, loss, call))
+                }
+                Kernel::Attention(spec) => {
+                    with_float!(first(), attention::forward(team, spec, call))
+                }
+                Kernel::AttentionGrad(spec) => {
+                    with_float!(first(), attention::backward(team, spec, call))
+                }
+                Kernel::AttentionKeep(spec) => attention::keep(team, spec, call),
+                Kernel::SquareSum => update::square_sum(team, call),
+                Kernel::Update(_) | Kernel::Assign if self.fault.is_some() => {}
+                Kernel::Update(update) => update::run(team, update, call),
+                Kernel::Assign => {
+                    let (old, new) = (&call.outputs[0], &call.inputs[1]);
+                    let bytes = old.shape.numel() * old.dtype.size();
+                    copy::bytes(team, old.address, new.address, bytes);
+                }
+            }
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn workspace(&self, call: &Call) -> usize {
+        let threads = self.team.threads();
+        let first = || call.inputs[0].dtype;
+        match &call.kernel {
+            Kernel::Reduce(reduction, axis) => reduce::workspace(*reduction, *axis),
+            Kernel::Matmul(product) => matmul::workspace(product, first()),
+            Kernel::NormGrad { norm, .. } => norm::backward_workspace(norm, first()),
+            Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
+            Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
+            _ => 0,
+        }
+    }
+
+    unsafe fn launch(
+        &mut self,
+        calls: &[Call],
+        mut times: Option<&mut Vec<Duration>>,
+    ) -> Result<()> {
+        for call in calls {
+            let start = times.is_some().then(Instant::now);
+            // SAFETY: passed on from the caller.
+            unsafe { self.run(call) };
+            if let (Some(times), Some(start)) = (&mut times, start) {
+                times.push(start.elapsed());
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination, and a borrowed slice cannot be part of it.
+        unsafe { self.copy(address, bytes.as_ptr() as u64, bytes.len()) }
+    }
+
+    unsafe fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and a borrowed slice cannot be part of it.
+        unsafe { self.copy(bytes.as_mut_ptr() as u64, address, bytes.len()) }
+    }
+
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { copy::bytes(&mut self.team, to, from, bytes) };
+        Ok(())
+    }
+
+    fn end_step(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_fault(&mut self) -> Option<Fault> {
+        self.fault.take()
+    }
+}
