@@ -10,6 +10,11 @@ pub(crate) trait Driver: Send {
     /// The device's total memory.
     fn capacity(&self) -> usize;
 
+    /// How much more could be mapped now, given what other processes hold.
+    fn available(&self) -> usize {
+        self.capacity()
+    }
+
     /// Takes a range of addresses with no memory behind it.
     fn reserve(&mut self, bytes: usize) -> Result<u64>;
 

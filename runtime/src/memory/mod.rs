@@ -1,5 +1,24 @@
-//! The caching allocator.
+//! The caching allocator, and the owned blocks that it hands out.
 
+mod allocator;
 mod driver;
+#[cfg(test)]
+mod fake;
+mod footprint;
+mod holding;
+mod host;
+mod pool;
+mod ranges;
+#[cfg(test)]
+mod tests;
+mod unbacked;
 
+pub(crate) use allocator::{Allocator, Statistics};
 pub(crate) use driver::Driver;
+pub(crate) use footprint::{Footprint, Peak, Resident};
+pub use holding::MemoryKind;
+pub(crate) use holding::{Bytes, Holding, Label};
+pub(crate) use host::HostDriver;
+pub(crate) use pool::{Block, Lease, Place, Pool, Span, Storage};
+pub(crate) use ranges::Ranges;
+pub(crate) use unbacked::Unbacked;

@@ -1,0 +1,303 @@
+//! Scaled dot-product attention.
+
+use std::sync::Arc;
+
+use super::{
+    pullback::Pullback,
+    recorder::Expr,
+    tape::{ALL_INPUTS, Rule, output},
+};
+use crate::{
+    dtype::DType,
+    error::mistake,
+    kernel::{Attention, Binary, HeadLayout, Kernel, Real, Window},
+    shape::{MAX_RANK, Meta, Shape},
+};
+
+/// Where the queries, keys and values are.
+pub(crate) enum AttentionInputs<'r> {
+    /// Each `[batch, heads, length, head size]`.
+    Heads([Expr<'r>; 3]),
+    /// `[batch, length, 3 * width]`, side by side as one projection gives them.
+    Packed { qkv: Expr<'r>, heads: usize },
+    /// `[batch, queries, width]`, and `[batch, keys, 2 * width]` side by side.
+    Cross {
+        q: Expr<'r>,
+        kv: Expr<'r>,
+        heads: usize,
+    },
+}
+
+pub(crate) struct AttentionSettings<'r> {
+    /// The default is `1 / sqrt(head size)`.
+    pub scale: Option<f64>,
+    /// Query `i` sees key `j` only if `j <= i + offset`.
+    pub causal: Option<usize>,
+    pub padding: Option<Expr<'r>>,
+    /// The rate, and the random key.
+    pub dropout: Option<(f64, u64)>,
+}
+
+/// Heads side by side in rows that are `parts` projections wide, of which this is number `part`.
+fn side_by_side(
+    source: usize,
+    shape: &[usize],
+    part: usize,
+    parts: usize,
+    head_size: usize,
+) -> HeadLayout {
+    HeadLayout {
+        source,
+        offset: part * shape[2] / parts,
+        batch_stride: shape[1] * shape[2],
+        head_stride: head_size,
+        row_stride: shape[2],
+    }
+}
+
+fn stacked(source: usize, shape: &[usize]) -> HeadLayout {
+    let (row_stride, head_stride) = (shape[3], shape[2] * shape[3]);
+    HeadLayout {
+        source,
+        offset: 0,
+        batch_stride: shape[1] * head_stride,
+        head_stride,
+        row_stride,
+    }
+}
+
+/// Checked sizes and layouts.
+struct Geometry {
+    /// Batch, heads, key heads, queries, keys, head size.
+    sizes: [usize; 6],
+    /// Of the queries, keys, values and output.
+    layouts: [HeadLayout; 4],
+    out: Shape,
+}
+
+impl<'r> AttentionInputs<'r> {
+    fn sources(&self) -> Vec<Expr<'r>> {
+        match *self {
+            AttentionInputs::Heads(qkv) => qkv.to_vec(),
+            AttentionInputs::Packed { qkv, .. } => vec![qkv],
+            AttentionInputs::Cross { q, kv, .. } => vec![q, kv],
+        }
+    }
+
+    fn geometry(&self) -> Geometry {
+        match *self {
+            AttentionInputs::Heads(qkv) => {
+                let [q, k, v] = qkv.map(|x| x.shape());
+                let ranked = q.len() == 4 && k.len() == 4 && k == v;
+                if !ranked || q[0] != k[0] || q[3] != k[3] || k[1] == 0 || q[1] % k[1] != 0 {
+                    mistake!(
+                        "queries {q:?}, keys {k:?} and values {v:?} do not fit: each is [batch, heads, length, \
+                         head size], keys and values match, and their heads divide the queries'"
+                    );
+                }
+                let layouts = [
+                    stacked(0, &q),
+                    stacked(1, &k),
+                    stacked(2, &v),
+                    stacked(0, &q),
+                ];
+                Geometry {
+                    sizes: [q[0], q[1], k[1], q[2], k[2], q[3]],
+                    layouts,
+                    out: q,
+                }
+            }
+            AttentionInputs::Packed { qkv, heads } => {
+                let x = qkv.shape();
+                if x.len() != 3 || heads == 0 || x[2] % (3 * heads) != 0 {
+                    mistake!(
+                        "shape {x:?} is not [batch, length, 3 * width] with a width that {heads} heads divide"
+                    );
+                }
+                let (out, size) = (x.with(2, x[2] / 3), x[2] / 3 / heads);
+                let [q, k, v] = [0, 1, 2].map(|part| side_by_side(0, &x, part, 3, size));
+                let layouts = [q, k, v, side_by_side(0, &out, 0, 1, size)];
+                Geometry {
+                    sizes: [x[0], heads, heads, x[1], x[1], size],
+                    layouts,
+                    out,
+                }
+            }
+            AttentionInputs::Cross { q, kv, heads } => {
+                let (q, kv) = (q.shape(), kv.shape());
+                if q.len() != 3
+                    || kv.len() != 3
+                    || q[0] != kv[0]
+                    || 2 * q[2] != kv[2]
+                    || heads == 0
+                    || q[2] % heads != 0
+                {
+                    mistake!(
+                        "shapes {q:?} and {kv:?} are not [batch, queries, width] and [batch, keys, 2 * width] with \
+                         a width that {heads} heads divide"
+                    );
+                }
+                let size = q[2] / heads;
+                let [k, v] = [0, 1].map(|part| side_by_side(1, &kv, part, 2, size));
+                let rows = side_by_side(0, &q, 0, 1, size);
+                Geometry {
+                    sizes: [q[0], heads, heads, q[1], kv[1], size],
+                    layouts: [rows, k, v, rows],
+                    out: q,
+                }
+            }
+        }
+    }
+
+    pub fn attend(self, settings: AttentionSettings<'r>) -> Expr<'r> {
+        let Geometry {
+            sizes,
+            layouts: [q, k, v, out],
+            out: shape,
+        } = self.geometry();
+        let [batch, heads, kv_heads, queries, keys, head_size] = sizes;
+        let mut inputs = self.sources();
+        let (recorder, dtype) = (inputs[0].recorder, Expr::product_dtype(&inputs));
+        inputs
+            .iter_mut()
+            .for_each(|source| *source = source.factor_as(dtype));
+        let attention = Attention {
+            batch,
+            heads,
+            kv_heads,
+            queries,
+            keys,
+            head_size,
+            scale: Real::new(
+                settings
+                    .scale
+                    .unwrap_or((head_size.max(1) as f64).sqrt().recip()),
+            ),
+            causal: settings.causal.map(|offset| offset.min(keys)),
+            padded: settings.padding.is_some(),
+            dropout: Real::new(settings.dropout.map_or(0.0, |(rate, _)| rate)),
+            sources: inputs.len(),
+            q,
+            k,
+            v,
+            out,
+        };
+        if let Some(padding) = settings.padding {
+            let expected = Meta::new(&[batch, keys], DType::Bool);
+            if padding.meta() != expected {
+                mistake!(
+                    "the padding mask is {:?}, but these keys need {expected:?}",
+                    padding.meta()
+                );
+            }
+            inputs.push(padding);
+        }
+        inputs.extend(
+            settings
+                .dropout
+                .filter(|_| attention.drops())
+                .map(|(_, key)| recorder.random_key(key)),
+        );
+        let results = [
+            Meta { shape, dtype },
+            Meta::new(&[batch, heads, queries], dtype.accumulator()),
+        ];
+        let rule = Rule {
+            needs: const { &[ALL_INPUTS | output(0) | output(1)] },
+            apply: gradients,
+        };
+        inputs[0].record(
+            Kernel::Attention(Arc::new(attention)),
+            &inputs,
+            &results,
+            rule,
+        )
+    }
+}
+
+/// A view as `[batch, key heads, group, length, head size]`.
+fn window(a: &Attention, layout: HeadLayout, heads: usize, length: usize) -> Window {
+    let group = heads / a.kv_heads;
+    let given = [
+        layout.batch_stride,
+        group * layout.head_stride,
+        layout.head_stride,
+        layout.row_stride,
+        1,
+    ];
+    let strides: [isize; MAX_RANK] =
+        std::array::from_fn(|i| given.get(i).map_or(0, |stride| *stride as isize));
+    Window {
+        shape: Shape::new(&[a.batch, a.kv_heads, group, length, a.head_size]),
+        offset: layout.offset,
+        strides,
+    }
+}
+
+fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> {
+    let recorder = inputs[0].recorder;
+    let view = |layout: HeadLayout, heads, length| {
+        inputs[layout.source].slice(window(a, layout, heads, length))
+    };
+    let (q, k, v) = (
+        view(a.q, a.heads, a.queries),
+        view(a.k, a.kv_heads, a.keys),
+        view(a.v, a.kv_heads, a.keys),
+    );
+    let scores = q.matmul(k.transpose(3, 4)).widened() * a.scale.get();
+    let future = a.causal.map(|offset| {
+        let (rows, columns) = (
+            recorder.positions(Shape::new(&[a.queries, 1])),
+            recorder.positions(Shape::new(&[a.keys])),
+        );
+        (rows + rows.integer(offset as i64)).below(columns)
+    });
+    let padding = a
+        .padding_input()
+        .map(|i| inputs[i].reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys])));
+    let mut weights = match future
+        .into_iter()
+        .chain(padding)
+        .reduce(|a, b| a.binary(Binary::Or, b))
+    {
+        // A finite fill keeps a row with no visible key, and its derivatives, free of NaN.
+        Some(hidden) => scores
+            .unless(hidden, f32::MIN.into())
+            .softmax(false)
+            .unless(hidden, 0.0),
+        None => scores.softmax(false),
+    };
+    if let Some(key) = a.key_input() {
+        let mask = Meta {
+            dtype: DType::Bool,
+            ..weights.meta()
+        };
+        let kept = recorder.launch(Kernel::AttentionKeep(a.clone()), &[inputs[key]], &[mask])[0];
+        weights = kept.select(weights / (1.0 - a.dropout.get()), weights.number(0.0));
+    }
+    recorder.zeros(out).paste(
+        Arc::new(window(a, a.out, a.heads, a.queries)),
+        weights.matmul(v),
+        false,
+    )
+}
+
+fn gradients(p: &mut Pullback) {
+    let Kernel::Attention(attention) = p.kernel() else {
+        unreachable!()
+    };
+    let out = p.gradient.meta();
+    if p.differentiable {
+        return p.through(|inputs| composed(&attention, inputs, out));
+    }
+    let mut inputs = p.inputs();
+    inputs.extend([p.output(0), p.output(1), p.gradient]);
+    let results = Vec::from_iter((0..attention.sources).map(|source| p.meta(source)));
+    let gradients = p
+        .gradient
+        .recorder
+        .launch(Kernel::AttentionGrad(attention), &inputs, &results);
+    for (source, gradient) in gradients.into_iter().enumerate() {
+        p.give(source, |_| gradient);
+    }
+}

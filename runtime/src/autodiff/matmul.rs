@@ -1,0 +1,208 @@
+//! Matrix products.
+
+use super::{
+    pullback::Pullback,
+    recorder::Expr,
+    tape::{Rule, input},
+};
+use crate::{
+    dtype::DType,
+    error::mistake,
+    kernel::{Kernel, Matmul},
+    shape::{Meta, Shape},
+};
+
+/// A stored matrix, and whether the product reads it transposed.
+type Factor<'r> = (Expr<'r>, bool);
+
+impl<'r> Expr<'r> {
+    /// This value as the precision setting has products take it. The bf16 copy shares the f32
+    /// value's history, so its gradient comes straight out of a product in f32.
+    pub fn lowered(self) -> Self {
+        if !self.recorder.bf16_products.get() || self.dtype() != DType::F32 {
+            return self;
+        }
+        let mut low = self.untracked().cast(DType::Bf16);
+        low.node.tape = self.node.tape;
+        low
+    }
+
+    /// The type in which a product of these is computed.
+    pub(super) fn product_dtype(operands: &[Self]) -> DType {
+        if let Some(odd) = operands.iter().find(|operand| !operand.dtype().is_float()) {
+            mistake!(
+                "this needs floats, not {:?}. Convert it with `to_dtype`",
+                odd.meta()
+            );
+        }
+        match operands
+            .iter()
+            .fold(DType::Bf16, |dtype, operand| dtype.promote(operand.dtype()))
+        {
+            DType::F32 if operands[0].recorder.bf16_products.get() => DType::Bf16,
+            dtype => dtype,
+        }
+    }
+
+    pub(super) fn factor_as(self, dtype: DType) -> Self {
+        if dtype == DType::Bf16 {
+            self.lowered().cast(dtype)
+        } else {
+            self.cast(dtype)
+        }
+    }
+
+    /// NumPy's `matmul`: vectors stand for a row or a column, and leading dimensions broadcast.
+    pub fn matmul(self, other: Self) -> Self {
+        let (a, b) = (self.shape(), other.shape());
+        let inner = if b.len() == 1 {
+            b.size_from_end(0)
+        } else {
+            b.size_from_end(1)
+        };
+        if a.is_empty() || b.is_empty() || a.size_from_end(0) != inner {
+            mistake!("shapes {a:?} and {b:?} cannot be multiplied: the inner sizes must match");
+        }
+        let (a_batch, rows) = a[..a.len() - 1].split_at(a.len().saturating_sub(2));
+        let (b_batch, columns) = (&b[..b.len().saturating_sub(2)], &b[(b.len() - 1).max(1)..]);
+        let Some(batch) = Shape::new(a_batch).broadcast(&Shape::new(b_batch)) else {
+            mistake!(
+                "shapes {a:?} and {b:?} cannot be multiplied: their leading sizes do not broadcast"
+            );
+        };
+        let shape: Shape = batch.iter().chain(rows).chain(columns).copied().collect();
+        let (m, n) = (rows.iter().product(), columns.iter().product());
+        let dtype = Expr::product_dtype(&[self, other]);
+        let (mut left, mut right) = (self.factor_as(dtype), other.factor_as(dtype));
+        let mut sizes = [1, batch.numel() * m, n, inner];
+        if !b_batch.is_empty() {
+            sizes = [batch.numel(), m, n, inner];
+            left = left.expand(batch.splice(batch.len(), 0, &[m, inner]));
+            right = right.expand(batch.splice(batch.len(), 0, &[inner, n]));
+        }
+        product(
+            (left, false),
+            (right, false),
+            None,
+            sizes,
+            Meta { shape, dtype },
+        )
+    }
+
+    /// `self · weightᵀ + bias`.
+    pub fn linear(self, weight: Self, bias: Option<Self>) -> Self {
+        let (x, w) = (self.shape(), weight.shape());
+        if x.is_empty() || w.len() != 2 || x.size_from_end(0) != w[1] {
+            mistake!(
+                "an input of shape {x:?} does not fit a weight of shape {w:?}, which is [outputs, inputs]"
+            );
+        }
+        if let Some(bias) = bias.filter(|bias| *bias.shape() != [w[0]]) {
+            mistake!(
+                "a bias of shape {:?} does not fit a weight of shape {w:?}",
+                bias.shape()
+            );
+        }
+        let dtype = Expr::product_dtype(&[self, weight]);
+        let (rows, inner, _) = x.around(x.len() - 1);
+        let result = Meta {
+            shape: x.with(x.len() - 1, w[0]),
+            dtype,
+        };
+        let bias = bias.map(|bias| bias.factor_as(dtype));
+        product(
+            (self.factor_as(dtype), false),
+            (weight.factor_as(dtype), true),
+            bias,
+            [1, rows, w[0], inner],
+            result,
+        )
+    }
+}
+
+fn product<'r>(
+    a: Factor<'r>,
+    b: Factor<'r>,
+    bias: Option<Expr<'r>>,
+    [batch, m, n, k]: [usize; 4],
+    result: Meta,
+) -> Expr<'r> {
+    let (a_transposed, b_transposed) = (a.1, b.1);
+    let kernel = Matmul {
+        batch,
+        m,
+        n,
+        k,
+        a_transposed,
+        b_transposed,
+        bias: bias.is_some(),
+        addend: false,
+    };
+    let inputs = [a.0, b.0, bias.unwrap_or(a.0)];
+    let rule = Rule {
+        needs: const { &[input(1), input(0), 0] },
+        apply: product_gradients,
+    };
+    a.0.record(
+        Kernel::Matmul(kernel),
+        &inputs[..2 + usize::from(kernel.bias)],
+        &[result],
+        rule,
+    )
+}
+
+fn product_gradients(p: &mut Pullback) {
+    let Kernel::Matmul(Matmul {
+        batch,
+        m,
+        n,
+        k,
+        a_transposed,
+        b_transposed,
+        bias,
+        ..
+    }) = p.kernel()
+    else {
+        unreachable!()
+    };
+    let g = p.gradient.cast(p.meta(0).dtype);
+    let result = |p: &Pullback, side| Meta {
+        dtype: p.gradient_dtype(side),
+        ..p.meta(side)
+    };
+    if bias {
+        p.give(2, |_| g);
+    }
+    p.give(0, |p| match a_transposed {
+        false => product(
+            (g, false),
+            (p.input(1), !b_transposed),
+            None,
+            [batch, m, k, n],
+            result(p, 0),
+        ),
+        true => product(
+            (p.input(1), b_transposed),
+            (g, true),
+            None,
+            [batch, k, m, n],
+            result(p, 0),
+        ),
+    });
+    p.give(1, |p| match b_transposed {
+        false => product(
+            (p.input(0), !a_transposed),
+            (g, false),
+            None,
+            [batch, k, n, m],
+            result(p, 1),
+        ),
+        true => product(
+            (g, true),
+            (p.input(0), a_transposed),
+            None,
+            [batch, n, k, m],
+            result(p, 1),
+        ),
+    });
+}

@@ -1,0 +1,22 @@
+//! Recording ops into the graph, each with its gradient rule.
+//!
+//! A rule is written once, in these same ops, so its result can be differentiated again. Each file
+//! below `recorder` holds a family of primitives: their shape checks, what their gradients save,
+//! and their rules.
+
+mod attention;
+mod elementwise;
+mod index;
+mod layout;
+mod loss;
+mod matmul;
+mod norm;
+mod pullback;
+mod recorder;
+mod reduce;
+mod tape;
+
+pub(crate) use attention::{AttentionInputs, AttentionSettings};
+pub(crate) use layout::band;
+pub(crate) use recorder::{Expr, Node, Recorder};
+pub(crate) use tape::{Leaf, TapeId};

@@ -1,0 +1,294 @@
+//! The graph and its history together, and the handle through which ops are recorded.
+
+use std::cell::{Cell, RefCell};
+
+use smallvec::SmallVec;
+
+use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
+use crate::{
+    dtype::{DType, Literal},
+    error::Site,
+    graph::{Claim, Data, Graph, Operand, Phase, Primitive, ValueId, Work},
+    kernel::Kernel,
+    shape::{Meta, Shape},
+};
+
+/// A value and its history, if it has any.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Node {
+    pub value: ValueId,
+    pub tape: Option<TapeId>,
+    pub meta: Meta,
+    /// A plain number, which takes the type of the value beside it.
+    pub weak: bool,
+}
+
+impl Node {
+    pub fn operand(&self) -> Operand {
+        Operand {
+            value: self.value,
+            meta: self.meta,
+        }
+    }
+}
+
+pub(crate) struct Recorder {
+    pub graph: RefCell<Graph>,
+    pub(super) tape: RefCell<Tape>,
+    /// One reference to everything made since [`Recorder::release_temporaries`], so that an
+    /// [`Expr`] can be `Copy`.
+    temporaries: RefCell<Vec<(ValueId, Option<TapeId>)>>,
+    pub site: Cell<Site>,
+    pub phase: Cell<Phase>,
+    /// Products and attention take f32 operands as bf16.
+    pub bf16_products: Cell<bool>,
+}
+
+/// A node that stays valid until the recorder's temporaries are released.
+#[derive(Clone, Copy)]
+pub(crate) struct Expr<'r> {
+    pub recorder: &'r Recorder,
+    pub node: Node,
+}
+
+impl Recorder {
+    pub fn new(site: Site) -> Self {
+        Recorder {
+            graph: RefCell::default(),
+            tape: RefCell::default(),
+            temporaries: RefCell::default(),
+            site: Cell::new(site),
+            phase: Cell::new(Phase::Forward { checkpoint: 0 }),
+            bf16_products: Cell::new(false),
+        }
+    }
+
+    pub fn expr(&self, node: Node) -> Expr<'_> {
+        Expr {
+            recorder: self,
+            node,
+        }
+    }
+
+    pub fn retain(&self, node: &Node) {
+        self.graph.borrow_mut().retain(node.value, Claim::Hold);
+        if let Some(id) = node.tape {
+            self.tape.borrow_mut().retain(id);
+        }
+    }
+
+    pub fn release(&self, node: &Node) {
+        self.release_parts(node.value, node.tape);
+    }
+
+    fn release_parts(&self, value: ValueId, tape: Option<TapeId>) {
+        let graph = &mut self.graph.borrow_mut();
+        graph.release(value, Claim::Hold);
+        if let Some(id) = tape {
+            self.tape.borrow_mut().release(graph, id);
+        }
+    }
+
+    pub fn release_temporaries(&self) {
+        for (value, tape) in self.temporaries.borrow_mut().drain(..) {
+            self.release_parts(value, tape);
+        }
+    }
+
+    /// Forgets all history without releasing its claims, for the end of the step.
+    pub fn forget_history(&self) {
+        self.tape.take();
+    }
+
+    /// A value with no history.
+    pub fn value(&self, data: Data, meta: Meta) -> Expr<'_> {
+        let value = self.graph.borrow_mut().add(data);
+        self.temporaries.borrow_mut().push((value, None));
+        self.expr(Node {
+            value,
+            tape: None,
+            meta,
+            weak: false,
+        })
+    }
+
+    pub fn literal(&self, bytes: &[u8], meta: Meta) -> Expr<'_> {
+        self.value(Data::Literal(SmallVec::from_slice(bytes)), meta)
+    }
+
+    /// A number that is about to meet a value of type `beside`.
+    pub fn number(&self, number: Literal, beside: DType) -> Expr<'_> {
+        let scalar = |bytes: &[u8], dtype| self.literal(bytes, Meta::new(&[], dtype));
+        let mut expr = match (number, beside) {
+            (_, DType::F64) => scalar(&number.float().to_ne_bytes(), DType::F64),
+            (Literal::Int(n), _) if !beside.is_float() => scalar(&n.to_ne_bytes(), DType::I64),
+            _ => scalar(&(number.float() as f32).to_ne_bytes(), DType::F32),
+        };
+        expr.node.weak = true;
+        expr
+    }
+
+    /// Queues a kernel that has no gradient.
+    pub fn launch(
+        &self,
+        kernel: Kernel,
+        inputs: &[Expr],
+        outputs: &[Meta],
+    ) -> SmallVec<[Expr<'_>; 2]> {
+        self.queue(Primitive::Kernel(kernel), inputs, outputs)
+    }
+
+    pub(super) fn queue(
+        &self,
+        primitive: Primitive,
+        inputs: &[Expr],
+        outputs: &[Meta],
+    ) -> SmallVec<[Expr<'_>; 2]> {
+        let outputs: SmallVec<[Expr; 2]> = outputs
+            .iter()
+            .map(|meta| self.value(Data::Pending, *meta))
+            .collect();
+        self.graph.borrow_mut().push(Work {
+            primitive,
+            inputs: inputs.iter().map(|input| input.node.operand()).collect(),
+            outputs: outputs.iter().map(|output| output.node.operand()).collect(),
+            phase: self.phase.get(),
+            site: self.site.get(),
+        });
+        outputs
+    }
+
+    /// Queues an op, and gives its first output with history.
+    pub(super) fn record(
+        &self,
+        primitive: Primitive,
+        inputs: &[Expr],
+        outputs: &[Meta],
+        rule: Rule,
+    ) -> Expr<'_> {
+        let outputs = self.queue(primitive.clone(), inputs, outputs);
+        self.derive(&outputs, inputs, rule, Detail::Primitive(primitive))
+    }
+
+    /// Gives the first of `outputs` the history of an op on `inputs`, if any of them has one.
+    pub(super) fn derive(
+        &self,
+        outputs: &[Expr],
+        inputs: &[Expr],
+        rule: Rule,
+        detail: Detail,
+    ) -> Expr<'_> {
+        let result = Node {
+            tape: None,
+            ..outputs[0].node
+        };
+        let tracked = inputs
+            .iter()
+            .enumerate()
+            .filter(|(_, input)| input.is_tracked());
+        let needs = tracked
+            .map(|(i, _)| rule.needs[i.min(rule.needs.len() - 1)])
+            .reduce(|a, b| a | b);
+        let Some(needs) = needs.filter(|_| result.meta.dtype.is_float()) else {
+            return self.expr(result);
+        };
+        let link = |node: &Node, tape, needed: bool| Link {
+            meta: node.meta,
+            tape,
+            saved: needed.then_some(node.value),
+            weak: node.weak,
+        };
+        let sources = inputs.iter().enumerate().map(|(i, input)| {
+            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
+            link(&input.node, input.node.tape, needed)
+        });
+        let saved_outputs = if needs >= tape::output(0) {
+            outputs
+        } else {
+            &[]
+        };
+        let results = saved_outputs.iter().enumerate();
+        let results = results.map(|(i, out)| link(&out.node, None, needs & tape::output(i) != 0));
+        self.with_origin(
+            result,
+            Origin::Op(rule, detail),
+            sources.chain(results).collect(),
+            inputs.len(),
+        )
+    }
+
+    pub(super) fn with_origin(
+        &self,
+        node: Node,
+        origin: Origin,
+        links: Vec<Link>,
+        inputs: usize,
+    ) -> Expr<'_> {
+        let graph = &mut self.graph.borrow_mut();
+        let tape = Some(self.tape.borrow_mut().add(
+            graph,
+            origin,
+            links,
+            inputs,
+            node.meta,
+            self.site.get(),
+        ));
+        graph.retain(node.value, Claim::Hold);
+        self.temporaries.borrow_mut().push((node.value, tape));
+        self.expr(Node { tape, ..node })
+    }
+}
+
+impl<'r> Expr<'r> {
+    pub fn meta(&self) -> Meta {
+        self.node.meta
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.node.meta.shape
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.node.meta.dtype
+    }
+
+    pub fn numel(&self) -> usize {
+        self.node.meta.shape.numel()
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        self.node.tape.is_some()
+    }
+
+    /// The same value with no history.
+    pub fn untracked(mut self) -> Self {
+        self.node.tape = None;
+        self
+    }
+
+    /// The same value, as the start of a history.
+    pub fn leaf(self, leaf: Leaf) -> Self {
+        self.recorder
+            .with_origin(self.node, Origin::Leaf(leaf), Vec::new(), 0)
+    }
+
+    /// A number of a type that suits this value.
+    pub fn number(self, number: f64) -> Self {
+        self.recorder.number(Literal::Float(number), self.dtype())
+    }
+
+    pub fn integer(self, number: i64) -> Self {
+        self.recorder.number(Literal::Int(number), self.dtype())
+    }
+
+    pub(super) fn record(
+        self,
+        kernel: Kernel,
+        inputs: &[Expr],
+        outputs: &[Meta],
+        rule: Rule,
+    ) -> Self {
+        self.recorder
+            .record(Primitive::Kernel(kernel), inputs, outputs, rule)
+    }
+}

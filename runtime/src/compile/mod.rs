@@ -1,0 +1,25 @@
+//! From recorded work to kernels and the memory that they use.
+//!
+//! The passes run in a fixed order: `recompute` trades time for memory, `rewrite` folds neighbours
+//! into products and norms, `fuse` joins elementwise chains, `schedule` gives each value a buffer
+//! and a lifetime, and `place` gives each buffer an offset in the arena.
+
+mod fuse;
+mod place;
+mod program;
+mod recompute;
+mod rewrite;
+mod schedule;
+
+pub(crate) use fuse::single_map;
+pub(crate) use place::{Placement, Surroundings};
+pub(crate) use program::{Fate, Program, Slot, Source};
+pub(crate) use recompute::Recompute;
+pub(crate) use schedule::{Argument, Home, Launch, Schedule, Target};
+
+pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
+    let (mut program, redo) = recompute.apply(program);
+    rewrite::fold(&mut program);
+    fuse::fuse(&mut program);
+    Schedule::new(&program, redo, target)
+}

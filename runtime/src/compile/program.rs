@@ -1,0 +1,122 @@
+//! A closed piece of work: what it starts from, and what must outlast it.
+
+use std::hash::{Hash, Hasher};
+
+use crate::{
+    graph::{Operand, Work},
+    shape::Meta,
+};
+
+/// Operands name positions in `slots`. Addresses and numbers are not part of a program, so a step
+/// that recurs gives an equal one.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Program {
+    pub slots: Vec<Slot>,
+    pub works: Vec<Work>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Slot {
+    pub bytes: usize,
+    pub source: Source,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    Computed,
+    Literal,
+    /// Copied to the program's own memory before it starts.
+    Copied,
+    /// Read where it is. If `donated`, it is state that this program replaces and nothing else holds.
+    Heap {
+        donated: bool,
+    },
+    /// Left in the arena by an earlier program of the step.
+    Arena,
+}
+
+/// What becomes of a value when the program ends, in order of need.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Fate {
+    Temporary,
+    /// Only a gradient may still need it, so it can be recomputed instead of kept.
+    Saved,
+    /// The step still needs it.
+    Held,
+    /// It leaves the step, so it gets storage of its own.
+    Exported,
+}
+
+impl Program {
+    /// A new temporary.
+    pub(super) fn temporary(&mut self, meta: Meta) -> Operand {
+        self.slots.push(Slot {
+            bytes: meta.bytes(),
+            source: Source::Computed,
+            fate: Fate::Temporary,
+        });
+        Operand {
+            value: self.slots.len() as u32 - 1,
+            meta,
+        }
+    }
+
+    pub(super) fn slot(&self, operand: &Operand) -> Slot {
+        self.slots[operand.value as usize]
+    }
+
+    /// For each slot, the position of the work that computes it.
+    pub(super) fn producers(&self) -> Vec<Option<usize>> {
+        let mut producers = vec![None; self.slots.len()];
+        for (position, work) in self.works.iter().enumerate() {
+            work.outputs
+                .iter()
+                .for_each(|output| producers[output.value as usize] = Some(position));
+        }
+        producers
+    }
+
+    /// For each slot, how many operands read it, plus one if it outlasts the program.
+    pub(super) fn uses(&self) -> Vec<usize> {
+        let mut uses = Vec::from_iter(
+            self.slots
+                .iter()
+                .map(|slot| usize::from(slot.fate != Fate::Temporary)),
+        );
+        self.works
+            .iter()
+            .flat_map(|work| &work.inputs)
+            .for_each(|input| uses[input.value as usize] += 1);
+        uses
+    }
+
+    /// Removes work whose results nothing reads.
+    pub(super) fn prune(&mut self) {
+        let mut uses = self.uses();
+        self.works.reverse();
+        self.works.retain(|work| {
+            let needed = work
+                .outputs
+                .iter()
+                .any(|output| uses[output.value as usize] > 0);
+            if !needed {
+                work.inputs
+                    .iter()
+                    .for_each(|input| uses[input.value as usize] -= 1);
+            }
+            needed
+        });
+        self.works.reverse();
+    }
+}
+
+// Hashed every step, so it covers only what usually tells programs apart. Keys are compared in full.
+impl Hash for Program {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.slots.hash(state);
+        self.works
+            .iter()
+            .for_each(|work| state.write_u32(work.site.line()));
+    }
+}

@@ -1,0 +1,352 @@
+//! Giving each value a buffer, reusing those whose values have just died.
+
+use std::sync::Arc;
+
+use super::{
+    fuse::single_map,
+    program::{Fate, Program, Source},
+};
+use crate::{
+    dtype::DType,
+    error::Site,
+    graph::{Operand, Primitive, Work},
+    kernel::{Kernel, Scalar},
+    memory::{Footprint, MemoryKind, Resident},
+    shape::Meta,
+};
+
+const LITERAL_ALIGNMENT: usize = 16;
+
+/// What compiling needs to know of the device.
+pub(crate) struct Target<'a> {
+    pub alignment: usize,
+    /// Exports up to this size are computed in the arena and copied out, so that a replay can
+    /// write to fixed addresses.
+    pub staged_bytes: usize,
+    pub workspace: &'a dyn Fn(&Launch) -> usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) enum Home {
+    Arena,
+    /// The storage that this slot came with.
+    Input(usize),
+    /// A new block on the heap.
+    Export,
+}
+
+pub(crate) struct Buffer {
+    pub home: Home,
+    /// Before rounding.
+    pub bytes: usize,
+    /// Its stay, as far as the arena is concerned.
+    pub stay: Resident,
+    /// State that must change only under a kernel which a fault can cancel.
+    guarded: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Argument {
+    pub buffer: usize,
+    pub offset: usize,
+    pub meta: Meta,
+}
+
+pub(crate) struct Launch {
+    pub kernel: Kernel,
+    pub inputs: Vec<Argument>,
+    pub outputs: Vec<Argument>,
+    pub workspace: Option<usize>,
+    pub site: Site,
+}
+
+/// A computed value that outlasts the program.
+pub(crate) struct Outcome {
+    pub slot: usize,
+    pub buffer: usize,
+    /// It must be copied from the arena to a block of its own.
+    pub copied_out: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub launches: Vec<Launch>,
+    pub buffers: Vec<Buffer>,
+    /// The buffer that holds all literals, if there are any.
+    pub literal_buffer: Option<usize>,
+    /// Each literal's slot, and its offset in that buffer.
+    pub literals: Vec<(usize, usize)>,
+    /// Each slot that is copied in before the start, and its buffer.
+    pub copied_in: Vec<(usize, usize)>,
+    pub outcomes: Vec<Outcome>,
+    /// Positions, in the program as given, of work to queue again.
+    pub redo: Vec<usize>,
+    pub footprint: Arc<Footprint>,
+}
+
+struct Scheduler<'a> {
+    program: &'a Program,
+    target: &'a Target<'a>,
+    schedule: Schedule,
+    /// Each slot's buffer and offset.
+    locations: Vec<Option<(usize, usize)>>,
+    /// The position of the last work to read each slot.
+    last_use: Vec<usize>,
+}
+
+impl Schedule {
+    pub(super) fn new(program: &Program, redo: Vec<usize>, target: &Target) -> Self {
+        let mut last_use = vec![0; program.slots.len()];
+        for (position, work) in program.works.iter().enumerate() {
+            work.inputs
+                .iter()
+                .for_each(|input| last_use[input.value as usize] = position);
+        }
+        let mut scheduler = Scheduler {
+            program,
+            target,
+            schedule: Schedule {
+                redo,
+                ..Schedule::default()
+            },
+            locations: vec![None; program.slots.len()],
+            last_use,
+        };
+        program
+            .works
+            .iter()
+            .enumerate()
+            .for_each(|(position, work)| scheduler.visit(position, work));
+        scheduler.finish()
+    }
+
+    /// The bytes of new heap blocks that a run needs.
+    pub fn exported_bytes(&self) -> usize {
+        let direct = self
+            .buffers
+            .iter()
+            .filter(|buffer| buffer.home == Home::Export);
+        let copied = self.outcomes.iter().filter(|outcome| outcome.copied_out);
+        let copied = copied.map(|outcome| &self.buffers[outcome.buffer]);
+        direct.chain(copied).map(|buffer| buffer.stay.bytes).sum()
+    }
+}
+
+impl Scheduler<'_> {
+    fn now(&self) -> usize {
+        self.schedule.launches.len()
+    }
+
+    fn rounded(&self, bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(self.target.alignment)
+    }
+
+    fn buffer(&mut self, home: Home, meta: Meta, op: &'static str, site: Site) -> usize {
+        let stay = Resident {
+            bytes: self.rounded(meta.bytes()),
+            first: self.now(),
+            last: self.now(),
+            inherited: false,
+            kind: MemoryKind::Activations,
+            op,
+            meta,
+            site,
+        };
+        self.schedule.buffers.push(Buffer {
+            home,
+            bytes: meta.bytes(),
+            stay,
+            guarded: false,
+        });
+        self.schedule.buffers.len() - 1
+    }
+
+    fn scratch(&mut self, bytes: usize, op: &'static str, site: Site) -> usize {
+        let buffer = self.buffer(Home::Arena, Meta::new(&[bytes], DType::U8), op, site);
+        self.schedule.buffers[buffer].stay.kind = MemoryKind::Workspace;
+        buffer
+    }
+
+    /// The location of a value that the program is given.
+    fn admit(&mut self, operand: &Operand, site: Site) -> (usize, usize) {
+        let (slot, source) = (operand.value as usize, self.program.slot(operand).source);
+        let (buffer, mut offset);
+        if source == Source::Literal {
+            buffer = self
+                .schedule
+                .literal_buffer
+                .unwrap_or_else(|| self.scratch(0, "numbers", site));
+            offset = self.schedule.buffers[buffer].bytes;
+            offset = offset.next_multiple_of(LITERAL_ALIGNMENT);
+            let bytes = offset + operand.meta.bytes();
+            self.schedule.buffers[buffer].stay.bytes = self.rounded(bytes);
+            self.schedule.buffers[buffer].bytes = bytes;
+            self.schedule.literal_buffer = Some(buffer);
+            self.schedule.literals.push((slot, offset));
+        } else {
+            let home = if source == Source::Copied {
+                Home::Arena
+            } else {
+                Home::Input(slot)
+            };
+            (buffer, offset) = (self.buffer(home, operand.meta, "input", site), 0);
+            self.schedule
+                .copied_in
+                .extend((source == Source::Copied).then_some((slot, buffer)));
+        }
+        let admitted = &mut self.schedule.buffers[buffer];
+        admitted.stay.first = 0;
+        admitted.stay.inherited = source == Source::Arena;
+        admitted.guarded = matches!(source, Source::Heap { .. });
+        (buffer, offset)
+    }
+
+    fn argument(&mut self, operand: &Operand, site: Site) -> Argument {
+        let (buffer, offset) =
+            self.locations[operand.value as usize].unwrap_or_else(|| self.admit(operand, site));
+        self.locations[operand.value as usize] = Some((buffer, offset));
+        self.schedule.buffers[buffer].stay.last = self.now();
+        Argument {
+            buffer,
+            offset,
+            meta: operand.meta,
+        }
+    }
+
+    /// Whether the work at `position` is the last to need its `input`, which is ours to overwrite.
+    fn may_destroy(&self, position: usize, input: usize, argument: &Argument) -> bool {
+        let work = &self.program.works[position];
+        let (operand, slot) = (&work.inputs[input], self.program.slot(&work.inputs[input]));
+        !matches!(
+            slot.source,
+            Source::Literal | Source::Heap { donated: false }
+        ) && slot.fate == Fate::Temporary
+            && self.last_use[operand.value as usize] == position
+            && (!self.schedule.buffers[argument.buffer].guarded || work.writes_state())
+            && work
+                .inputs
+                .iter()
+                .filter(|other| other.value == operand.value)
+                .count()
+                == 1
+    }
+
+    fn copy(&mut self, operand: &Operand, from: Argument, work: &Work) -> Argument {
+        let buffer = self.buffer(Home::Arena, from.meta, work.name(), work.site);
+        let to = Argument {
+            buffer,
+            offset: 0,
+            ..from
+        };
+        let copy = single_map(&Work {
+            primitive: Primitive::Scalar(Scalar::Cast),
+            inputs: smallvec::smallvec![*operand],
+            outputs: smallvec::smallvec![Operand {
+                value: u32::MAX,
+                ..*operand
+            }],
+            ..*work
+        });
+        self.launch(&copy, vec![from], vec![to]);
+        to
+    }
+
+    fn visit(&mut self, position: usize, work: &Work) {
+        let Primitive::Kernel(kernel) = &work.primitive else {
+            unreachable!("fusion leaves only kernels")
+        };
+        let mut inputs = Vec::from_iter(
+            work.inputs
+                .iter()
+                .map(|input| self.argument(input, work.site)),
+        );
+        let mut buffers = vec![None; work.outputs.len()];
+        for (input, output) in kernel.in_place() {
+            if !self.may_destroy(position, input, &inputs[input]) {
+                inputs[input] = self.copy(&work.inputs[input], inputs[input], work);
+            }
+            buffers[output] = Some(inputs[input].buffer);
+        }
+        for (output, result) in work.outputs.iter().enumerate() {
+            if buffers[output].is_some() {
+                continue;
+            }
+            let reusable = |(input, argument): &(usize, &Argument)| {
+                kernel.may_overwrite(*input, output)
+                    && argument.meta.shape.numel() == result.meta.shape.numel()
+                    && argument.meta.dtype.size() == result.meta.dtype.size()
+                    && self.program.slot(result).fate != Fate::Exported
+                    && !buffers.contains(&Some(argument.buffer))
+                    && self.may_destroy(position, *input, argument)
+            };
+            let reused = inputs
+                .iter()
+                .enumerate()
+                .rfind(reusable)
+                .map(|(_, argument)| argument.buffer);
+            buffers[output] =
+                Some(reused.unwrap_or_else(|| {
+                    self.buffer(Home::Arena, result.meta, work.name(), work.site)
+                }));
+        }
+        let outputs = work.outputs.iter().zip(buffers).map(|(result, buffer)| {
+            self.locations[result.value as usize] = buffer.zip(Some(0));
+            self.argument(result, work.site)
+        });
+        let outputs = outputs.collect();
+        self.launch(work, inputs, outputs);
+    }
+
+    fn launch(&mut self, work: &Work, inputs: Vec<Argument>, outputs: Vec<Argument>) {
+        let Primitive::Kernel(kernel) = work.primitive.clone() else {
+            unreachable!("fusion leaves only kernels")
+        };
+        let mut launch = Launch {
+            kernel,
+            inputs,
+            outputs,
+            workspace: None,
+            site: work.site,
+        };
+        for input in &launch.inputs {
+            self.schedule.buffers[input.buffer].stay.last = self.now();
+        }
+        let bytes = (self.target.workspace)(&launch);
+        launch.workspace = (bytes > 0).then(|| self.scratch(bytes, work.name(), work.site));
+        self.schedule.launches.push(launch);
+    }
+
+    fn finish(self) -> Schedule {
+        let (end, mut schedule) = (self.now(), self.schedule);
+        for (slot, (facts, location)) in self.program.slots.iter().zip(self.locations).enumerate() {
+            let Some((index, _)) = location.filter(|_| facts.fate != Fate::Temporary) else {
+                continue;
+            };
+            let buffer = &mut schedule.buffers[index];
+            buffer.stay.last = end;
+            if facts.source == Source::Computed {
+                let exported = facts.fate == Fate::Exported;
+                if exported && buffer.home == Home::Arena && buffer.bytes > self.target.staged_bytes
+                {
+                    buffer.home = Home::Export;
+                }
+                schedule.outcomes.push(Outcome {
+                    slot,
+                    buffer: index,
+                    copied_out: exported && buffer.in_arena(),
+                });
+            }
+        }
+        let stays = schedule.buffers.iter().filter(|buffer| buffer.in_arena());
+        schedule.footprint = Arc::new(Footprint::new(
+            stays.map(|buffer| buffer.stay.clone()).collect(),
+        ));
+        schedule
+    }
+}
+
+impl Buffer {
+    pub fn in_arena(&self) -> bool {
+        self.home == Home::Arena || self.stay.inherited
+    }
+}

@@ -1,0 +1,256 @@
+//! A step's values and the work that has not yet run, as plain data.
+//!
+//! Values are counted references into a flat table, so nothing here recurses.
+
+mod select;
+mod slab;
+
+use smallvec::SmallVec;
+
+pub(crate) use select::Goal;
+pub(crate) use slab::Slab;
+
+use crate::{
+    error::{Error, Site},
+    kernel::{Kernel, Scalar},
+    memory::Storage,
+    shape::Meta,
+};
+
+pub(crate) type ValueId = u32;
+
+/// A value as one op sees it. Values are dense, so a reshape is only another `meta`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Operand {
+    pub value: ValueId,
+    pub meta: Meta,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Primitive {
+    /// One elementwise operation, whose inputs broadcast to its output.
+    Scalar(Scalar),
+    Kernel(Kernel),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Phase {
+    /// Work that the user's code asked for. A nonzero `checkpoint` names the region that it is in.
+    Forward { checkpoint: u32 },
+    /// Work that `backward` recorded.
+    Backward,
+    /// Forward work whose result was not kept. It runs again when something needs it.
+    Redo,
+}
+
+impl Phase {
+    /// How work of this phase refers to its inputs.
+    pub fn claim(self) -> Claim {
+        match self {
+            Phase::Forward { .. } => Claim::Hold,
+            Phase::Backward | Phase::Redo => Claim::Save,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Work {
+    pub primitive: Primitive,
+    pub inputs: SmallVec<[Operand; 2]>,
+    pub outputs: SmallVec<[Operand; 1]>,
+    pub phase: Phase,
+    pub site: Site,
+}
+
+impl Work {
+    /// Whether this changes a parameter or other lasting state.
+    pub fn writes_state(&self) -> bool {
+        matches!(
+            self.primitive,
+            Primitive::Kernel(Kernel::Update(_) | Kernel::Assign)
+        )
+    }
+
+    pub fn name(&self) -> &'static str {
+        match &self.primitive {
+            Primitive::Scalar(_) => "elementwise",
+            Primitive::Kernel(kernel) => kernel.name(),
+        }
+    }
+}
+
+/// A kind of reference to a value.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Claim {
+    /// By a handle or by forward work.
+    Hold,
+    /// For a gradient. A value that is only saved may be dropped and recomputed.
+    Save,
+}
+
+#[derive(Clone)]
+pub(crate) enum Data {
+    Pending,
+    Ready(Storage),
+    /// A number or a few. They reach kernels at run time, so changing one compiles nothing.
+    Literal(SmallVec<[u8; 8]>),
+    Failed(Error),
+}
+
+pub(crate) struct Value {
+    pub data: Data,
+    pub holds: u32,
+    pub saves: u32,
+    /// Work in the queue names this value as an output.
+    awaited: bool,
+    /// Scratch space for one pass over the graph, zero between passes.
+    pub mark: u32,
+}
+
+impl Value {
+    pub fn is_claimed(&self) -> bool {
+        self.holds > 0 || self.saves > 0
+    }
+
+    fn count(&mut self, claim: Claim) -> &mut u32 {
+        match claim {
+            Claim::Hold => &mut self.holds,
+            Claim::Save => &mut self.saves,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Graph {
+    pub values: Slab<Value>,
+    /// In recorded order.
+    pending: Vec<Work>,
+    /// How much work has been queued since all of it was last taken.
+    backlog: usize,
+}
+
+impl Graph {
+    /// A new value, held once.
+    pub fn add(&mut self, data: Data) -> ValueId {
+        self.values.insert(Value {
+            data,
+            holds: 1,
+            saves: 0,
+            awaited: false,
+            mark: 0,
+        })
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.backlog
+    }
+
+    pub fn retain(&mut self, id: ValueId, claim: Claim) {
+        *self.values[id].count(claim) += 1;
+    }
+
+    pub fn release(&mut self, id: ValueId, claim: Claim) {
+        *self.values[id].count(claim) -= 1;
+        self.collect(id);
+    }
+
+    fn collect(&mut self, id: ValueId) {
+        if !self.values[id].is_claimed() && !self.values[id].awaited {
+            self.values.remove(id);
+        }
+    }
+
+    /// Queues work whose outputs are pending values. If an input has failed, so do they.
+    pub fn push(&mut self, work: Work) {
+        let failure = work
+            .inputs
+            .iter()
+            .find_map(|input| match &self.values[input.value].data {
+                Data::Failed(error) => Some(error.clone()),
+                _ => None,
+            });
+        if let Some(error) = failure {
+            for output in &work.outputs {
+                self.values[output.value].data = Data::Failed(error.clone());
+            }
+            return;
+        }
+        self.enlist(&work);
+        self.pending.push(work);
+        self.backlog += 1;
+    }
+
+    fn enlist(&mut self, work: &Work) {
+        for input in &work.inputs {
+            self.retain(input.value, work.phase.claim());
+        }
+        for output in &work.outputs {
+            self.values[output.value].awaited = true;
+        }
+    }
+
+    /// Queues work that has just run, to run again for the outputs that were not kept.
+    pub fn redo_later(&mut self, mut works: Vec<Work>) {
+        for work in &mut works {
+            work.phase = Phase::Redo;
+            for output in &mut work.outputs {
+                if !matches!(self.values[output.value].data, Data::Pending) {
+                    output.value = self.add(Data::Pending);
+                    self.values[output.value].holds = 0;
+                }
+            }
+            self.enlist(work);
+        }
+        self.pending.splice(..0, works);
+    }
+
+    /// Drops the claims of work that has been taken from the queue, and frees nothing yet: what
+    /// remains claimed is what must outlast it. [`Graph::collect_all`] frees the rest.
+    pub fn withdraw(&mut self, work: &Work) {
+        for input in &work.inputs {
+            *self.values[input.value].count(work.phase.claim()) -= 1;
+        }
+        for output in &work.outputs {
+            self.values[output.value].awaited = false;
+        }
+    }
+
+    pub fn collect_all(&mut self, values: &[ValueId]) {
+        values.iter().for_each(|id| self.collect(*id));
+    }
+
+    /// Forgets work that has been taken from the queue.
+    pub fn retire(&mut self, work: &Work) {
+        for output in &work.outputs {
+            self.values[output.value].awaited = false;
+            self.collect(output.value);
+        }
+        for input in &work.inputs {
+            self.release(input.value, work.phase.claim());
+        }
+    }
+
+    /// Forgets `taken` and all queued work; what they would have computed holds `error`.
+    pub fn fail(&mut self, taken: impl IntoIterator<Item = Work>, error: &Error) {
+        self.backlog = 0;
+        for work in taken.into_iter().chain(std::mem::take(&mut self.pending)) {
+            for output in &work.outputs {
+                self.values[output.value].data = Data::Failed(error.clone());
+            }
+            self.retire(&work);
+        }
+    }
+
+    /// Drops every claim but those of queued work, and one hold on each of `wanted`.
+    pub fn keep_only(&mut self, wanted: impl Iterator<Item = ValueId>) {
+        for value in self.values.iter_mut() {
+            (value.holds, value.saves) = (0, 0);
+        }
+        let pending = std::mem::take(&mut self.pending);
+        pending.iter().for_each(|work| self.enlist(work));
+        self.pending = pending;
+        wanted.for_each(|id| self.retain(id, Claim::Hold));
+        self.values
+            .retain(|value| value.is_claimed() || value.awaited);
+    }
+}

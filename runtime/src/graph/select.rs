@@ -1,0 +1,100 @@
+//! Choosing the queued work that must run now, and its order.
+
+use super::{Graph, Operand, Phase, ValueId, Work};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Goal {
+    /// Only what this value needs.
+    Value(ValueId),
+    /// All that anything still refers to.
+    Everything,
+}
+
+impl Graph {
+    /// Takes the work that `goal` needs from the queue, and forgets work that nothing needs. The
+    /// work keeps its claims.
+    pub fn select(&mut self, goal: Goal) -> Vec<Work> {
+        let mut needed = Vec::new();
+        let mut need = |graph: &mut Graph, id: ValueId| {
+            if std::mem::replace(&mut graph.values[id].mark, 1) == 0 {
+                needed.push(id);
+            }
+        };
+        match goal {
+            Goal::Value(id) => need(self, id),
+            Goal::Everything => self.backlog = 0,
+        }
+        let queue = std::mem::take(&mut self.pending);
+        let mut chosen = Vec::with_capacity(queue.len());
+        for work in queue.into_iter().rev() {
+            let mut outputs = work.outputs.iter().map(|output| &self.values[output.value]);
+            if !outputs.clone().any(|value| value.is_claimed()) {
+                self.retire(&work);
+            } else if goal == Goal::Everything && work.phase != Phase::Redo
+                || outputs.any(|value| value.mark != 0)
+            {
+                work.inputs.iter().for_each(|input| need(self, input.value));
+                chosen.push(work);
+            } else {
+                self.pending.push(work);
+            }
+        }
+        self.pending.reverse();
+        self.backlog = self.backlog.min(self.pending.len());
+        needed.iter().for_each(|id| self.values[*id].mark = 0);
+        self.defer(chosen)
+    }
+
+    /// Restores recorded order, but moves two kinds of work to just before their first reader.
+    /// Recomputation waits, or it would save nothing. Changes of state wait so that they follow the
+    /// readers of the old state, and any kernel that may find a bad index.
+    fn defer(&mut self, reversed: Vec<Work>) -> Vec<Work> {
+        let mut ordered = Vec::with_capacity(reversed.len());
+        let mut waiting: Vec<Option<Work>> = Vec::new();
+        let mut stack = Vec::new();
+        for work in reversed.into_iter().rev() {
+            if work.phase == Phase::Redo || work.writes_state() {
+                self.mark_all(&work.outputs, waiting.len() as u32 + 1);
+                waiting.push(Some(work));
+            } else if waiting.is_empty() {
+                ordered.push(work);
+            } else {
+                stack.push(work);
+                self.emit(&mut stack, &mut waiting, &mut ordered);
+            }
+        }
+        for position in 0..waiting.len() {
+            stack.extend(waiting[position].take());
+            self.emit(&mut stack, &mut waiting, &mut ordered);
+        }
+        ordered
+    }
+
+    /// Moves the work on `stack` to `ordered`, each after the waiting work that it reads.
+    fn emit(
+        &mut self,
+        stack: &mut Vec<Work>,
+        waiting: &mut [Option<Work>],
+        ordered: &mut Vec<Work>,
+    ) {
+        while let Some(work) = stack.last() {
+            let mut marks = work
+                .inputs
+                .iter()
+                .map(|input| self.values[input.value].mark);
+            match marks.find(|mark| *mark != 0) {
+                Some(mark) => stack.extend(waiting[mark as usize - 1].take()),
+                None => {
+                    self.mark_all(&work.outputs, 0);
+                    ordered.extend(stack.pop());
+                }
+            }
+        }
+    }
+
+    fn mark_all(&mut self, operands: &[Operand], mark: u32) {
+        operands
+            .iter()
+            .for_each(|operand| self.values[operand.value].mark = mark);
+    }
+}

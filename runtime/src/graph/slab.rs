@@ -1,0 +1,59 @@
+//! A table that reuses the ids of removed entries.
+
+use std::ops::{Index, IndexMut};
+
+pub(crate) struct Slab<T> {
+    entries: Vec<Option<T>>,
+    vacant: Vec<u32>,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Slab {
+            entries: Vec::new(),
+            vacant: Vec::new(),
+        }
+    }
+}
+
+impl<T> Slab<T> {
+    pub fn insert(&mut self, entry: T) -> u32 {
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            u32::try_from(self.entries.len() - 1).expect("a step has under 2^32 live values")
+        });
+        self.entries[id as usize] = Some(entry);
+        id
+    }
+
+    pub fn remove(&mut self, id: u32) -> T {
+        self.vacant.push(id);
+        self.entries[id as usize].take().expect("the id is live")
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.iter_mut().flatten()
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        for (id, entry) in (0..).zip(&mut self.entries) {
+            if entry.take_if(|entry| !keep(entry)).is_some() {
+                self.vacant.push(id);
+            }
+        }
+    }
+}
+
+impl<T> Index<u32> for Slab<T> {
+    type Output = T;
+
+    fn index(&self, id: u32) -> &T {
+        self.entries[id as usize].as_ref().expect("the id is live")
+    }
+}
+
+impl<T> IndexMut<u32> for Slab<T> {
+    fn index_mut(&mut self, id: u32) -> &mut T {
+        self.entries[id as usize].as_mut().expect("the id is live")
+    }
+}

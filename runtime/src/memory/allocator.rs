@@ -1,0 +1,316 @@
+//! Two growing ranges of virtual memory: a heap for values that outlive a step, and the arena in
+//! which each program places its own.
+//!
+//! Pages are mapped when first needed and stay mapped, as a cache, until something else needs the
+//! room. Because both ranges grow in place, no change of shapes strands a segment.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use super::{Bytes, Driver, Footprint, Holding, MemoryKind, Peak, Ranges};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Cached heap pages are given back before the arena grows if they pass this share of the total.
+const CACHE_SHARE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Zone {
+    Heap,
+    Arena,
+}
+
+struct Region {
+    base: u64,
+    span: usize,
+    free: Ranges,
+    mapped: Ranges,
+}
+
+#[derive(Clone, Copy, Default, Debug)]
+pub(crate) struct Statistics {
+    pub allocated: usize,
+    pub reserved: usize,
+    pub peak_allocated: usize,
+    pub peak_reserved: usize,
+    pub driver_allocations: usize,
+    /// How often pages have been given back.
+    pub releases: usize,
+}
+
+pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
+    driver: Box<D>,
+    alignment: usize,
+    /// Indexed by [`Zone`].
+    regions: [Region; 2],
+    blocks: BTreeMap<u64, Holding>,
+    by_kind: [usize; MemoryKind::ALL.len()],
+    /// The extent of the arena that the running program uses.
+    leased: Option<usize>,
+    pub limit: Option<usize>,
+    statistics: Statistics,
+    peak: Peak,
+}
+
+impl<D: Driver + ?Sized> Allocator<D> {
+    pub fn new(mut driver: Box<D>, alignment: usize) -> Result<Self> {
+        // Twice the capacity, so that holes in the addresses never fail a request that memory allows.
+        let span = (driver.capacity() * 2).next_multiple_of(driver.page());
+        let base = driver.reserve(2 * span)?;
+        let region = |base| Region {
+            base,
+            span,
+            free: Ranges::of(0..span),
+            mapped: Ranges::default(),
+        };
+        Ok(Allocator {
+            driver,
+            alignment,
+            regions: [region(base), region(base + span as u64)],
+            blocks: BTreeMap::new(),
+            by_kind: Default::default(),
+            leased: None,
+            limit: None,
+            statistics: Statistics::default(),
+            peak: Peak::default(),
+        })
+    }
+
+    pub fn alignment(&self) -> usize {
+        self.alignment
+    }
+
+    pub fn page(&self) -> usize {
+        self.driver.page()
+    }
+
+    pub fn arena_base(&self) -> u64 {
+        self.regions[Zone::Arena as usize].base
+    }
+
+    /// The size of the block that serves a request.
+    pub fn rounded(&self, bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(self.alignment)
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        self.statistics
+    }
+
+    pub fn peak(&self) -> &Peak {
+        &self.peak
+    }
+
+    pub fn by_kind(&self) -> [usize; MemoryKind::ALL.len()] {
+        self.by_kind
+    }
+
+    pub fn blocks(&self) -> &BTreeMap<u64, Holding> {
+        &self.blocks
+    }
+
+    /// The most that can be reserved now: the limit, or what the device has left for us.
+    pub fn ceiling(&self) -> usize {
+        let device = self
+            .statistics
+            .reserved
+            .saturating_add(self.driver.available());
+        device
+            .min(self.driver.capacity())
+            .min(self.limit.unwrap_or(usize::MAX))
+    }
+
+    /// The largest arena that fits beside the heap's blocks and `more` bytes of new ones.
+    pub fn arena_room(&self, more: usize) -> usize {
+        let page = self.driver.page();
+        let heap = &self.regions[Zone::Heap as usize];
+        let mapped: usize = heap.mapped.iter().map(|run| run.len()).sum();
+        let cached: usize = self.cached(Zone::Heap).iter().map(Range::len).sum();
+        let heap = mapped - cached + more.next_multiple_of(page);
+        self.ceiling().saturating_sub(heap) / page * page
+    }
+
+    /// The runs of the arena that unfinished steps occupy.
+    pub fn arena_occupied(&self) -> Vec<Range<usize>> {
+        let arena = &self.regions[Zone::Arena as usize];
+        arena.free.gaps(0..arena.span)
+    }
+
+    pub fn reset_peak(&mut self) {
+        self.statistics.peak_reserved = self.statistics.reserved;
+        self.statistics.peak_allocated = 0;
+        self.peak = Peak::default();
+        self.note_peak(None);
+    }
+
+    /// Unmaps every page that holds nothing.
+    pub fn empty_cache(&mut self) {
+        self.trim(Zone::Heap);
+        self.trim(Zone::Arena);
+    }
+
+    pub(super) fn allocate(&mut self, holding: Holding) -> Result<u64> {
+        let heap = &self.regions[Zone::Heap as usize];
+        let Some(offset) = heap.free.best_fit(holding.bytes) else {
+            return Err(self.shortage(holding.bytes));
+        };
+        // Taken first, so that emptying the cache spares the pages that it already has.
+        let range = offset..offset + holding.bytes;
+        self.regions[Zone::Heap as usize].free.remove(range.clone());
+        if let Err(error) = self.back(Zone::Heap, range.clone()) {
+            self.regions[Zone::Heap as usize].free.insert(range);
+            return Err(error);
+        }
+        let address = self.register(Zone::Heap, offset, holding);
+        self.note_peak(None);
+        Ok(address)
+    }
+
+    pub(super) fn free(&mut self, zone: Zone, address: u64) {
+        let holding = self
+            .blocks
+            .remove(&address)
+            .expect("a block was freed twice");
+        let region = &mut self.regions[zone as usize];
+        let offset = (address - region.base) as usize;
+        region.free.insert(offset..offset + holding.bytes);
+        self.by_kind[holding.kind as usize] -= holding.bytes;
+        self.statistics.allocated -= holding.bytes;
+    }
+
+    pub(super) fn edit(&mut self, address: u64, edit: impl FnOnce(&mut Holding)) {
+        let holding = self.blocks.get_mut(&address).expect("the block is live");
+        self.by_kind[holding.kind as usize] -= holding.bytes;
+        edit(holding);
+        self.by_kind[holding.kind as usize] += holding.bytes;
+    }
+
+    /// Backs the first `extent` bytes of the arena for one program.
+    pub(super) fn lease(&mut self, extent: usize) -> Result<()> {
+        assert!(self.leased.is_none(), "two programs are using one arena");
+        let arena = &self.regions[Zone::Arena as usize];
+        if extent > arena.span {
+            return Err(self.shortage(extent));
+        }
+        if !arena.mapped.gaps(0..extent).is_empty() {
+            let cached: usize = self.cached(Zone::Heap).iter().map(Range::len).sum();
+            if cached > self.statistics.reserved / CACHE_SHARE {
+                self.trim(Zone::Heap);
+            }
+        }
+        self.leased = Some(extent);
+        self.back(Zone::Arena, 0..extent)
+            .inspect_err(|_| self.leased = None)
+    }
+
+    pub(super) fn end_lease(&mut self) {
+        self.leased = None;
+    }
+
+    /// Makes a block of what the running program leaves at `offset` in the arena.
+    pub(super) fn keep(&mut self, offset: usize, holding: Holding) -> u64 {
+        let range = offset..offset + holding.bytes;
+        assert!(self.leased >= Some(range.end), "kept outside the lease");
+        self.regions[Zone::Arena as usize].free.remove(range);
+        self.register(Zone::Arena, offset, holding)
+    }
+
+    /// Counts the live blocks, with the running program's temporaries if any, toward the peak.
+    pub fn note_peak(&mut self, program: Option<&Arc<Footprint>>) {
+        let (growth, workspace) = program.map_or((0, 0), |p| (p.growth, p.workspace));
+        let live = self.statistics.allocated + growth;
+        if live > self.statistics.peak_allocated {
+            self.statistics.peak_allocated = live;
+            let mut by_kind = self.by_kind;
+            by_kind[MemoryKind::Activations as usize] += growth;
+            by_kind[MemoryKind::Activations as usize] -= workspace;
+            by_kind[MemoryKind::Workspace as usize] += workspace;
+            let program = program.cloned();
+            self.peak = Peak { by_kind, program };
+        }
+    }
+
+    fn register(&mut self, zone: Zone, offset: usize, holding: Holding) -> u64 {
+        let address = self.regions[zone as usize].base + offset as u64;
+        self.by_kind[holding.kind as usize] += holding.bytes;
+        self.statistics.allocated += holding.bytes;
+        self.blocks.insert(address, holding);
+        address
+    }
+
+    /// Maps the pages under `range`. If they do not fit, empties the cache and tries again.
+    fn back(&mut self, zone: Zone, range: Range<usize>) -> Result<()> {
+        let page = self.driver.page();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        self.map(zone, pages.clone()).or_else(|_| {
+            self.empty_cache();
+            self.map(zone, pages)
+        })
+    }
+
+    fn map(&mut self, zone: Zone, pages: Range<usize>) -> Result<()> {
+        let missing = self.regions[zone as usize].mapped.gaps(pages);
+        let bytes: usize = missing.iter().map(Range::len).sum();
+        let allowed = if bytes > 0 {
+            Some(self.ceiling())
+        } else {
+            self.limit
+        };
+        if allowed.is_some_and(|allowed| self.statistics.reserved + bytes > allowed) {
+            return Err(self.shortage(bytes));
+        }
+        let (region, statistics) = (&mut self.regions[zone as usize], &mut self.statistics);
+        for run in missing {
+            // SAFETY: the run is within the region's reservation, and `mapped` lacks all of it.
+            unsafe { self.driver.map(region.base + run.start as u64, run.len()) }?;
+            statistics.driver_allocations += 1;
+            statistics.reserved += run.len();
+            statistics.peak_reserved = statistics.peak_reserved.max(statistics.reserved);
+            region.mapped.insert(run);
+        }
+        Ok(())
+    }
+
+    /// The runs of mapped pages that no block or running program touches.
+    fn cached(&self, zone: Zone) -> Vec<Range<usize>> {
+        let page = self.driver.page();
+        let region = &self.regions[zone as usize];
+        let floor = self.leased.filter(|_| zone == Zone::Arena).unwrap_or(0);
+        let free = region.free.within(floor..region.span);
+        free.map(|run| run.start.next_multiple_of(page)..run.end / page * page)
+            .filter(|pages| !pages.is_empty())
+            .flat_map(|pages| region.mapped.within(pages))
+            .collect()
+    }
+
+    fn trim(&mut self, zone: Zone) {
+        for run in self.cached(zone) {
+            let region = &mut self.regions[zone as usize];
+            // SAFETY: the run is mapped, and no block or lease covers it, so nothing can use it.
+            unsafe { self.driver.unmap(region.base + run.start as u64, run.len()) };
+            self.statistics.reserved -= run.len();
+            self.statistics.releases += 1;
+            region.mapped.remove(run);
+        }
+    }
+
+    fn shortage(&self, bytes: usize) -> Error {
+        let message = format!(
+            "out of memory: {} more is needed, with {} in use and a limit of {}",
+            Bytes(bytes),
+            Bytes(self.statistics.allocated),
+            Bytes(self.ceiling()),
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
+    }
+}
+
+impl<D: Driver + ?Sized> Drop for Allocator<D> {
+    fn drop(&mut self) {
+        // Each block and lease keeps the allocator alive, so this unmaps everything.
+        self.empty_cache();
+        let heap = &self.regions[Zone::Heap as usize];
+        if self.statistics.reserved == 0 {
+            // SAFETY: this is the reservation made by `new`, and none of it is mapped.
+            unsafe { self.driver.release(heap.base, 2 * heap.span) };
+        }
+    }
+}

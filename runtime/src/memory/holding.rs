@@ -1,0 +1,89 @@
+//! What each block of memory is for.
+
+use std::{fmt, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::error::Site;
+
+/// What memory is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Parameters, their bf16 copies, and buffers.
+    Weights,
+    /// Optimizer state and accumulated gradients.
+    Optimizer,
+    /// Values inside a step, gradients included.
+    Activations,
+    /// Scratch memory of kernels and libraries.
+    Workspace,
+    /// Tensors that the program keeps, such as its data.
+    Tensors,
+}
+
+impl MemoryKind {
+    pub(crate) const ALL: [MemoryKind; 5] = [
+        MemoryKind::Weights,
+        MemoryKind::Optimizer,
+        MemoryKind::Activations,
+        MemoryKind::Workspace,
+        MemoryKind::Tensors,
+    ];
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            MemoryKind::Weights => "weights",
+            MemoryKind::Optimizer => "optimizer",
+            MemoryKind::Activations => "activations",
+            MemoryKind::Workspace => "workspace",
+            MemoryKind::Tensors => "tensors",
+        })
+    }
+}
+
+/// Says whose state a block is. A parameter learns its name only when its module is walked, so
+/// the label is shared rather than copied.
+pub(crate) struct Label {
+    pub kind: MemoryKind,
+    /// Where the owner was made.
+    pub site: Site,
+    pub name: Mutex<Option<String>>,
+}
+
+/// The allocator's record of one block.
+#[derive(Clone)]
+pub(crate) struct Holding {
+    /// Rounded up to the alignment.
+    pub bytes: usize,
+    pub kind: MemoryKind,
+    pub site: Site,
+    pub label: Option<Arc<Label>>,
+}
+
+impl Holding {
+    pub fn name(&self) -> Option<String> {
+        self.label
+            .as_ref()
+            .and_then(|label| label.name.lock().clone())
+    }
+}
+
+/// A byte count that prints in a readable unit.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+        match (self.0.max(1).ilog2() as usize / 10).min(UNITS.len() - 1) {
+            0 => f.pad(&format!("{} B", self.0)),
+            unit => {
+                let amount = self.0 as f64 / 1024_f64.powi(unit as i32);
+                f.pad(&format!("{amount:.1} {}", UNITS[unit]))
+            }
+        }
+    }
+}
