@@ -9,7 +9,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{cache::Compiled, nvrtc::Compiler};
+use super::{cache::Compiled, codegen::{self, Program, c_type}, nvrtc::Compiler};
 use crate::{dtype::DType, error::Result};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
@@ -32,12 +32,13 @@ pub(super) enum Choice {
     Flag(bool),
 }
 
-/// One instance of a kernel template.
+/// One instance of a kernel template, or one elementwise program.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
     source: &'static Source,
     name: &'static str,
     choices: SmallVec<[Choice; 4]>,
+    program: Option<Program>,
 }
 
 /// `entry!(SOURCE, name<dtype, 64, true>)`, where each argument is a `DType`, `usize` or `bool`.
@@ -54,19 +55,38 @@ impl Entry {
             source,
             name,
             choices: choices.into(),
+            program: None,
         }
+    }
+
+    /// `source` holds what the program's code is made of, and no other kind of entry uses it.
+    pub fn generated(source: &'static Source, program: Program) -> Self {
+        Entry {
+            program: Some(program),
+            ..Entry::new(source, codegen::KERNEL, &[])
+        }
+    }
+
+    fn options(&self, compiler: &Compiler) -> Vec<String> {
+        let mut options = compiler.options(self.source.hopper_extensions).to_vec();
+        // A program's results must not depend on which of its operations share a kernel.
+        options.extend(self.program.iter().map(|_| "--fmad=false".into()));
+        options
     }
 
     /// All that decides the code of every kernel of this entry's source.
     pub fn common_text(&self, compiler: &Compiler) -> String {
         let Source { name, text, .. } = self.source;
-        let options = compiler.options(self.source.hopper_extensions);
+        let options = self.options(compiler);
         let version = compiler.version;
         format!("// NVRTC {version:?} {options:?}\n{PRELUDE}\n#line 1 \"{name}\"\n{text}\n")
     }
 
     /// What tells this entry from the others of its source.
     pub fn own_text(&self) -> String {
+        if let Some(program) = &self.program {
+            return program.definition();
+        }
         let choices: Vec<_> = self.choices.iter().map(Choice::to_string).collect();
         match choices.is_empty() {
             true => self.name.into(),
@@ -109,28 +129,21 @@ const COMPILER_STACK: usize = 16 << 20;
 
 fn compile_module(compiler: &Compiler, entries: &[&Entry]) -> Result<Compiled> {
     let common = entries[0].common_text(compiler);
-    let options = compiler.options(entries[0].source.hopper_extensions);
     let texts: Vec<_> = entries.iter().map(|entry| entry.own_text()).collect();
-    let names: Vec<_> = texts.iter().map(String::as_str).collect();
-    let binary = compiler.compile(&common, &options, &names)?;
+    let (mut whole, mut names) = (common.clone(), texts.clone());
+    for (i, entry) in entries.iter().enumerate() {
+        if entry.program.is_some() {
+            whole += &format!("namespace program{i} {{\n{}}}\n", texts[i]);
+            names[i] = format!("program{i}::{}", entry.name);
+        }
+    }
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let binary = compiler.compile(&whole, &entries[0].options(compiler), &names)?;
     Ok(Compiled {
         common,
         kernels: texts.into_iter().zip(binary.symbols).collect(),
         cubin: binary.cubin,
     })
-}
-
-/// The type's name in `prelude.cuh`.
-pub(super) fn c_type(dtype: DType) -> &'static str {
-    match dtype {
-        DType::Bool => "bool",
-        DType::U8 => "u8",
-        DType::I32 => "i32",
-        DType::I64 => "i64",
-        DType::Bf16 => "bf16",
-        DType::F32 => "float",
-        DType::F64 => "double",
-    }
 }
 
 impl fmt::Display for Choice {

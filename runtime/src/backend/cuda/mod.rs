@@ -4,7 +4,9 @@
 mod api;
 mod attention;
 mod cache;
+mod codegen;
 mod context;
+mod cublaslt;
 mod entry;
 mod graph;
 mod kernels;
@@ -13,6 +15,7 @@ mod memory;
 mod modules;
 mod nvrtc;
 mod plan;
+mod products;
 mod queue;
 mod signals;
 mod upload;
@@ -33,7 +36,7 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Driver>, Box<dyn Backend>)
     let cuda = context.api.version() as u32 / 1000;
     let compiler = Compiler::find(cuda, context.card.arch)?;
     let memory = VirtualMemory::new(context.clone())?;
-    let queue = Queue::new(context.clone(), compiler)?;
+    let queue = Queue::new(context.clone(), compiler, cublaslt::Functions::find(cuda)?)?;
     let mut open = OPEN.lock();
     open.retain(|(_, context)| context.strong_count() > 0);
     open.push((ordinal, Arc::downgrade(&context)));
@@ -47,3 +50,9 @@ pub(crate) fn card_memory(ordinal: usize) -> Option<(usize, usize)> {
     let context = contexts.find_map(|(_, context)| context.upgrade())?;
     context.memory().ok()
 }
+
+// THROWAWAY
+pub(crate) static TUNE: Mutex<Vec<(&'static str, usize)>> = Mutex::new(Vec::new());
+fn tune(name: &str, default: usize) -> usize { TUNE.lock().iter().find(|t| t.0 == name).map_or(default, |t| t.1) }
+pub(crate) static COUNTS: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
+fn count(name: &'static str) { COUNTS.lock().push(name) }

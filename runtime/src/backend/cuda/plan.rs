@@ -43,12 +43,22 @@ impl<T: bytemuck::NoUninit> Parameter for T {
     }
 }
 
+/// A parameter whose size is known only at run time.
+pub(super) struct Bytes(pub Vec<u8>);
+
+impl Parameter for Bytes {
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 type LibraryCall = Box<dyn Fn(&Context) -> Result<()> + Send>;
 
 enum Command {
     Launch(Entry, Grid, Range<usize>),
     Zero { address: u64, bytes: usize },
     Library(LibraryCall),
+    Preload(Entry),
 }
 
 pub(super) struct Plan {
@@ -86,7 +96,11 @@ impl Plan {
         self.workspace = workspace..workspace;
         add(self)?;
         self.call_ends.push(self.commands.len());
-        Ok((self.workspace.end - self.workspace.start) as usize)
+        Ok(self.scratch_used())
+    }
+
+    pub fn scratch_used(&self) -> usize {
+        (self.workspace.end - self.workspace.start) as usize
     }
 
     /// The next part of the call's workspace. Each takes a multiple of 256 bytes.
@@ -112,6 +126,11 @@ impl Plan {
         self.commands.push(Command::Launch(entry, grid, parameters));
     }
 
+    /// Has a kernel compiled along with the others, because the same call at another size needs it.
+    pub fn preload(&mut self, entry: Entry) {
+        self.commands.push(Command::Preload(entry));
+    }
+
     pub fn zero(&mut self, address: u64, bytes: usize) {
         if bytes > 0 {
             self.commands.push(Command::Zero { address, bytes });
@@ -128,6 +147,7 @@ impl Plan {
     pub fn launches(&self) -> impl Iterator<Item = (&Entry, usize)> + Clone {
         self.commands.iter().filter_map(|command| match command {
             Command::Launch(entry, grid, _) => Some((entry, grid.shared)),
+            Command::Preload(entry) => Some((entry, 0)),
             _ => None,
         })
     }
@@ -160,6 +180,7 @@ impl Plan {
                         unsafe { driver!(api, cuMemsetD8Async(*address, 0, *bytes, stream)) }?;
                     }
                     Command::Library(call) => call(context)?,
+                    Command::Preload(_) => _ = functions.next(),
                 }
             }
             after_call()?;

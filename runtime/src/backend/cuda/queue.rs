@@ -5,42 +5,45 @@ use std::{sync::Arc, time::Duration};
 use super::{
     api::driver,
     attention::{self, Attentions},
-    context::{Context, Event},
+    context::{Card, Context, Event},
+    cublaslt::{self, Handle},
     graph::Graph,
     kernels,
     modules::{Function, Modules},
     nvrtc::Compiler,
     plan::Plan,
+    products::{self, Products},
     signals::Signals,
     upload::Uploads,
 };
 use crate::{
     backend::{Backend, Call, Capture, Fault},
     error::Result,
-    kernel::Kernel,
+    kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Matmul},
 };
 
 pub(super) struct Queue {
     attentions: Attentions,
+    products: Products,
     modules: Modules,
     signals: Signals,
     uploads: Uploads,
     /// The ends of the last two steps, the older first.
     step_ends: [Event; 2],
+    /// What the context's card can do with this compiler.
+    card: Card,
     context: Arc<Context>,
 }
 
-fn is_attention(call: &Call) -> bool {
-    use Kernel::{Attention, AttentionGrad, AttentionKeep};
-    matches!(
-        call.kernel,
-        Attention(_) | AttentionGrad(_) | AttentionKeep(_)
-    )
-}
-
 impl Queue {
-    pub fn new(context: Arc<Context>, compiler: Compiler) -> Result<Queue> {
+    pub fn new(context: Arc<Context>, compiler: Compiler, blas: cublaslt::Functions) -> Result<Queue> {
+        let mut card = context.card;
+        if compiler.version < (12, 1) {
+            card.parameter_bytes = 4096;
+        }
         Ok(Queue {
+            card,
+            products: Products::new(Handle::new(blas, context.clone())?),
             attentions: Attentions::new(context.clone()),
             modules: Modules::new(context.clone(), compiler),
             signals: Signals::new(&context)?,
@@ -52,14 +55,17 @@ impl Queue {
 
     /// All that can fail. `recurring` allows set-up that pays only over many runs.
     fn prepare(&mut self, calls: &[Call], recurring: bool) -> Result<(Plan, Vec<Function>)> {
-        let mut plan = Plan::new(self.context.card, self.signals.address);
+        let mut plan = Plan::new(self.card, self.signals.address);
         for call in calls {
-            plan.call(call.workspace, |plan| {
-                if is_attention(call) {
-                    return self.attentions.plan(plan, call, recurring);
+            plan.call(call.workspace, |plan| match &call.kernel {
+                Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
+                    self.attentions.plan(plan, call, recurring)
                 }
-                kernels::plan(plan, call);
-                Ok(())
+                Matmul(product) => self.products.plan(plan, product, call),
+                _ => {
+                    kernels::plan(plan, call);
+                    Ok(())
+                }
             })?;
         }
         let functions = self.modules.resolve(plan.launches())?;
@@ -69,9 +75,10 @@ impl Queue {
 
 impl Backend for Queue {
     fn workspace(&self, call: &Call) -> usize {
-        match is_attention(call) {
-            true => attention::workspace(&self.context.card, call),
-            false => kernels::workspace(&self.context.card, call),
+        match &call.kernel {
+            Attention(_) | AttentionGrad(_) | AttentionKeep(_) => attention::workspace(&self.card, call),
+            Matmul(product) => products::workspace(&self.card, product, call),
+            _ => kernels::workspace(&self.card, call),
         }
     }
 

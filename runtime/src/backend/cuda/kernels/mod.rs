@@ -1,12 +1,55 @@
-//! Our own kernels, other than attention.
+//! Our own kernels, other than attention. Each `.rs` file launches the CUDA file of its name.
 
-use super::{context::Card, plan::Plan};
-use crate::backend::Call;
-
-pub(super) fn workspace(_card: &Card, _call: &Call) -> usize {
-    0
+/// `launch!(plan, entry, grid; parameters..)`, where the parameters may be read from the plan.
+macro_rules! launch {
+    ($plan:expr, $entry:expr, $grid:expr; $($parameter:expr),+) => {
+        $plan.launch($entry, $grid, &[$(&{ $parameter }),+])
+    };
 }
 
-pub(super) fn plan(_plan: &mut Plan, call: &Call) {
-    unimplemented!("{} on CUDA", call.kernel.name())
+mod geometry;
+mod lookup;
+mod map;
+pub(super) mod matmul;
+mod norm;
+mod reduce;
+mod softmax;
+mod update;
+mod window;
+
+use super::{context::Card, plan::Plan};
+use crate::{backend::Call, kernel::Kernel};
+
+/// What `plan` takes from the call's workspace.
+pub(super) fn workspace(card: &Card, call: &Call) -> usize {
+    use Kernel::{NormGrad, Reduce, ScatterAdd, SquareSum, Update};
+    let (Reduce(..) | ScatterAdd(_) | NormGrad { .. } | SquareSum | Update(_)) = call.kernel else {
+        return 0;
+    };
+    let mut rehearsal = Plan::new(*card, 0);
+    plan(&mut rehearsal, call);
+    rehearsal.scratch_used()
+}
+
+pub(super) fn plan(plan: &mut Plan, call: &Call) {
+    match &call.kernel {
+        Kernel::Map(program) => map::plan(plan, program, call),
+        Kernel::Reduce(reduction, axis) => reduce::plan(plan, *reduction, *axis, call),
+        Kernel::Slice(window) => window::slice(plan, window, call),
+        Kernel::Paste { window, add } => window::paste(plan, window, *add, call),
+        Kernel::Assign => window::assign(plan, call),
+        Kernel::Gather(lookup) => lookup::gather(plan, lookup, call),
+        Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
+        Kernel::Matmul(product) => matmul::plan(plan, product, call),
+        Kernel::Softmax { rows, width, log } => softmax::softmax(plan, *rows, *width, *log, call),
+        Kernel::CrossEntropy(loss) => softmax::cross_entropy(plan, loss, call),
+        Kernel::CrossEntropyGrad(loss) => softmax::cross_entropy_grad(plan, loss, call),
+        Kernel::Norm(norm) => norm::forward(plan, norm, call),
+        Kernel::NormGrad { norm, addend } => norm::backward(plan, norm, *addend, call),
+        Kernel::SquareSum => update::square_sum(plan, call),
+        Kernel::Update(update) => update::update(plan, update, call),
+        Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {
+            unreachable!("attention plans its own calls")
+        }
+    }
 }

@@ -1,0 +1,166 @@
+// What generated elementwise kernels are made of.
+
+enum Access : u64 {
+    // Element i is at i.
+    DENSE,
+    // Each pack's elements are neighbours, and aligned.
+    PACKS,
+    // Each pack is one element, repeated.
+    REPEATS,
+    SCATTERED,
+};
+
+struct Operand {
+    const void* address;
+    Access access;
+    Layout layout;
+};
+
+template <class T, int N>
+__device__ __noinline__ Pack<T, N> read_scattered(const Operand& operand, u64 first, int count) {
+    auto elements = static_cast<const Bits<sizeof(T)>*>(operand.address);
+    Pack<T, N> pack = {};
+    _Pragma("unroll 1") for (int i = 0; i < count; i++) {
+        auto bits = elements[operand.layout.offset(first + i)];
+        UNROLL for (int slot = 0; slot < N; slot++) {
+            if (slot == i) pack.put(slot, bits);
+        }
+    }
+    return pack;
+}
+
+template <class T, int N> INLINE Pack<T, N> read(const Operand& operand, u64 first, i64 count) {
+    auto elements = static_cast<const T*>(operand.address);
+    if (operand.access == DENSE && count >= N) return Pack<T, N>::load(elements + first);
+    if (operand.access == PACKS || operand.access == REPEATS) {
+        elements += operand.layout.offset(first);
+        if (operand.access == PACKS) return Pack<T, N>::load(elements);
+        auto bits = *reinterpret_cast<const Bits<sizeof(T)>*>(elements);
+        Pack<T, N> pack = {};
+        UNROLL for (int i = 0; i < N; i++) pack.put(i, bits);
+        return pack;
+    }
+    return read_scattered<T, N>(operand, first, count < N ? count : N);
+}
+
+template <int N> INLINE void uniform(float (&values)[N], u64 first, u64 key) {
+    UNROLL for (int i = 0; i < N; i += 4) {
+        u64 counter = (first + i) / 4;
+        uint4 bits = philox({u32(counter), u32(counter >> 32), 0, 0}, key);
+        u32 words[] = {bits.x, bits.y, bits.z, bits.w};
+        UNROLL for (int j = 0; j < 4; j++) values[i + j] = float(words[j] >> 8) * 0x1p-24f;
+    }
+}
+
+template <class T> constexpr bool floating = same<T, float> || same<T, double>;
+
+// Integers are computed unsigned, where overflow wraps.
+template <class T> INLINE auto wrapping(T x) {
+    if constexpr (floating<T>) {
+        return x;
+    } else {
+        return u64(x);
+    }
+}
+
+template <class To, class From> INLINE Wide<To> cast(From x) {
+    if constexpr (same<To, bool>) {
+        return x != 0;
+    } else if constexpr (same<To, bf16>) {
+        return widen(narrow<bf16>(float(x)));
+    } else if constexpr (floating<From> && !floating<To>) {
+        return To(x != x ? 0 : same<From, float> ? __float2ll_rz(x) : __double2ll_rz(x));
+    } else {
+        return To(x);
+    }
+}
+
+// One function for each operation of a program, under its name there.
+namespace op {
+
+template <class T> INLINE T Neg(T x) { return T(-wrapping(x)); }
+template <class T> INLINE T Sign(T x) { return T(int(T(0) < x) - int(x < T(0))); }
+template <class T> INLINE T Relu(T x) { return x < T(0) ? T(0) : x; }
+template <class T> INLINE T Not(T x) { return !x; }
+template <class T> INLINE T Exp(T x) { return exp(x); }
+template <class T> INLINE T Expm1(T x) { return expm1(x); }
+template <class T> INLINE T Ln(T x) { return log(x); }
+template <class T> INLINE T Ln1p(T x) { return log1p(x); }
+template <class T> INLINE T Sqrt(T x) { return sqrt(x); }
+template <class T> INLINE T Rsqrt(T x) { return T(1) / sqrt(x); }
+template <class T> INLINE T Sin(T x) { return sin(x); }
+template <class T> INLINE T Cos(T x) { return cos(x); }
+template <class T> INLINE T Tanh(T x) { return tanh(x); }
+template <class T> INLINE T Sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+template <class T> INLINE T Erf(T x) { return erf(x); }
+template <class T> INLINE T Floor(T x) { return floor(x); }
+template <class T> INLINE T Ceil(T x) { return ceil(x); }
+template <class T> INLINE T Round(T x) { return rint(x); }
+
+template <class T> INLINE T Abs(T x) {
+    if constexpr (floating<T>) {
+        return fabs(x);
+    } else {
+        return x < T(0) ? Neg(x) : x;
+    }
+}
+
+template <class T> INLINE T normal_cdf(T x) {
+    return fma(T(0.5), erf(x * T(0.7071067811865476)), T(0.5));
+}
+
+template <class T> INLINE T Gelu(T x) { return x * normal_cdf(x); }
+
+template <class T> INLINE T GeluSlope(T x) {
+    return fma(x * T(0.3989422804014327), quick_exp(T(-0.5) * x * x), normal_cdf(x));
+}
+
+// The tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)), which does not cancel for negative x.
+constexpr double LINEAR = 1.5957691216057308, CUBIC = 0.044715 * LINEAR;
+
+INLINE float quick_reciprocal(float x) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    return reciprocal;
+}
+
+INLINE double quick_reciprocal(double x) { return 1 / x; }
+
+template <class T> INLINE T GeluTanh(T x) {
+    return x * quick_reciprocal(T(1) + quick_exp(x * fma(T(-CUBIC), x * x, T(-LINEAR))));
+}
+
+template <class T> INLINE T GeluTanhSlope(T x) {
+    T square = x * x;
+    T odds = quick_exp(fabs(x) * fma(T(-CUBIC), square, T(-LINEAR)));
+    T larger = quick_reciprocal(T(1) + odds), smaller = odds * larger;
+    T inner_slope = fma(T(3 * CUBIC), square, T(LINEAR));
+    return fma(larger * smaller * x, inner_slope, x < T(0) ? smaller : larger);
+}
+
+template <class T> INLINE T Add(T a, T b) { return T(wrapping(a) + wrapping(b)); }
+template <class T> INLINE T Sub(T a, T b) { return T(wrapping(a) - wrapping(b)); }
+template <class T> INLINE T Mul(T a, T b) { return T(wrapping(a) * wrapping(b)); }
+template <class T> INLINE T Div(T a, T b) { return a / b; }
+template <class T> INLINE T Pow(T a, T b) { return pow(a, b); }
+template <class T> INLINE T Atan2(T a, T b) { return atan2(a, b); }
+template <class T> INLINE T Max(T a, T b) { return a != a || a >= b ? a : b; }
+template <class T> INLINE T Min(T a, T b) { return a != a || a <= b ? a : b; }
+template <class T> INLINE bool Eq(T a, T b) { return a == b; }
+template <class T> INLINE bool Ne(T a, T b) { return a != b; }
+template <class T> INLINE bool Lt(T a, T b) { return a < b; }
+template <class T> INLINE bool Le(T a, T b) { return a <= b; }
+template <class T> INLINE bool And(T a, T b) { return a && b; }
+template <class T> INLINE bool Or(T a, T b) { return a || b; }
+
+template <class T> INLINE T Remainder(T a, T b) {
+    T rest;
+    if constexpr (floating<T>) {
+        rest = fmod(a, b);
+    } else {
+        rest = b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+    }
+    return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
+}
+
+} // namespace op

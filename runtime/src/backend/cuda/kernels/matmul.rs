@@ -1,0 +1,39 @@
+//! Launching the product that needs no library.
+
+use super::geometry::{THREADS, source};
+use crate::{
+    backend::{
+        Call,
+        cuda::{
+            entry::{Source, entry},
+            plan::{Grid, Plan},
+        },
+    },
+    kernel::Matmul,
+};
+
+static SOURCE: Source = source!("matmul.cu");
+
+const TILE: usize = 64;
+
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[repr(C)]
+struct Product {
+    sizes: [usize; 3],
+    transposed: [u32; 2],
+}
+
+pub(in crate::backend::cuda) fn plan(plan: &mut Plan, product: &Matmul, call: &Call) {
+    let Matmul { batch, m, n, k, .. } = *product;
+    let geometry = Product {
+        sizes: [m, n, k],
+        transposed: [product.a_transposed, product.b_transposed].map(u32::from),
+    };
+    let address = |present, input: usize| if present { call.inputs[input].address } else { 0 };
+    let bias = address(product.bias, 2);
+    let addend = address(product.addend, 2 + usize::from(product.bias));
+    let (factors, result) = (call.inputs[0].dtype, call.outputs[0].dtype);
+    let grid = Grid::new(batch * m.div_ceil(TILE) * n.div_ceil(TILE), THREADS);
+    launch!(plan, entry!(SOURCE, matmul<factors, result>), grid;
+        geometry, address(true, 0), address(true, 1), bias, addend, call.outputs[0].address);
+}

@@ -1,0 +1,209 @@
+// Layer norm and RMS norm. A team takes ROWS rows at a time, and a lane one pack of columns, which
+// stays in registers. Rows wider than that are read again for each pass.
+
+constexpr int MAX_THREADS = 512, ROWS = 4;
+
+struct Norm {
+    u64 rows;
+    u64 width;
+    double eps;
+    u32 lanes;
+    u32 centred;
+};
+
+// One lane's view of a team's rows.
+template <class T> struct Strip {
+    static constexpr int N = PACK<T>;
+    const Norm& norm;
+    u64 row;
+
+    INLINE bool aligned() const { return norm.width % N == 0; }
+    INLINE bool resident() const { return norm.width <= norm.lanes * N; }
+    INLINE bool has(int r) const { return row + r < norm.rows; }
+
+    // Visits this lane's columns.
+    template <class Visit> INLINE void each(Visit visit) const {
+        u64 first = Team{norm.lanes}.lane() * N;
+        _Pragma("unroll 1") for (u64 column = first; column < norm.width; column += norm.lanes * N) {
+            visit(column, int(min(norm.width - column, u64(N))));
+        }
+    }
+
+    INLINE void load(Pack<T, N> (&packs)[ROWS], const T* x, u64 column, int count) const {
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const T* from = x + (row + r) * norm.width + column;
+            packs[r] = Pack<T, N>::load(from, x && has(r) ? count : 0, aligned());
+        }
+    }
+
+    INLINE void store(T* y, const Wide<T> (&values)[N], int r, u64 column, int count) const {
+        T* to = y + (row + r) * norm.width + column;
+        Pack<T, N>::of(values).store(to, has(r) ? count : 0, aligned());
+    }
+
+    static INLINE Pack<Wide<T>, N> affine(const Wide<T>* vector, u64 column, int count, int absent) {
+        if (vector) return Pack<Wide<T>, N>::load(vector + column, count, true);
+        Wide<T> values[N];
+        UNROLL for (auto& value : values) value = absent;
+        return Pack<Wide<T>, N>::of(values);
+    }
+};
+
+template <class T>
+__global__ void __launch_bounds__(MAX_THREADS)
+    norm_forward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* weight,
+                 const Wide<T>* bias, T* y, Wide<T>* statistics) {
+    using W = Wide<T>;
+    constexpr int N = PACK<T>;
+    Team team{norm.lanes};
+    Strip<T> strip{norm, team.in_grid() * ROWS};
+    Pack<T, N> xs[ROWS];
+    W share = 1 / W(norm.width), means[ROWS] = {}, scales[ROWS] = {};
+
+    strip.each([&](u64 column, int count) {
+        strip.load(xs, x, column, count);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int j = 0; j < N; j++) means[r] += xs[r][j];
+        }
+    });
+    if (norm.centred) team.sum(means);
+    UNROLL for (W& mean : means) mean = norm.centred ? mean * share : W(0);
+
+    strip.each([&](u64 column, int count) {
+        if (!strip.resident()) strip.load(xs, x, column, count);
+        UNROLL for (int j = 0; j < N; j++) {
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                W deviation = xs[r][j] - means[r];
+                if (j < count) scales[r] += deviation * deviation;
+            }
+        }
+    });
+    team.sum(scales);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        scales[r] = rsqrt(scales[r] * share + W(norm.eps));
+        W pair[] = {means[r], scales[r]};
+        if (team.lane() == 0 && strip.has(r)) Pack<W, 2>::of(pair).store(statistics + 2 * (strip.row + r));
+    }
+
+    strip.each([&](u64 column, int count) {
+        if (!strip.resident()) strip.load(xs, x, column, count);
+        auto weights = strip.affine(weight, column, count, 1);
+        auto biases = strip.affine(bias, column, count, 0);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            W values[N];
+            UNROLL for (int j = 0; j < N; j++) {
+                values[j] = (xs[r][j] - means[r]) * scales[r] * weights[j] + biases[j];
+            }
+            strip.store(y, values, r, column, count);
+        }
+    });
+}
+
+// Each block also leaves its rows' share of the weight's and the bias's gradients in `partials`
+// [blocks, 2, width], unless that is null. A block has one team if its rows are not resident.
+template <class T>
+__global__ void __launch_bounds__(MAX_THREADS)
+    norm_backward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* statistics,
+                  const T* dy, const Wide<T>* weight, const T* addend, T* dx, Wide<T>* partials) {
+    using W = Wide<T>;
+    constexpr int N = PACK<T>;
+    Team team{norm.lanes};
+    W share = 1 / W(norm.width), gradients[2][N] = {};
+    auto partial = [&](int which, u64 column) {
+        return partials + (2 * blockIdx.x + which) * norm.width + column;
+    };
+
+    u64 start = u64(blockIdx.x) * team.per_block() * ROWS;
+    for (u64 first = start; first < norm.rows; first += u64(gridDim.x) * team.per_block() * ROWS) {
+        Strip<T> strip{norm, first + team.in_block() * ROWS};
+        Pack<T, N> xs[ROWS], dys[ROWS], addends[ROWS];
+        Pack<W, N> weights;
+        Pack<W, 2> moments[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            moments[r] = {};
+            if (strip.has(r)) moments[r] = Pack<W, 2>::load(statistics + 2 * (strip.row + r));
+        }
+        auto fetch = [&](u64 column, int count) {
+            strip.load(xs, x, column, count);
+            strip.load(dys, dy, column, count);
+            strip.load(addends, addend, column, count);
+            weights = strip.affine(weight, column, count, 1);
+        };
+        auto normalized = [&](int r, int j) { return (xs[r][j] - moments[r][0]) * moments[r][1]; };
+
+        // For each row, the sums of the normalized value's gradient, and of its product with it.
+        W sums[2 * ROWS] = {};
+        strip.each([&](u64 column, int count) {
+            fetch(column, count);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                UNROLL for (int j = 0; j < N; j++) {
+                    W product = dys[r][j] * normalized(r, j);
+                    gradients[0][j] += product;
+                    gradients[1][j] += dys[r][j];
+                    sums[2 * r] += dys[r][j] * weights[j];
+                    sums[2 * r + 1] += product * weights[j];
+                }
+            }
+            if (strip.resident() || !partials) return;
+            UNROLL for (int which = 0; which < 2; which++) {
+                W* to = partial(which, column);
+                auto old = Pack<W, N>::load(to, first == start ? 0 : count, strip.aligned());
+                UNROLL for (int j = 0; j < N; j++) gradients[which][j] += old[j];
+                Pack<W, N>::of(gradients[which]).store(to, count, strip.aligned());
+                UNROLL for (W& gradient : gradients[which]) gradient = 0;
+            }
+        });
+        team.sum(sums);
+
+        strip.each([&](u64 column, int count) {
+            if (!strip.resident()) fetch(column, count);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                W mean = norm.centred ? sums[2 * r] * share : W(0), along = sums[2 * r + 1] * share;
+                W values[N];
+                UNROLL for (int j = 0; j < N; j++) {
+                    W projected = dys[r][j] * weights[j] - mean - normalized(r, j) * along;
+                    values[j] = projected * moments[r][1] + addends[r][j];
+                }
+                strip.store(dx, values, r, column, count);
+            }
+        });
+    }
+
+    if (!partials || !Strip<T>{norm}.resident()) return;
+    __shared__ W posted[2][MAX_THREADS * N];
+    UNROLL for (int which = 0; which < 2; which++) {
+        UNROLL for (int j = 0; j < N; j++) posted[which][threadIdx.x * N + j] = gradients[which][j];
+    }
+    __syncthreads();
+    for (u32 column = threadIdx.x; column < norm.width; column += blockDim.x) {
+        W totals[2] = {};
+        for (u32 at = column; at < blockDim.x * N; at += norm.lanes * N) {
+            totals[0] += posted[0][at];
+            totals[1] += posted[1][at];
+        }
+        *partial(0, column) = totals[0];
+        *partial(1, column) = totals[1];
+    }
+}
+
+constexpr int SUM_THREADS = 512, SUM_COLUMNS = 8;
+
+// Sums `partials` [blocks, 2, width] over the blocks. Either result may be null.
+template <class W>
+__global__ void __launch_bounds__(SUM_THREADS)
+    sum_partials(const W* partials, u32 blocks, u64 width, W* dweight, W* dbias) {
+    constexpr int LANES = SUM_THREADS / SUM_COLUMNS;
+    u32 lane = threadIdx.x / SUM_COLUMNS;
+    u64 column = u64(blockIdx.x) * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;
+    W totals[2] = {};
+    if (column < width) {
+        _Pragma("unroll 4") for (u32 block = lane; block < blocks; block += LANES) {
+            totals[0] += partials[2 * block * width + column];
+            totals[1] += partials[(2 * block + 1) * width + column];
+        }
+    }
+    fold<SUM_THREADS>(totals, lane, LANES, SUM_COLUMNS, [](W a, W b) { return a + b; });
+    if (lane > 0 || column >= width) return;
+    if (dweight) dweight[column] = totals[0];
+    if (dbias) dbias[column] = totals[1];
+}

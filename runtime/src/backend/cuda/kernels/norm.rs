@@ -1,0 +1,85 @@
+//! Launching layer norm and RMS norm.
+
+use super::geometry::{pack, source, team_lanes, teams_per_block};
+use crate::{
+    backend::{
+        Arg, Call,
+        cuda::{
+            entry::{Source, entry},
+            plan::{Grid, Plan},
+        },
+    },
+    dtype::DType,
+    kernel::Norm,
+};
+
+static SOURCE: Source = source!("norm.cu");
+
+const MAX_THREADS: usize = 512;
+const ROWS: usize = 4;
+const SUM_THREADS: usize = 512;
+const SUM_COLUMNS: usize = 8;
+
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[repr(C)]
+struct Geometry {
+    rows: usize,
+    width: usize,
+    eps: f64,
+    lanes: u32,
+    centred: u32,
+}
+
+/// The geometry, and a grid with a team for every few rows.
+fn arrange(plan: &Plan, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
+    let lanes = team_lanes(norm.width.div_ceil(pack(dtype)), MAX_THREADS);
+    let strips = norm.rows.div_ceil(ROWS);
+    let teams = crate::backend::cuda::tune("NT", teams_per_block(strips, lanes, plan.card.multiprocessors));
+    let geometry = Geometry {
+        rows: norm.rows,
+        width: norm.width,
+        eps: norm.eps.get(),
+        lanes: lanes as u32,
+        centred: norm.centred.into(),
+    };
+    (geometry, Grid::new(strips.div_ceil(teams), teams * lanes))
+}
+
+/// The addresses of two optional arguments, null for one that is absent.
+fn optional(arguments: &[Arg], present: [bool; 2]) -> [u64; 2] {
+    let mut arguments = arguments.iter();
+    let mut next = || arguments.next().expect("it was recorded").address;
+    present.map(|present| if present { next() } else { 0 })
+}
+
+pub(super) fn forward(plan: &mut Plan, norm: &Norm, call: &Call) {
+    let (x, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
+    let (geometry, grid) = arrange(plan, norm, dtype);
+    let [weight, bias] = optional(&call.inputs[1..], [norm.weight, norm.bias]);
+    launch!(plan, entry!(SOURCE, norm_forward<dtype>), grid;
+        geometry, x, weight, bias, call.outputs[0].address, call.outputs[1].address);
+}
+
+pub(super) fn backward(plan: &mut Plan, norm: &Norm, addend: bool, call: &Call) {
+    let [x, statistics, dy] = [0, 1, 2].map(|input| call.inputs[input].address);
+    let [weight, addend] = optional(&call.inputs[3..], [norm.weight, addend]);
+    let [dweight, dbias] = optional(&call.outputs[1..], [norm.weight, norm.bias]);
+    let (dtype, wide) = (call.inputs[0].dtype, call.inputs[0].dtype.accumulator());
+    let (geometry, mut grid) = arrange(plan, norm, dtype);
+    // As many blocks as can run at once, so that there are few partial sums.
+    let resident = plan.card.multiprocessors * (MAX_THREADS / grid.threads);
+    let blocks = grid.blocks[0].min(resident);
+    grid.blocks[0] = blocks;
+    let affine = norm.weight || norm.bias;
+    let partials = match affine {
+        true => plan.scratch(blocks * 2 * norm.width * wide.size()),
+        false => 0,
+    };
+    launch!(plan, entry!(SOURCE, norm_backward<dtype>), grid;
+        geometry, x, statistics, dy, weight, addend, call.outputs[0].address, partials);
+    if affine {
+        let grid = Grid::new(norm.width.div_ceil(SUM_COLUMNS), SUM_THREADS);
+        launch!(plan, entry!(SOURCE, sum_partials<wide>), grid;
+            partials, blocks as u32, norm.width, dweight, dbias);
+    }
+}

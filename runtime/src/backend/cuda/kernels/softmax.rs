@@ -1,0 +1,80 @@
+//! Launching softmax and cross-entropy.
+
+use super::geometry::{THREADS, pack, source, team_lanes, teams_per_block};
+use crate::{
+    backend::{
+        Call,
+        cuda::{
+            entry::{Source, entry},
+            plan::{Grid, Plan},
+        },
+    },
+    dtype::DType,
+    kernel::CrossEntropy,
+};
+
+static SOURCE: Source = source!("softmax.cu");
+
+const BATCH: usize = 4;
+const MAX_THREADS: usize = 1024;
+
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[repr(C)]
+struct Targets {
+    classes: u64,
+    ignored: i64,
+    smoothing: f64,
+    signals: u64,
+    ignores: u32,
+    tag: u32,
+}
+
+impl Targets {
+    fn new(plan: &Plan, loss: &CrossEntropy, call: &Call) -> Targets {
+        Targets {
+            classes: call.inputs[1].address,
+            ignored: loss.ignored.unwrap_or(0),
+            smoothing: loss.smoothing.get(),
+            signals: plan.signals,
+            ignores: loss.ignored.is_some().into(),
+            tag: call.tag,
+        }
+    }
+}
+
+/// The kernels' `Rows`, and their grid.
+fn arrange(plan: &Plan, rows: usize, width: usize, dtype: DType) -> ([usize; 3], Grid) {
+    let multiprocessors = plan.card.multiprocessors;
+    let packs = width.div_ceil(pack(dtype));
+    // Once rows fill the card, fewer lanes spend less time combining their results.
+    let lanes = match rows * packs.min(MAX_THREADS) >= 4 * multiprocessors * MAX_THREADS {
+        true => team_lanes(packs.div_ceil(BATCH), crate::backend::cuda::tune("SL", THREADS)),
+        false => team_lanes(packs, MAX_THREADS),
+    };
+    let teams = teams_per_block(rows, lanes, multiprocessors);
+    let grid = Grid::new(rows.div_ceil(teams), teams * lanes);
+    ([rows, width, lanes], grid)
+}
+
+pub(super) fn softmax(plan: &mut Plan, rows: usize, width: usize, log: bool, call: &Call) {
+    let dtype = call.inputs[0].dtype;
+    let (rows, grid) = arrange(plan, rows, width, dtype);
+    launch!(plan, entry!(SOURCE, softmax<dtype, log>), grid;
+        rows, call.inputs[0].address, call.outputs[0].address);
+}
+
+pub(super) fn cross_entropy(plan: &mut Plan, loss: &CrossEntropy, call: &Call) {
+    let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
+    let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
+    let (losses, log_sum_exp) = (call.outputs[0].address, call.outputs[1].address);
+    launch!(plan, entry!(SOURCE, cross_entropy<dtype>), grid;
+        rows, Targets::new(plan, loss, call), logits, losses, log_sum_exp);
+}
+
+pub(super) fn cross_entropy_grad(plan: &mut Plan, loss: &CrossEntropy, call: &Call) {
+    let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
+    let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
+    let (log_sum_exp, dlosses) = (call.inputs[2].address, call.inputs[3].address);
+    launch!(plan, entry!(SOURCE, cross_entropy_grad<dtype>), grid;
+        rows, Targets::new(plan, loss, call), logits, log_sum_exp, dlosses, call.outputs[0].address);
+}

@@ -1,0 +1,116 @@
+//! Launching the kernels that take many values at once: the gradients' norm, and the update.
+
+use bytemuck::Pod;
+
+use super::geometry::{THREADS, pack, source};
+use crate::{
+    backend::{
+        Call,
+        cuda::{
+            entry::{Source, entry},
+            plan::{Bytes, Grid, Plan},
+        },
+    },
+    dtype::DType,
+    kernel::{Update, UpdateRule},
+};
+
+static SOURCE: Source = source!("update.cu");
+
+const SQUARE_BATCH: usize = 4;
+const UPDATE_TILE: usize = 8 * THREADS;
+const COEFFICIENTS: usize = 12;
+
+/// Table sizes that fit in the 4 KiB of parameters that every driver allows.
+const SQUARED_CAPACITY: usize = 192;
+const UPDATED_CAPACITY: usize = 76;
+
+/// The table size for more entries than that, where the driver allows it.
+const LARGE_CAPACITY: usize = 320;
+
+fn capacity(plan: &Plan, entries: usize, small: usize) -> usize {
+    match entries > small && plan.card.parameter_bytes > 4096 {
+        true => LARGE_CAPACITY,
+        false => small,
+    }
+}
+
+/// A `Table` of entries that each end with their element count, and how many tiles it has.
+fn table<const WORDS: usize>(entries: &[[u64; WORDS]], capacity: usize, tile: usize) -> (Bytes, usize) {
+    let mut tiles = 0;
+    let ends = entries.iter().map(|entry| {
+        tiles += (entry[WORDS - 1] as usize).div_ceil(tile);
+        tiles as u32
+    });
+    let ends: Vec<u32> = ends.collect();
+    let mut bytes = (entries.len() as u64).to_ne_bytes().to_vec();
+    bytes.extend(padded(&ends, capacity));
+    bytes.extend(padded(entries.as_flattened(), capacity * WORDS));
+    (Bytes(bytes), tiles)
+}
+
+fn padded<T: Pod>(items: &[T], capacity: usize) -> Vec<u8> {
+    let mut bytes = bytemuck::cast_slice(items).to_vec();
+    bytes.resize(capacity * size_of::<T>(), 0);
+    bytes
+}
+
+pub(super) fn square_sum(plan: &mut Plan, call: &Call) {
+    let (out, most_blocks) = (call.outputs[0].address, crate::backend::cuda::tune("QB", 6) * plan.card.multiprocessors);
+    let partials = plan.scratch(most_blocks * size_of::<f64>());
+    let mut adds = false;
+    for dtype in [DType::F32, DType::F64] {
+        let values = call.inputs.iter().filter(|value| value.dtype == dtype);
+        let entries = values.map(|value| [value.address, value.shape.numel() as u64]);
+        let entries: Vec<_> = entries.collect();
+        let capacity = capacity(plan, entries.len(), SQUARED_CAPACITY);
+        for entries in entries.chunks(capacity) {
+            let (table, tiles) = table(entries, capacity, SQUARE_BATCH * THREADS * pack(dtype));
+            let grid = Grid::new(tiles.clamp(1, most_blocks), THREADS);
+            launch!(plan, entry!(SOURCE, square_sum<dtype, capacity>), grid;
+                table, out, u32::from(adds), partials, plan.signals);
+            adds = true;
+        }
+    }
+    if !adds {
+        plan.zero(out, size_of::<f64>());
+    }
+}
+
+pub(super) fn update(plan: &mut Plan, update: &Update, call: &Call) {
+    let address = |present, input: usize| if present { call.inputs[input].address } else { 0 };
+    let (counts, hyper) = (address(true, 0), address(true, 1));
+    let (square_sum, moments) = (address(update.measured, 2), update.rule.moments());
+    let rule: usize = match update.rule {
+        UpdateRule::Sgd => 0,
+        UpdateRule::Momentum { nesterov } => 1 + usize::from(nesterov),
+        UpdateRule::AdamW => 3,
+    };
+    for dtype in [DType::F32, DType::F64] {
+        let weights = update.arguments();
+        let weights = weights.filter(|(_, gradient)| call.inputs[*gradient].dtype == dtype);
+        let described = weights.map(|(weight, gradient)| {
+            let entry = [
+                address(true, gradient),
+                address(true, gradient + 1),
+                address(moments > 0, gradient + 2),
+                address(moments > 1, gradient + 3),
+                address(weight.mirrored, gradient + 2 + moments),
+                call.inputs[gradient + 1].shape.numel() as u64,
+            ];
+            ([weight.group, weight.count], entry)
+        });
+        let (members, entries): (Vec<_>, Vec<_>) = described.unzip();
+        let capacity = capacity(plan, entries.len(), UPDATED_CAPACITY);
+        for (members, entries) in members.chunks(capacity).zip(entries.chunks(capacity)) {
+            let coefficients = plan.scratch(members.len() * COEFFICIENTS * dtype.size());
+            let grid = Grid::new(1, members.len());
+            launch!(plan, entry!(SOURCE, prepare_update<dtype, rule, capacity>), grid;
+                Bytes(padded(members, capacity)), counts, hyper, square_sum,
+                u32::from(update.skip_non_finite), plan.signals, coefficients);
+            let (table, tiles) = table(entries, capacity, UPDATE_TILE);
+            launch!(plan, entry!(SOURCE, update<dtype, rule, capacity>), Grid::new(tiles, THREADS);
+                table, coefficients);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Choosing how to run each matrix product.
+//!
+//! The choice depends on the problem alone, never on timing or on what ran before, so that results
+//! repeat bit for bit whether a step is launched, replayed or resumed.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    context::Card,
+    cublaslt::{Algorithm, Described, Handle, Operands, Problem},
+    kernels,
+    plan::Plan,
+};
+use crate::{backend::Call, error::Result, kernel::Matmul};
+
+/// Past this many entries, a table starts again.
+const MAX_ENTRIES: usize = 4096;
+
+type Prepared = Arc<(Described, Algorithm)>;
+
+pub(super) struct Products {
+    handle: Arc<Handle>,
+    /// By [`typical`] problem.
+    suggested: FxHashMap<Problem, Option<Algorithm>>,
+    prepared: FxHashMap<Problem, Option<Prepared>>,
+}
+
+fn problem(product: &Matmul, call: &Call) -> Problem {
+    Problem {
+        product: *product,
+        factors: call.inputs[0].dtype,
+        result: call.outputs[0].dtype,
+    }
+}
+
+/// The problem that stands for all with about as many rows. Asking the library for an algorithm
+/// costs several launches' time, and batches of varying length bring new row counts every step.
+fn typical(mut problem: Problem) -> Problem {
+    const KEPT_BITS: u32 = 3;
+    const FEW_ROWS: usize = 16;
+    let product = &mut problem.product;
+    // Only a size that is no matrix's row length or batch stride leaves alignment as it is.
+    let rows = match (product.batch, product.a_transposed, product.b_transposed) {
+        (1, false, _) => &mut product.m,
+        (1, true, false) => &mut product.k,
+        _ => return problem,
+    };
+    if *rows > FEW_ROWS {
+        *rows = rows.next_multiple_of(1 << (rows.ilog2() + 1 - KEPT_BITS));
+    }
+    problem
+}
+
+/// Room for the library's bookkeeping, and for partial sums if the inner size is worth splitting.
+fn workspace_for(card: &Card, problem: Problem) -> usize {
+    const BOOKKEEPING: usize = 64 << 10;
+    let Matmul { batch, m, n, k, .. } = typical(problem).product;
+    let splits = if k < 512 { 0 } else { k / 128 };
+    let partial = batch * m * n * problem.result.accumulator().size();
+    let most = if card.arch >= 90 { 32 << 20 } else { 4 << 20 };
+    let sums = partial.saturating_mul(splits).min(most - BOOKKEEPING);
+    (BOOKKEEPING + sums).next_multiple_of(256)
+}
+
+pub(super) fn workspace(card: &Card, product: &Matmul, call: &Call) -> usize {
+    workspace_for(card, problem(product, call))
+}
+
+fn remember<T>(table: &mut FxHashMap<Problem, T>, problem: Problem, value: T) {
+    if table.len() >= MAX_ENTRIES {
+        table.clear();
+    }
+    table.insert(problem, value);
+}
+
+impl Products {
+    pub fn new(handle: Handle) -> Products {
+        Products {
+            handle: Arc::new(handle),
+            suggested: FxHashMap::default(),
+            prepared: FxHashMap::default(),
+        }
+    }
+
+    pub fn plan(&mut self, plan: &mut Plan, product: &Matmul, call: &Call) -> Result<()> {
+        let mut problem = problem(product, call);
+        let workspace_bytes = workspace_for(&plan.card, problem);
+        let address = |input: usize| call.inputs.get(input).map_or(0, |arg| arg.address);
+        let mut operands = Operands {
+            a: address(0),
+            b: address(1),
+            bias: address(2),
+            addend: address(2 + usize::from(product.bias)),
+            out: call.outputs[0].address,
+            workspace: plan.scratch(workspace_bytes),
+            workspace_bytes,
+        };
+        let mut prepared = self.prepare(problem, workspace_bytes)?;
+        if prepared.is_none() && product.bias {
+            (problem.product.bias, problem.product.addend) = (false, true);
+            prepared = self.prepare(problem, workspace_bytes)?;
+            if prepared.is_some() {
+                // An empty product leaves the bias and the addend in the output, to be added to.
+                kernels::matmul::plan(plan, &Matmul { k: 0, ..*product }, call);
+                operands.addend = operands.out;
+            }
+        }
+        let Some(prepared) = prepared else {
+            kernels::matmul::plan(plan, product, call);
+            return Ok(());
+        };
+        let handle = self.handle.clone();
+        // SAFETY: a plan is issued only on the terms of `Backend::launch`, one at a time.
+        plan.library(move |_| unsafe { handle.multiply(&prepared.0, &prepared.1, &operands) });
+        Ok(())
+    }
+
+    fn prepare(&mut self, problem: Problem, workspace: usize) -> Result<Option<Prepared>> {
+        let Matmul { batch, m, n, k, .. } = problem.product;
+        let served = 1..=i32::MAX as usize;
+        if ![batch, m, n, k].iter().all(|size| served.contains(size)) {
+            return Ok(None);
+        }
+        if let Some(prepared) = self.prepared.get(&problem) {
+            return Ok(prepared.clone());
+        }
+        let (handle, typical) = (&self.handle, typical(problem));
+        let shared = match self.suggested.get(&typical) {
+            Some(algorithm) => *algorithm,
+            None => {
+                let algorithm = handle.suggest(&handle.describe(typical)?, workspace)?;
+                remember(&mut self.suggested, typical, algorithm);
+                algorithm
+            }
+        };
+        let described = handle.describe(problem)?;
+        let algorithm = match shared {
+            _ if typical == problem => shared,
+            Some(algorithm) if handle.accepts(&described, &algorithm, workspace) => shared,
+            _ => { super::count("refused"); handle.suggest(&described, workspace)? }
+        };
+        if algorithm.is_none() {
+            log::debug!("cuBLASLt has no algorithm for {problem:?}");
+        }
+        let prepared = algorithm.map(|algorithm| Arc::new((described, algorithm)));
+        remember(&mut self.prepared, problem, prepared.clone());
+        Ok(prepared)
+    }
+}
