@@ -1,0 +1,328 @@
+//! The GPU against the CPU.
+
+use super::{
+    super::cudnn,
+    case::{Case, Layout, Value},
+    machine::{Machine, Mode},
+};
+use crate::dtype::DType::{self, Bf16, F32, F64};
+
+/// Whether the error is small both overall and in each element. Infinities must match, and a NaN
+/// never does.
+fn agree(actual: &[f64], expected: &[f64], tolerance: f64) -> bool {
+    let pairs = actual.iter().zip(expected).filter(|(a, e)| a != e);
+    let errors: Vec<_> = pairs.map(|(a, e)| (a - e).abs()).collect();
+    let finite = || expected.iter().copied().filter(|e| e.is_finite());
+    let largest = finite().fold(1.0, |largest, e| e.abs().max(largest));
+    let energy: f64 = finite().map(|e| e * e + 1e-3).sum();
+    errors
+        .iter()
+        .all(|&error| error <= 2.0 * tolerance * largest)
+        && errors.iter().map(|error| error * error).sum::<f64>() <= tolerance * tolerance * energy
+}
+
+#[test]
+fn the_comparison_rejects_what_it_should() {
+    let expected = [1.0, f64::INFINITY];
+    assert!(agree(&[1.001, f64::INFINITY], &expected, 0.01));
+    for wrong in [[1.1, f64::INFINITY], [f64::NAN, f64::INFINITY], [1.0, 0.0]] {
+        assert!(!agree(&wrong, &expected, 0.01));
+    }
+}
+
+struct Pair {
+    gpu: Machine,
+    cpu: Machine,
+    /// Kept to the end, so that one run shows them all.
+    failures: Vec<String>,
+}
+
+impl Pair {
+    fn with(test: impl FnOnce(&mut Pair)) {
+        let mut pair = Pair {
+            gpu: Machine::gpu(),
+            cpu: Machine::cpu(),
+            failures: Vec::new(),
+        };
+        test(&mut pair);
+        assert!(pair.failures.is_empty(), "{}", pair.failures.join("\n"));
+    }
+
+    /// Checks the forward pass, then the backward pass from the GPU's results, and gives them all.
+    fn check_modes(&mut self, case: Case, modes: [Mode; 2]) -> Vec<Value> {
+        let [forward, backward] = case.calls();
+        let filled = forward
+            .inputs
+            .iter()
+            .zip(1..)
+            .map(|(arg, seed)| case.fill(arg, seed));
+        let mut inputs: Vec<_> = filled.collect();
+        let mut actual = self.gpu.run(&forward, &inputs, modes[0]);
+        let mut expected = self.cpu.run(&forward, &inputs, Mode::Launch);
+        inputs.extend(actual.iter().cloned());
+        inputs.push(case.fill(&forward.outputs[0], 0));
+        actual.extend(self.gpu.run(&backward, &inputs, modes[1]));
+        expected.extend(self.cpu.run(&backward, &inputs, Mode::Launch));
+
+        for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+            let tolerance = match actual.dtype {
+                Bf16 => 6e-3,
+                F32 => 3e-5,
+                _ => 1e-12,
+            };
+            if !agree(&actual.numbers(), &expected.numbers(), tolerance) {
+                self.failures
+                    .push(format!("result {index} differs for {modes:?} {case:?}"));
+            }
+        }
+        actual
+    }
+
+    fn check(&mut self, case: Case) -> Vec<Value> {
+        self.check_modes(case, [Mode::Launch; 2])
+    }
+
+    /// Every combination of options, at lengths on both sides of the tiles' edges.
+    fn sweep(&mut self, dtype: DType, head_size: usize, gap: usize) {
+        let layouts = [Layout::Packed, Layout::HeadsFirst, Layout::Gapped(gap)];
+        let mut layouts = layouts.into_iter().cycle();
+        for (queries, keys) in [
+            (1, 1),
+            (1, 70),
+            (17, 17),
+            (64, 64),
+            (65, 31),
+            (37, 150),
+            (197, 197),
+        ] {
+            for causal in [None, Some(0), Some(usize::abs_diff(keys, queries) + 5)] {
+                // Eight at a time, so that the three layouts meet each of them.
+                for options in 0..8 {
+                    self.check(Case {
+                        causal,
+                        padded: options & 1 != 0,
+                        dropout: if options & 2 != 0 { 0.3 } else { 0.0 },
+                        heads: if options & 4 != 0 { 4 } else { 2 },
+                        layout: layouts.next().unwrap(),
+                        ..Case::new(dtype, queries, keys, head_size)
+                    });
+                }
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_flash_matches_with_heads_of_32() {
+    Pair::with(|pair| pair.sweep(Bf16, 32, 8));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_flash_matches_with_heads_of_64() {
+    Pair::with(|pair| pair.sweep(Bf16, 64, 8));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_flash_matches_with_heads_of_128() {
+    Pair::with(|pair| pair.sweep(Bf16, 128, 8));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_matches_in_f32() {
+    Pair::with(|pair| pair.sweep(F32, 40, 3));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_matches_in_f64() {
+    Pair::with(|pair| pair.sweep(F64, 7, 1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_takes_any_head_size_and_alignment() {
+    Pair::with(|pair| {
+        for (dtype, head_size) in [(Bf16, 1), (Bf16, 64), (F32, 100), (F32, 300), (F64, 257)] {
+            pair.check(Case {
+                causal: Some(9),
+                padded: true,
+                dropout: 0.2,
+                kv_heads: 1,
+                layout: Layout::Gapped(1),
+                ..Case::new(dtype, 70, 83, head_size)
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_handles_extremes() {
+    Pair::with(|pair| {
+        for dtype in [Bf16, F64] {
+            let case = Case::new(dtype, 33, 70, 32);
+            for extreme in [
+                Case { batch: 0, ..case },
+                Case { queries: 0, ..case },
+                Case {
+                    keys: 0,
+                    padded: true,
+                    ..case
+                },
+                Case {
+                    head_size: 0,
+                    ..case
+                },
+                Case {
+                    scale: 0.0,
+                    causal: Some(0),
+                    ..case
+                },
+                Case {
+                    scale: -0.2,
+                    padded: true,
+                    ..case
+                },
+                Case {
+                    scale: 8.0,
+                    causal: Some(2),
+                    padded: true,
+                    ..case
+                },
+                Case {
+                    causal: Some(1 << 40),
+                    ..case
+                },
+                Case {
+                    dropout: 0.999_999,
+                    ..case
+                },
+                Case {
+                    dropout: 1e-9,
+                    ..case
+                },
+                Case {
+                    batch: 70_000,
+                    heads: 1,
+                    kv_heads: 1,
+                    queries: 1,
+                    keys: 2,
+                    ..case
+                },
+            ] {
+                pair.check(extreme);
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_keeps_the_same_weights() {
+    Pair::with(|pair| {
+        for (queries, keys, dropout) in
+            [(1, 1, 0.5), (37, 150, 0.1), (20, 0, 0.5), (9, 9, 0.999_999)]
+        {
+            let case = Case {
+                dropout,
+                ..Case::new(Bf16, queries, keys, 32)
+            };
+            let call = case.keep_call();
+            let key = [case.fill(&call.inputs[0], 7)];
+            let actual = pair.gpu.run(&call, &key, Mode::Launch);
+            assert!(
+                actual == pair.cpu.run(&call, &key, Mode::Launch),
+                "{case:?}"
+            );
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gives_the_same_bits_launched_or_replayed() {
+    Pair::with(|pair| {
+        let case = Case {
+            causal: Some(0),
+            dropout: 0.1,
+            kv_heads: 1,
+            ..Case::new(Bf16, 1031, 1031, 64)
+        };
+        assert!(pair.check(case) == pair.check_modes(case, [Mode::Replay; 2]));
+    });
+}
+
+fn long_case() -> Case {
+    Case {
+        causal: Some(0),
+        ..Case::new(Bf16, 512, 512, 64)
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
+    use Mode::{Launch, Replay};
+    Pair::with(|pair| {
+        for case in [
+            long_case(),
+            Case {
+                layout: Layout::Gapped(8),
+                causal: Some(0),
+                ..Case::new(Bf16, 515, 515, 32)
+            },
+            Case {
+                layout: Layout::HeadsFirst,
+                heads: 6,
+                ..Case::new(Bf16, 530, 601, 128)
+            },
+        ] {
+            for modes in [
+                [Launch, Launch],
+                [Replay, Launch],
+                [Launch, Replay],
+                [Replay, Replay],
+            ] {
+                cudnn::RUNS.set(0);
+                pair.check_modes(case, modes);
+                if cudnn::RUNS.get() != modes.iter().filter(|&&mode| mode == Replay).count() {
+                    let runs = cudnn::RUNS.get();
+                    pair.failures
+                        .push(format!("cuDNN ran {runs} times for {modes:?} {case:?}"));
+                }
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn gpu_cudnn_works_again_after_the_device_is_closed() {
+    for round in 1..=2 {
+        Pair::with(|pair| drop(pair.check_modes(long_case(), [Mode::Replay; 2])));
+        assert_eq!(cudnn::RUNS.get(), 2 * round);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_deterministic_switch_keeps_cudnn_out() {
+    const SWITCH: &str = "STEPSCOPE_DETERMINISTIC";
+    if std::env::var(SWITCH).as_deref() != Ok("1") {
+        let output = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["--ignored", "gpu_deterministic_switch_keeps_cudnn_out"])
+            .env(SWITCH, "1")
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    Pair::with(|pair| {
+        assert!(pair.check(long_case()) == pair.check_modes(long_case(), [Mode::Replay; 2]));
+        assert_eq!(cudnn::RUNS.get(), 0);
+    });
+}
