@@ -47,7 +47,9 @@ impl Program {
                 line(format!("auto r{i} = widen(*in{i});"));
             } else {
                 let _ = write!(parameters, ", const __grid_constant__ Operand in{i}");
-                line(format!("auto r{i} = read<{stored}, N>(in{i}, first, left);"));
+                line(format!(
+                    "auto r{i} = read<{stored}, N>(in{i}, first, left);"
+                ));
             }
         }
         for (i, instruction) in (map.inputs.len()..).zip(&map.code) {
@@ -59,7 +61,9 @@ impl Program {
             let _ = write!(parameters, ", {stored}* out{i}");
             line(format!("Wide<{stored}> result{i}[N];"));
             line(format!("{EACH} result{i}[j] = {value};"));
-            line(format!("Pack<{stored}, N>::of(result{i}).store(out{i} + first, left, true);"));
+            line(format!(
+                "Pack<{stored}, N>::of(result{i}).store(out{i} + first, left, true);"
+            ));
         }
         format!(
             "__global__ void {KERNEL}(u64 count{parameters}) {{\n    \

@@ -123,7 +123,11 @@ impl Descriptor {
     fn new(create: impl FnOnce(&mut Object) -> Status, set: Set, destroy: Destroy) -> Result<Self> {
         let mut object = ptr::null_mut();
         check("make a descriptor", create(&mut object))?;
-        Ok(Descriptor { object, set, destroy })
+        Ok(Descriptor {
+            object,
+            set,
+            destroy,
+        })
     }
 
     fn set<T: Copy>(&self, attribute: c_int, value: T) -> Result<()> {
@@ -195,16 +199,25 @@ impl Handle {
         let _entered = context.enter()?;
         let mut object = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        check("start", unsafe { (api.cublasLtCreate)(&mut object) })
-            .map_err(|why| library::unavailable(format!("{why}. It may be too old or too new for this GPU.")))?;
-        Ok(Handle { api, object, context })
+        check("start", unsafe { (api.cublasLtCreate)(&mut object) }).map_err(|why| {
+            library::unavailable(format!("{why}. It may be too old or too new for this GPU."))
+        })?;
+        Ok(Handle {
+            api,
+            object,
+            context,
+        })
     }
 
     pub fn describe(&self, problem: Problem) -> Result<Described> {
         let (api, product) = (&self.api, problem.product);
         let Matmul { batch, m, n, k, .. } = product;
         let scale = problem.factors.accumulator();
-        let compute = if scale == DType::F64 { COMPUTE_64F } else { COMPUTE_32F };
+        let compute = if scale == DType::F64 {
+            COMPUTE_64F
+        } else {
+            COMPUTE_32F
+        };
         let operation = Descriptor::new(
             // SAFETY: the pointer is to a local.
             |object| unsafe { (api.cublasLtMatmulDescCreate)(object, compute, data_type(scale)) },
@@ -226,7 +239,9 @@ impl Handle {
             let (dtype, leading) = (data_type(dtype), fast as i64);
             let layout = Descriptor::new(
                 // SAFETY: the pointer is to a local.
-                |object| unsafe { (api.cublasLtMatrixLayoutCreate)(object, dtype, fast, slow, leading) },
+                |object| unsafe {
+                    (api.cublasLtMatrixLayoutCreate)(object, dtype, fast, slow, leading)
+                },
                 api.cublasLtMatrixLayoutSetAttribute,
                 api.cublasLtMatrixLayoutDestroy,
             )?;
@@ -241,7 +256,11 @@ impl Handle {
             layout(problem.factors, m, k, product.a_transposed)?,
             layout(problem.result, m, n, false)?,
         ];
-        Ok(Described { problem, operation, layouts })
+        Ok(Described {
+            problem,
+            operation,
+            layouts,
+        })
     }
 
     /// The algorithm that the library expects to be quickest, if it has any.
@@ -263,7 +282,18 @@ impl Handle {
         // SAFETY: the objects are live, and there is room for the one result asked for.
         let status = unsafe {
             let suggest = api.cublasLtMatmulAlgoGetHeuristic;
-            suggest(self.object, operation, b, a, out, out, preference.object, 1, &mut best, &mut found)
+            suggest(
+                self.object,
+                operation,
+                b,
+                a,
+                out,
+                out,
+                preference.object,
+                1,
+                &mut best,
+                &mut found,
+            )
         };
         Ok((status == 0 && found > 0 && best.status == 0).then_some(best.algorithm))
     }
@@ -275,7 +305,16 @@ impl Handle {
         // SAFETY: the objects are live, and the pointer is to a local.
         let status = unsafe {
             let check = self.api.cublasLtMatmulAlgoCheck;
-            check(self.object, operation, b, a, out, out, algorithm, &mut verdict)
+            check(
+                self.object,
+                operation,
+                b,
+                a,
+                out,
+                out,
+                algorithm,
+                &mut verdict,
+            )
         };
         status == 0 && verdict.status == 0 && verdict.workspace <= workspace
     }
@@ -284,8 +323,15 @@ impl Handle {
     ///
     /// # Safety
     /// The operands are as large as the problem says, and no other thread is using `described`.
-    pub unsafe fn multiply(&self, described: &Described, algorithm: &Algorithm, at: &Operands) -> Result<()> {
-        let Problem { product, factors, .. } = described.problem;
+    pub unsafe fn multiply(
+        &self,
+        described: &Described,
+        algorithm: &Algorithm,
+        at: &Operands,
+    ) -> Result<()> {
+        let Problem {
+            product, factors, ..
+        } = described.problem;
         if product.bias {
             described.operation.set(DESC_BIAS_POINTER, at.bias)?;
         }
@@ -304,8 +350,22 @@ impl Handle {
         // SAFETY: by the caller's terms, and the objects are live.
         let status = unsafe {
             (self.api.cublasLtMatmul)(
-                self.object, operation, alpha, at.b, b, at.a, a, beta, addend, out, at.out, out,
-                algorithm, at.workspace, at.workspace_bytes, stream,
+                self.object,
+                operation,
+                alpha,
+                at.b,
+                b,
+                at.a,
+                a,
+                beta,
+                addend,
+                out,
+                at.out,
+                out,
+                algorithm,
+                at.workspace,
+                at.workspace_bytes,
+                stream,
             )
         };
         check("multiply", status).map_err(|error| error.noting(format!("{:?}", described.problem)))

@@ -9,7 +9,11 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{cache::Compiled, codegen::{self, Program, c_type}, nvrtc::Compiler};
+use super::{
+    cache::Compiled,
+    codegen::{self, Program, c_type},
+    nvrtc::Compiler,
+};
 use crate::{dtype::DType, error::Result};
 
 const PRELUDE: &str = include_str!("prelude.cuh");

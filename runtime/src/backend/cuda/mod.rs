@@ -17,7 +17,10 @@ mod nvrtc;
 mod plan;
 mod products;
 mod queue;
+mod settings;
 mod signals;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use std::sync::{Arc, Weak};
@@ -50,9 +53,3 @@ pub(crate) fn card_memory(ordinal: usize) -> Option<(usize, usize)> {
     let context = contexts.find_map(|(_, context)| context.upgrade())?;
     context.memory().ok()
 }
-
-// THROWAWAY
-pub(crate) static TUNE: Mutex<Vec<(&'static str, usize)>> = Mutex::new(Vec::new());
-fn tune(name: &str, default: usize) -> usize { TUNE.lock().iter().find(|t| t.0 == name).map_or(default, |t| t.1) }
-pub(crate) static COUNTS: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
-fn count(name: &'static str) { COUNTS.lock().push(name) }

@@ -139,7 +139,7 @@ impl Products {
         let algorithm = match shared {
             _ if typical == problem => shared,
             Some(algorithm) if handle.accepts(&described, &algorithm, workspace) => shared,
-            _ => { super::count("refused"); handle.suggest(&described, workspace)? }
+            _ => handle.suggest(&described, workspace)?,
         };
         if algorithm.is_none() {
             log::debug!("cuBLASLt has no algorithm for {problem:?}");

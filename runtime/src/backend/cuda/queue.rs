@@ -36,7 +36,11 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(context: Arc<Context>, compiler: Compiler, blas: cublaslt::Functions) -> Result<Queue> {
+    pub fn new(
+        context: Arc<Context>,
+        compiler: Compiler,
+        blas: cublaslt::Functions,
+    ) -> Result<Queue> {
         let mut card = context.card;
         if compiler.version < (12, 1) {
             card.parameter_bytes = 4096;
@@ -76,7 +80,9 @@ impl Queue {
 impl Backend for Queue {
     fn workspace(&self, call: &Call) -> usize {
         match &call.kernel {
-            Attention(_) | AttentionGrad(_) | AttentionKeep(_) => attention::workspace(&self.card, call),
+            Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
+                attention::workspace(&self.card, call)
+            }
             Matmul(product) => products::workspace(&self.card, product, call),
             _ => kernels::workspace(&self.card, call),
         }

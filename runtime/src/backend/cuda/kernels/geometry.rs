@@ -26,7 +26,10 @@ pub(super) fn pack(dtype: crate::dtype::DType) -> usize {
 
 /// The widest access, in bytes, that divides all these byte counts.
 pub(super) fn unit(bytes: impl IntoIterator<Item = u64>) -> usize {
-    1 << bytes.into_iter().fold(16, |all, n| all | n).trailing_zeros()
+    1 << bytes
+        .into_iter()
+        .fold(16, |all, n| all | n)
+        .trailing_zeros()
 }
 
 /// The size of a `Team` with a lane for each of `wanted` things, up to `most`.

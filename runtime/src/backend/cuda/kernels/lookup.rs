@@ -1,7 +1,5 @@
 //! Launching reads and additions at indices.
 
-use std::sync::LazyLock;
-
 use super::geometry::{THREADS, WARP, pack, source, unit};
 use crate::{
     backend::{
@@ -9,6 +7,7 @@ use crate::{
         cuda::{
             entry::{Source, entry},
             plan::{Grid, Plan},
+            settings::deterministic,
         },
     },
     dtype::DType,
@@ -21,10 +20,6 @@ static SOURCE: Source = source!("lookup.cu");
 const MOST_PICKS: usize = 1 << 22;
 const RUN: usize = 2048;
 const WAYS: usize = 16;
-
-static DETERMINISTIC: LazyLock<bool> = LazyLock::new(|| {
-    std::env::var_os("STEPSCOPE_DETERMINISTIC").is_some_and(|on| !on.is_empty() && on != "0")
-});
 
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 #[repr(C)]
@@ -88,7 +83,7 @@ fn scatter_columns(plan: &mut Plan, indices: Indices, columns: usize, call: &Cal
     let fills_card = columns >= plan.card.multiprocessors * THREADS;
     let exact = dtype == DType::I64;
     // Sharing a column makes the order of its additions vary, and so how floats round.
-    let sharers = match fills_card || *DETERMINISTIC && !exact {
+    let sharers = match fills_card || deterministic() && !exact {
         true => indices.picks.min(1),
         false => indices.picks.div_ceil(FEW_PICKS),
     };
@@ -101,7 +96,11 @@ fn scatter_rows(plan: &mut Plan, all: Indices, call: &Call) {
     let (base, dtype) = (call.outputs[0].address, call.inputs[2].dtype);
     let most = all.picks.min(MOST_PICKS);
     let mut keys = plan.scratch(most * size_of::<u64>());
-    let mut spare = plan.scratch(if most > RUN { most * size_of::<u64>() } else { 0 });
+    let mut spare = plan.scratch(if most > RUN {
+        most * size_of::<u64>()
+    } else {
+        0
+    });
     let items = all.outer * all.inner.div_ceil(pack(dtype));
     let slots = items.next_power_of_two().min(LINE);
     for first in (0..all.picks).step_by(MOST_PICKS) {

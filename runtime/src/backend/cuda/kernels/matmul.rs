@@ -29,7 +29,13 @@ pub(in crate::backend::cuda) fn plan(plan: &mut Plan, product: &Matmul, call: &C
         sizes: [m, n, k],
         transposed: [product.a_transposed, product.b_transposed].map(u32::from),
     };
-    let address = |present, input: usize| if present { call.inputs[input].address } else { 0 };
+    let address = |present, input: usize| {
+        if present {
+            call.inputs[input].address
+        } else {
+            0
+        }
+    };
     let bias = address(product.bias, 2);
     let addend = address(product.addend, 2 + usize::from(product.bias));
     let (factors, result) = (call.inputs[0].dtype, call.outputs[0].dtype);

@@ -34,7 +34,7 @@ struct Geometry {
 fn arrange(plan: &Plan, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
     let lanes = team_lanes(norm.width.div_ceil(pack(dtype)), MAX_THREADS);
     let strips = norm.rows.div_ceil(ROWS);
-    let teams = crate::backend::cuda::tune("NT", teams_per_block(strips, lanes, plan.card.multiprocessors));
+    let teams = teams_per_block(strips, lanes, plan.card.multiprocessors);
     let geometry = Geometry {
         rows: norm.rows,
         width: norm.width,

@@ -38,7 +38,7 @@ pub(super) fn plan(plan: &mut Plan, reduction: Reduction, axis: Axis, call: &Cal
     let slots = THREADS / lanes;
     let tiles = items.div_ceil(slots);
     // Long axes are split between blocks until the card is full.
-    let wanted = (crate::backend::cuda::tune("RB", 4) * plan.card.multiprocessors).min(TICKETS) / tiles;
+    let wanted = (4 * plan.card.multiprocessors).min(TICKETS) / tiles;
     let splits = match steps / (lanes * BATCH) {
         ..=2 => 1,
         possible => possible.min(wanted).max(1),

@@ -48,7 +48,7 @@ fn arrange(plan: &Plan, rows: usize, width: usize, dtype: DType) -> ([usize; 3],
     let packs = width.div_ceil(pack(dtype));
     // Once rows fill the card, fewer lanes spend less time combining their results.
     let lanes = match rows * packs.min(MAX_THREADS) >= 4 * multiprocessors * MAX_THREADS {
-        true => team_lanes(packs.div_ceil(BATCH), crate::backend::cuda::tune("SL", THREADS)),
+        true => team_lanes(packs.div_ceil(BATCH), THREADS),
         false => team_lanes(packs, MAX_THREADS),
     };
     let teams = teams_per_block(rows, lanes, multiprocessors);

@@ -36,7 +36,11 @@ fn capacity(plan: &Plan, entries: usize, small: usize) -> usize {
 }
 
 /// A `Table` of entries that each end with their element count, and how many tiles it has.
-fn table<const WORDS: usize>(entries: &[[u64; WORDS]], capacity: usize, tile: usize) -> (Bytes, usize) {
+fn table<const WORDS: usize>(
+    entries: &[[u64; WORDS]],
+    capacity: usize,
+    tile: usize,
+) -> (Bytes, usize) {
     let mut tiles = 0;
     let ends = entries.iter().map(|entry| {
         tiles += (entry[WORDS - 1] as usize).div_ceil(tile);
@@ -56,7 +60,7 @@ fn padded<T: Pod>(items: &[T], capacity: usize) -> Vec<u8> {
 }
 
 pub(super) fn square_sum(plan: &mut Plan, call: &Call) {
-    let (out, most_blocks) = (call.outputs[0].address, crate::backend::cuda::tune("QB", 6) * plan.card.multiprocessors);
+    let (out, most_blocks) = (call.outputs[0].address, 6 * plan.card.multiprocessors);
     let partials = plan.scratch(most_blocks * size_of::<f64>());
     let mut adds = false;
     for dtype in [DType::F32, DType::F64] {
@@ -78,7 +82,13 @@ pub(super) fn square_sum(plan: &mut Plan, call: &Call) {
 }
 
 pub(super) fn update(plan: &mut Plan, update: &Update, call: &Call) {
-    let address = |present, input: usize| if present { call.inputs[input].address } else { 0 };
+    let address = |present, input: usize| {
+        if present {
+            call.inputs[input].address
+        } else {
+            0
+        }
+    };
     let (counts, hyper) = (address(true, 0), address(true, 1));
     let (square_sum, moments) = (address(update.measured, 2), update.rule.moments());
     let rule: usize = match update.rule {

@@ -52,7 +52,11 @@ impl Transfer {
 
     /// The same copy in the widest units that its alignment allows.
     fn widened(mut self) -> Transfer {
-        let Layout { rank, sizes, strides } = &mut self.layout;
+        let Layout {
+            rank,
+            sizes,
+            strides,
+        } = &mut self.layout;
         if *rank == 0 || strides[0] != 1 {
             return self;
         }
@@ -69,7 +73,11 @@ impl Transfer {
     }
 
     fn launch(mut self, plan: &mut Plan) {
-        let Layout { rank, sizes, strides } = self.layout;
+        let Layout {
+            rank,
+            sizes,
+            strides,
+        } = self.layout;
         let mut blocks = self.count.div_ceil(BATCH * THREADS);
         if let Some(dim @ 1..) = strides[..rank].iter().position(|stride| *stride == 1) {
             let (across, along) = (sizes[dim], sizes[..dim].iter().product::<usize>());
@@ -95,7 +103,10 @@ pub(super) fn paste(plan: &mut Plan, window: &Window, add: bool, call: &Call) {
         return wide.launch(plan);
     }
     let copy = if wide.unit == 16 { wide } else { single };
-    let (dtype, grid) = (call.inputs[1].dtype, Grid::new(copy.count.div_ceil(THREADS), THREADS));
+    let (dtype, grid) = (
+        call.inputs[1].dtype,
+        Grid::new(copy.count.div_ceil(THREADS), THREADS),
+    );
     launch!(plan, entry!(SOURCE, add_into_window<dtype>), grid; copy);
 }
 

@@ -6,10 +6,7 @@ mod execution;
 mod graph;
 mod patterns;
 
-use std::{
-    env,
-    sync::{Arc, LazyLock},
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -25,6 +22,7 @@ use crate::{
         cuda::{
             context::{Card, Context},
             plan::Plan,
+            settings::deterministic,
         },
     },
     error::{Error, ErrorKind},
@@ -39,12 +37,6 @@ const MIN_LENGTH: usize = 256;
 
 /// What an engine may ask for, on top of what grows with the shape.
 const ENGINE_WORKSPACE: usize = 64 << 10;
-
-/// cuDNN sums the queries' gradient in no fixed order. Its forward is left out too, so that a step's
-/// bits do not depend on whether it is replayed.
-static DETERMINISTIC: LazyLock<bool> = LazyLock::new(|| {
-    env::var_os("STEPSCOPE_DETERMINISTIC").is_some_and(|value| !value.is_empty() && value != "0")
-});
 
 #[cfg(test)]
 thread_local! {
@@ -65,7 +57,9 @@ fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
         && attention.batch * attention.heads > 0
         // cuDNN may take the maximum before it scales.
         && attention.scale.get() > 0.0
-        && !*DETERMINISTIC;
+        // It sums the queries' gradient in no fixed order. Its forward is left out too, so that a
+        // step's bits do not depend on whether it is replayed.
+        && !deterministic();
     suited.then_some(attention)
 }
 

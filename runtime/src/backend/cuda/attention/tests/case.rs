@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::bf16;
 
 use crate::{
-    backend::{Arg, Call},
+    backend::{Arg, Call, cuda::tests::value::Value},
     dtype::DType,
     kernel::{Attention, HeadLayout, Kernel, Real},
     shape::Shape,
@@ -35,13 +35,6 @@ pub struct Case {
     pub padded: bool,
     pub dropout: f64,
     pub layout: Layout,
-}
-
-/// An argument's contents on the host.
-#[derive(Clone, PartialEq)]
-pub struct Value {
-    pub dtype: DType,
-    pub bytes: Vec<u8>,
 }
 
 impl Case {
@@ -176,6 +169,7 @@ impl Case {
         }
         Value {
             dtype: arg.dtype,
+            shape: arg.shape,
             bytes,
         }
     }
@@ -202,16 +196,5 @@ fn call(kernel: Kernel, inputs: Vec<Arg>, outputs: Vec<Arg>) -> Call {
         outputs,
         workspace: 0,
         tag: 0,
-    }
-}
-
-impl Value {
-    pub fn numbers(&self) -> Vec<f64> {
-        let read = |bytes: &[u8]| match self.dtype {
-            DType::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f64(),
-            DType::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
-            _ => bytemuck::pod_read_unaligned(bytes),
-        };
-        self.bytes.chunks(self.dtype.size()).map(read).collect()
     }
 }

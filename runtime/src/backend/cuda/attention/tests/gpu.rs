@@ -2,10 +2,16 @@
 
 use super::{
     super::cudnn,
-    case::{Case, Layout, Value},
-    machine::{Machine, Mode},
+    case::{Case, Layout},
 };
-use crate::dtype::DType::{self, Bf16, F32, F64};
+use crate::{
+    backend::cuda::tests::{
+        in_process_with,
+        machine::{Machine, Mode},
+        value::Value,
+    },
+    dtype::DType::{self, Bf16, F32, F64},
+};
 
 /// Whether the error is small both overall and in each element. Infinities must match, and a NaN
 /// never does.
@@ -311,15 +317,8 @@ fn gpu_cudnn_works_again_after_the_device_is_closed() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_deterministic_switch_keeps_cudnn_out() {
-    const SWITCH: &str = "STEPSCOPE_DETERMINISTIC";
-    if std::env::var(SWITCH).as_deref() != Ok("1") {
-        let output = std::process::Command::new(std::env::current_exe().unwrap())
-            .args(["--ignored", "gpu_deterministic_switch_keeps_cudnn_out"])
-            .env(SWITCH, "1")
-            .output()
-            .unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        return assert!(report.contains("ok. 1 passed"), "{report}");
+    if !in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
+        return;
     }
     Pair::with(|pair| {
         assert!(pair.check(long_case()) == pair.check_modes(long_case(), [Mode::Replay; 2]));

@@ -1,6 +1,5 @@
 mod case;
 mod gpu;
-mod machine;
 
 use rustc_hash::FxHashSet;
 
@@ -14,20 +13,12 @@ use crate::{
             entry::{self, Entry},
             nvrtc::Compiler,
             plan::Plan,
+            tests::card,
         },
     },
     dtype::DType,
     error::{ErrorKind, Result},
 };
-
-fn card(arch: u32) -> Card {
-    Card {
-        arch,
-        multiprocessors: 100,
-        shared_memory: 99 << 10,
-        parameter_bytes: 4096,
-    }
-}
 
 /// The kernels that a call launches, having checked that the card and the workspace hold them.
 fn entries(card: Card, call: &Call) -> Result<Vec<Entry>> {

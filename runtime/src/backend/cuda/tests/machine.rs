@@ -1,6 +1,6 @@
 //! Runs one call at a time on a back end, in poisoned memory.
 
-use super::case::Value;
+use super::value::Value;
 use crate::{
     backend::{Arg, Backend, Call, cpu::Cpu, cuda},
     memory::Driver,
@@ -24,9 +24,9 @@ enum Memory {
 }
 
 pub struct Machine {
-    backend: Box<dyn Backend>,
+    pub backend: Box<dyn Backend>,
     memory: Memory,
-    arena: u64,
+    pub arena: u64,
 }
 
 impl Machine {
@@ -53,6 +53,17 @@ impl Machine {
 
     /// Gives the call's outputs, having checked that it wrote nothing else but its workspace.
     pub fn run(&mut self, call: &Call, inputs: &[Value], mode: Mode) -> Vec<Value> {
+        self.run_in_place(call, inputs, &[], mode)
+    }
+
+    /// As `run`, with each `(input, output)` of `shared` given one address.
+    pub fn run_in_place(
+        &mut self,
+        call: &Call,
+        inputs: &[Value],
+        shared: &[(usize, usize)],
+        mode: Mode,
+    ) -> Vec<Value> {
         let size = |arg: &Arg| arg.shape.numel() * arg.dtype.size();
         let (mut call, mut image) = (call.clone(), vec![POISON; GUARD_BYTES]);
         let mut place = |bytes: usize| {
@@ -64,6 +75,9 @@ impl Machine {
         call.workspace = place(workspace);
         for arg in call.inputs.iter_mut().chain(&mut call.outputs) {
             arg.address = place(size(arg));
+        }
+        for &(input, output) in shared {
+            call.outputs[output].address = call.inputs[input].address;
         }
         assert!(image.len() <= ARENA_BYTES);
         let range = |address: u64, bytes: usize| {
@@ -83,7 +97,9 @@ impl Machine {
                 Mode::Replay => {
                     let capture = self.backend.capture(calls).unwrap().expect("a capture");
                     // The second run finds whatever the first left in the workspace.
-                    self.backend.replay(&capture).unwrap();
+                    if shared.is_empty() {
+                        self.backend.replay(&capture).unwrap();
+                    }
                     self.backend.replay(&capture).unwrap();
                 }
             }
@@ -92,13 +108,14 @@ impl Machine {
 
         let mut take = |address, bytes| {
             let taken = after[range(address, bytes)].to_vec();
-            after[range(address, bytes)].fill(POISON);
+            after[range(address, bytes)].copy_from_slice(&image[range(address, bytes)]);
             taken
         };
         take(call.workspace, workspace);
         let outputs = (call.outputs.iter())
             .map(|arg| Value {
                 dtype: arg.dtype,
+                shape: arg.shape,
                 bytes: take(arg.address, size(arg)),
             })
             .collect();

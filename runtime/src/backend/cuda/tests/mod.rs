@@ -1,0 +1,264 @@
+//! The GPU against the CPU back end. Each suite is a list of calls, which NVRTC alone can compile.
+
+mod device;
+mod indexing;
+pub(super) mod machine;
+mod map;
+mod matmul;
+mod rows;
+mod update;
+pub(super) mod value;
+
+use std::{env, process::Command, thread};
+
+use rustc_hash::FxHashSet;
+
+use self::{
+    machine::{Machine, Mode},
+    value::Value,
+};
+use super::{context::Card, entry, kernels, nvrtc::Compiler, plan::Plan};
+use crate::{
+    backend::{Arg, Call},
+    dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
+    kernel::Kernel,
+};
+
+const FLOATS: [DType; 3] = [Bf16, F32, F64];
+const TYPES: [DType; 7] = [Bool, U8, I32, I64, Bf16, F32, F64];
+
+pub(super) fn card(arch: u32) -> Card {
+    Card {
+        arch,
+        multiprocessors: 100,
+        shared_memory: 99 << 10,
+        parameter_bytes: 4096,
+    }
+}
+
+/// Whether the variable has this value. If not, this runs the current test again in a process where
+/// it does, which must pass.
+pub(super) fn in_process_with(variable: &str, value: &str) -> bool {
+    if env::var(variable).as_deref() == Ok(value) {
+        return true;
+    }
+    let output = Command::new(env::current_exe().unwrap())
+        .args([
+            "--include-ignored",
+            "--exact",
+            thread::current().name().unwrap(),
+        ])
+        .env(variable, value)
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    false
+}
+
+#[derive(Clone)]
+struct Case {
+    call: Call,
+    inputs: Vec<Value>,
+    /// A float may be off by its type's error, relative to its size plus this. If `None`, not at all.
+    scale: Option<f64>,
+    /// How many terms an f32 or f64 result adds up. Its error grows with their square root.
+    terms: usize,
+}
+
+impl Case {
+    fn exact(kernel: Kernel, inputs: Vec<Value>, outputs: Vec<Arg>) -> Case {
+        let call = Call {
+            kernel,
+            inputs: inputs.iter().map(Value::arg).collect(),
+            outputs,
+            workspace: 0,
+            tag: 7,
+        };
+        Case {
+            call,
+            inputs,
+            scale: None,
+            terms: 1,
+        }
+    }
+
+    fn within(self, scale: f64) -> Case {
+        Case {
+            scale: Some(scale),
+            ..self
+        }
+    }
+
+    fn summing(self, terms: usize) -> Case {
+        Case { terms, ..self }
+    }
+
+    /// The pairs that must share an address, and then those with one more that may.
+    fn placements(&self) -> Vec<Vec<(usize, usize)>> {
+        let Call {
+            kernel,
+            inputs,
+            outputs,
+            ..
+        } = &self.call;
+        let sizes = |arg: &Arg| (arg.shape.numel(), arg.dtype.size());
+        let fits = |&input: &usize| {
+            kernel.may_overwrite(input, 0) && sizes(&inputs[input]) == sizes(&outputs[0])
+        };
+        let optional = (0..inputs.len()).filter(fits).map(|input| vec![(input, 0)]);
+        [kernel.in_place()].into_iter().chain(optional).collect()
+    }
+
+    /// Where the results first differ by more than is allowed.
+    fn difference(&self, actual: &Value, expected: &Value) -> Option<String> {
+        let relative = match (actual.dtype, self.scale) {
+            (Bf16, Some(_)) => 8e-3,
+            (F32, Some(_)) => 4e-6,
+            (F64, Some(_)) => 2e-14,
+            _ => 0.0,
+        };
+        let pairs = actual.numbers().into_iter().zip(expected.numbers());
+        let terms = if actual.dtype == Bf16 { 1 } else { self.terms };
+        let scale = self.scale.unwrap_or(0.0) * (terms as f64).sqrt();
+        let allowed = |expected: f64| relative * (expected.abs() + scale);
+        match pairs
+            .enumerate()
+            .find(|&(_, (a, e))| !close(a, e, allowed(e)))
+        {
+            Some((at, (a, e))) => Some(format!("element {at} is {a:e}, not {e:e}")),
+            None => (actual.dtype == I64 && actual != expected).then(|| "low bits differ".into()),
+        }
+    }
+}
+
+fn close(actual: f64, expected: f64, allowed: f64) -> bool {
+    match expected.is_finite() {
+        true => (actual - expected).abs() <= allowed,
+        false => actual == expected || actual.is_nan() && expected.is_nan(),
+    }
+}
+
+#[test]
+fn the_comparison_rejects_nan_on_either_side() {
+    assert!(!close(f64::NAN, 1.0, 1e9) && !close(1.0, f64::NAN, 1e9));
+    assert!(!close(1.0, f64::INFINITY, f64::INFINITY) && close(f64::NAN, f64::NAN, 0.0));
+}
+
+/// Runs each case in each placement, and again as a graph, which must give the same bits.
+fn compare(cases: Vec<Case>) {
+    let (mut gpu, mut cpu) = (Machine::gpu(), Machine::cpu());
+    // Capturing compiles them all at once, and runs nothing.
+    let calls: Vec<_> = cases.iter().map(|case| case.call.clone()).collect();
+    let ours = calls
+        .iter()
+        .filter(|call| !matches!(call.kernel, Kernel::Matmul(_)));
+    // SAFETY: the capture is never replayed.
+    drop(unsafe { gpu.backend.capture(&Vec::from_iter(ours.cloned())) }.unwrap());
+    let mut failures = Vec::new();
+    for case in &cases {
+        let (call, inputs, placements) = (&case.call, &case.inputs, case.placements());
+        let expected = cpu.run_in_place(call, inputs, &placements[0], Mode::Launch);
+        let fault = cpu.backend.take_fault();
+        let mut fail = |what: String| {
+            let types =
+                Vec::from_iter(call.inputs.iter().take(6).map(|arg| (arg.dtype, arg.shape)));
+            failures.push(format!(
+                "{what}: {types:?} {:.400}",
+                format!("{:?}", call.kernel)
+            ));
+        };
+        let mut first = None;
+        for shared in &placements {
+            let actual = gpu.run_in_place(call, inputs, shared, Mode::Launch);
+            for (output, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+                if let Some(difference) = case.difference(actual, expected) {
+                    fail(format!(
+                        "in output {output}, sharing {}, {difference}",
+                        shared.len()
+                    ));
+                }
+            }
+            if gpu.backend.take_fault() != fault {
+                fail(format!("the fault is not {fault:?}"));
+            }
+            first.get_or_insert(actual);
+        }
+        let replayed = gpu.run_in_place(call, inputs, &placements[0], Mode::Replay);
+        if gpu.backend.take_fault() != fault || repeats(&call.kernel) && Some(replayed) != first {
+            fail("a replay differs".into());
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn repeats(kernel: &Kernel) -> bool {
+    let races = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element);
+    !races || super::settings::deterministic()
+}
+
+macro_rules! suites {
+    ($($test:ident: $cases:path,)*) => {
+        const SUITES: &[fn() -> Vec<Case>] = &[$($cases),*];
+        $(
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                compare($cases());
+            }
+        )*
+    };
+}
+
+suites! {
+    gpu_scalar_operations_match: map::operations,
+    gpu_casts_match: map::casts,
+    gpu_broadcasts_and_random_numbers_match: map::broadcasts,
+    gpu_reductions_match: rows::reductions,
+    gpu_softmax_and_cross_entropy_match: rows::softmaxes,
+    gpu_norms_match: rows::norms,
+    gpu_windows_match: indexing::windows,
+    gpu_gathers_match: indexing::gathers,
+    gpu_scatters_match: indexing::scatters,
+    gpu_products_match: matmul::products,
+    gpu_updates_match: update::updates,
+    gpu_square_sums_match: update::square_sums,
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_deterministic_switch_orders_scatters() {
+    if in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
+        compare(indexing::scatters());
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_kernel() {
+    let calls = SUITES
+        .iter()
+        .flat_map(|suite| suite())
+        .map(|case| case.call);
+    let calls: Vec<_> = calls.collect();
+    // Only bf16 conversion is written differently for the older card.
+    for (arch, parameter_bytes, kernels_of) in [(90, 32764, None), (75, 4096, Some(Bf16))] {
+        let mut plan = Plan::new(
+            Card {
+                parameter_bytes,
+                ..card(arch)
+            },
+            0,
+        );
+        let chosen = |call: &&Call| kernels_of.is_none_or(|dtype| call.outputs[0].dtype == dtype);
+        calls
+            .iter()
+            .filter(chosen)
+            .for_each(|call| kernels::plan(&mut plan, call));
+        let entries: FxHashSet<_> = plan.launches().map(|(entry, _)| entry).collect();
+        let compiler = Compiler::find(13, arch).unwrap();
+        let modules = entry::compile(&compiler, &Vec::from_iter(entries.clone())).unwrap();
+        let compiled: usize = modules.iter().map(|module| module.kernels.len()).sum();
+        assert!(compiled > 0 && compiled == entries.len());
+    }
+}

@@ -1,0 +1,91 @@
+//! The gradients' norm and the optimizer's update.
+
+use std::sync::Arc;
+
+use super::{
+    Case,
+    value::{Random, Value, arg},
+};
+use crate::{
+    dtype::DType::{self, Bf16, F32, F64},
+    kernel::{Kernel, Update, UpdateRule, UpdatedWeight},
+};
+
+/// The types and sizes of this many values.
+fn values(count: usize) -> impl Iterator<Item = (DType, usize)> {
+    let sizes = [1, 0, 4099, 64, 7, 2048, 30_001].into_iter().cycle();
+    [F32, F32, F64, F32]
+        .into_iter()
+        .cycle()
+        .zip(sizes)
+        .take(count)
+}
+
+pub fn square_sums() -> Vec<Case> {
+    let mut random = Random(11);
+    let mut case = |values: Vec<(DType, usize)>| {
+        let inputs = values
+            .iter()
+            .map(|&(dtype, size)| random.value(dtype, &[size]));
+        let terms: usize = values.iter().map(|(_, size)| size).sum();
+        Case::exact(Kernel::SquareSum, inputs.collect(), vec![arg(F64, &[])])
+            .within(10.0 * terms as f64)
+    };
+    let mut cases = Vec::from([0, 1, 7, 500].map(|count| case(values(count).collect())));
+    cases.push(case(vec![(F32, 5_000_003)]));
+    cases
+}
+
+/// If `square_sum` is not finite, the update is to be skipped.
+pub fn update(rule: UpdateRule, count: usize, square_sum: Option<f64>) -> Case {
+    let mut random = Random(12);
+    let hyper = [
+        [0.1, 0.9, 0.99, 1e-8, 0.1, 1.0],
+        [0.02, 0.5, 0.999, 1e-3, 0.0, f64::INFINITY],
+    ];
+    let mut inputs = vec![
+        Value::new(F32, &[count + 1], &[0.0, 1.0, 500.0]),
+        Value::new(F64, &[2, 6], hyper.as_flattened()),
+    ];
+    inputs.extend(square_sum.map(|sum| Value::new(F64, &[], &[sum])));
+    let mut weights = Vec::new();
+    for ((dtype, size), i) in values(count).zip(0..) {
+        let mirrored = i % 3 != 1;
+        weights.push(UpdatedWeight {
+            group: i % 2,
+            count: count as u32 - i,
+            mirrored,
+        });
+        inputs.extend([(); 2].map(|()| random.value(dtype, &[size])));
+        inputs.extend((0..rule.moments()).map(|_| random.positive(dtype, &[size])));
+        inputs.extend(mirrored.then(|| random.value(Bf16, &[size])));
+    }
+    let kernel = Kernel::Update(Arc::new(Update {
+        rule,
+        measured: square_sum.is_some(),
+        skip_non_finite: square_sum.is_some_and(|sum| !sum.is_finite()),
+        weights,
+    }));
+    let outputs = kernel
+        .in_place()
+        .into_iter()
+        .map(|(input, _)| inputs[input].arg())
+        .collect();
+    Case::exact(kernel, inputs, outputs).within(1.0)
+}
+
+pub fn updates() -> Vec<Case> {
+    let [plain, nesterov] = [false, true].map(|nesterov| UpdateRule::Momentum { nesterov });
+    let mut cases = vec![update(UpdateRule::AdamW, 500, Some(9.0))];
+    for rule in [UpdateRule::Sgd, plain, nesterov, UpdateRule::AdamW] {
+        let sums = [
+            None,
+            Some(0.25),
+            Some(9.0),
+            Some(f64::NAN),
+            Some(f64::INFINITY),
+        ];
+        cases.extend(sums.map(|sum| update(rule, 9, sum)));
+    }
+    cases
+}
