@@ -111,6 +111,10 @@ impl Driver for VirtualMemory {
         self.capacity
     }
 
+    fn available(&self) -> usize {
+        self.context.memory().map_or(0, |(free, _)| free)
+    }
+
     fn reserve(&mut self, bytes: usize) -> Result<u64> {
         let _entered = self.context.enter()?;
         let (api, mut address) = (self.context.api, 0);

@@ -57,6 +57,7 @@ fn gpu_memory_grows_in_place_and_survives_running_out() {
             driver.map(at(1), all).unwrap_err().kind(),
             ErrorKind::OutOfMemory
         );
+        assert!((5 * page..all).contains(&driver.available()));
         driver.map(at(1), 5 * page).unwrap();
         backend.upload(at(1), &bytes[page..]).unwrap();
         backend.copy(at(3), at(0), 3 * page).unwrap();
