@@ -1,0 +1,132 @@
+//! Type probes, which turn an escape into an error in plain words.
+//!
+//! Lifetimes are the guarantee; a probe only speaks before the borrow checker does. It ties a
+//! zero-sized *slot* to a type in code that never runs, and so adds no borrow. The slots are judged
+//! at the end of the function or closure, when inference has learned all that it can.
+
+use proc_macro2::{Delimiter, Ident, Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::Expr;
+
+use crate::names::{self, hidden, support, types_only};
+use crate::wording::Wording;
+
+/// The probes of one function or closure.
+#[derive(Default)]
+pub struct Probes {
+    slots: Vec<Ident>,
+    checks: Vec<TokenStream>,
+}
+
+impl Probes {
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn slot(&mut self) -> Ident {
+        let slot = hidden(&format!("slot_{}", self.slots.len()));
+        self.slots.push(slot.clone());
+        slot
+    }
+
+    pub fn declarations(&self) -> TokenStream {
+        let (support, slots) = (support(), &self.slots);
+        quote!(#(let #slots = #support::Slot::unknown();)*)
+    }
+
+    /// The judgements, to follow a `return`.
+    pub fn checks(&self) -> TokenStream {
+        let (support, checks) = (support(), &self.checks);
+        quote! {
+            #[allow(unreachable_code, unused_imports, dead_code)]
+            {
+                use #support::{Inspected as _, Uninspected as _};
+                #(#checks)*
+            };
+        }
+    }
+
+    /// Reports one error over `extent` if any of the verdicts is a `Var`.
+    ///
+    /// The trait is local so that its message can name the user's variables, and it is called
+    /// directly so that no note names a function of ours. Identical errors are printed once.
+    pub fn refuse(&mut self, verdicts: Vec<TokenStream>, extent: (Span, Span), wording: Wording) {
+        let (first, last) = extent;
+        let escape = |text: &String| text.replace('{', "{{").replace('}', "}}");
+        let (message, label) = (escape(&wording.message), escape(&wording.label));
+        let notes = wording.notes.iter().map(escape);
+        let verdict = hidden("verdict");
+        let argument = names::delimited(Delimiter::Parenthesis, verdict.to_token_stream(), last);
+        let method = Ident::new("check", last);
+        let check = quote_spanned!(first=> Detached::#method(&#argument));
+        self.checks.push(quote! {{
+            #[diagnostic::on_unimplemented(message = #message, label = #label #(, note = #notes)*)]
+            trait Detached {
+                fn check(&self) {}
+            }
+            #[diagnostic::do_not_recommend]
+            impl Detached for () {}
+            #(let #verdict = #verdicts.value(); #check;)*
+        }});
+    }
+}
+
+/// The verdict on a value of type `value` that is put into a `destination`. Both are slots.
+pub fn verdict(destination: &impl ToTokens, value: &impl ToTokens) -> TokenStream {
+    quote!((&#destination.receiving(#value)).verdict())
+}
+
+/// The verdict on everything that `destination` holds.
+pub fn verdict_on_contents(destination: &Ident) -> TokenStream {
+    let support = support();
+    verdict(destination, &quote!(#support::CONTENTS))
+}
+
+/// The destination of a value that leaves the step without being stored.
+pub fn outside() -> TokenStream {
+    let support = support();
+    quote!(#support::OUTSIDE)
+}
+
+/// Evaluates `expr` and gives it to `then` as `value`. Its temporaries live as long as before.
+pub fn with_value(expr: &Expr, then: impl FnOnce(&Ident) -> TokenStream) -> TokenStream {
+    let at = names::generated_at(crate::syntax::extent(expr).0);
+    let value = Ident::new("value", at);
+    let (expr, then) = (names::parenthesized(expr), then(&value));
+    quote_spanned!(at=> match #expr { #[allow(unreachable_code)] #value => #then })
+}
+
+/// `expr`, after `statements` that are only type-checked and may name its value.
+pub fn observed(expr: &Expr, statements: impl FnOnce(&Ident) -> TokenStream) -> Expr {
+    let observed = with_value(expr, |value| {
+        let statements = types_only(statements(value));
+        quote!({ #statements #value })
+    });
+    Expr::Verbatim(names::parenthesized(&observed))
+}
+
+/// `expr`, with its type tied to `slot`. A `Var` where another type is expected passes as that
+/// type and marks the slot, so that our error takes the place of "mismatched types".
+pub fn leaving(expr: &Expr, slot: &Ident) -> Expr {
+    let (support, expected) = (support(), hidden("expected"));
+    Expr::Verbatim(with_value(expr, |value| {
+        let fit = Ident::new("fit", value.span());
+        let record = types_only(quote!(#fit.record(#slot, &#value);));
+        let pass = quote_spanned!(value.span()=> {
+            let #fit = {
+                #[allow(unused_imports)]
+                use #support::{Coerced as _, Misfitting as _, Same as _};
+                (&&#expected.given(&#value)).fit()
+            };
+            #record
+            #fit.pass(#value)
+        });
+        // The first arm never runs. It learns the type that the context expects.
+        quote_spanned! {value.span()=>
+            match #support::Slot::unknown() {
+                #expected if false => #expected.value(),
+                #expected => #pass
+            }
+        }
+    }))
+}

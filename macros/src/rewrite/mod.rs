@@ -1,0 +1,302 @@
+//! One walk over the function, which opens its steps and rewrites what is inside them.
+
+mod escapes;
+mod steps;
+mod sums;
+
+use proc_macro2::{Ident, TokenStream, TokenTree};
+use quote::ToTokens;
+use syn::visit_mut::{self, VisitMut};
+use syn::{Arm, Block, Expr, FieldValue, FnArg, Item, ItemFn, Local, Macro, Pat, Stmt};
+
+use crate::exit::{Failure, OpenStep};
+use crate::find::{Handles, OwnStep};
+use crate::options::Options;
+use crate::probe::Probes;
+use crate::scope::Scope;
+use crate::{invocation, syntax};
+use steps::Target;
+use sums::DetachedSum;
+
+pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own: OwnStep) {
+    let inputs = function.sig.inputs.to_token_stream();
+    let is_graph_type = |word: &Ident| syntax::is_one_of(word, &["Grads", "Step", "Var"]);
+    let failure = Failure::of_function(&function.sig.output, syntax::has_try(&function.block));
+    let mut rewriter = Rewriter {
+        options,
+        handles,
+        own,
+        scope: Scope::new(syntax::any_word(inputs, &is_graph_type)),
+        steps: Vec::new(),
+        called: syntax::called_names(&function.block),
+        frame: Frame::new(failure, 0),
+        has_cfg: syntax::any_word(function.block.to_token_stream(), &|word| word == "cfg"),
+        may_vanish: false,
+        in_text: false,
+        without_history: false,
+        edits: 0,
+        hidden_exits: 0,
+    };
+    for input in &function.sig.inputs {
+        if let FnArg::Typed(input) = input {
+            rewriter.bind(&input.pat, None);
+        }
+    }
+    rewriter.function_body(function);
+}
+
+/// The function, or a closure, async block or unknown macro in it: what `return` may leave.
+struct Frame {
+    failure: Failure,
+    /// How many steps were open when it began.
+    outer_steps: usize,
+    targets: Vec<Target>,
+    probes: Probes,
+    sums: Vec<DetachedSum>,
+    is_function: bool,
+}
+
+impl Frame {
+    fn new(failure: Failure, outer_steps: usize) -> Frame {
+        Frame {
+            failure,
+            outer_steps,
+            targets: Vec::new(),
+            probes: Probes::default(),
+            sums: Vec::new(),
+            is_function: true,
+        }
+    }
+}
+
+struct Rewriter<'a> {
+    options: &'a Options,
+    handles: &'a Handles,
+    own: OwnStep,
+    scope: Scope,
+    steps: Vec<OpenStep>,
+    called: Vec<Ident>,
+    frame: Frame,
+    has_cfg: bool,
+    /// Under `#[cfg]` or in an unknown macro, where a slot might be left with no type.
+    may_vanish: bool,
+    /// In a macro, which may print its tokens or give a jump another meaning.
+    in_text: bool,
+    /// In an expression whose history is dropped anyway.
+    without_history: bool,
+    /// Counts the rewrites that a macro's tokens must be rebuilt for.
+    edits: usize,
+    /// Counts the steps that a macro may jump out of.
+    hidden_exits: usize,
+}
+
+impl Rewriter<'_> {
+    fn can_probe(&self) -> bool {
+        !self.may_vanish && !self.in_text && self.steps.len() > self.frame.outer_steps
+    }
+
+    fn bind(&mut self, pattern: &Pat, value: Option<&Expr>) {
+        let bindings = self.scope.bindings_of(pattern, value);
+        self.scope.declare(bindings);
+    }
+
+    /// Rewrites `value`, then binds `pattern` to it.
+    fn visit_and_bind(&mut self, pattern: &Pat, value: &mut Expr) {
+        let bindings = self.scope.bindings_of(pattern, Some(value));
+        self.visit_expr_mut(value);
+        self.scope.declare(bindings);
+    }
+
+    fn scoped<T>(&mut self, walk: impl FnOnce(&mut Self) -> T) -> T {
+        let position = self.scope.position();
+        let result = walk(self);
+        self.scope.forget_since(position);
+        result
+    }
+
+    fn in_frame(&mut self, has_try: bool, walk: impl FnOnce(&mut Self)) -> Probes {
+        let mut frame = Frame::new(Failure::Panics { has_try }, self.steps.len());
+        frame.is_function = false;
+        let outer = std::mem::replace(&mut self.frame, frame);
+        let outer_loop = self.scope.outer_loop.take();
+        self.scoped(walk);
+        self.scope.outer_loop = outer_loop;
+        std::mem::replace(&mut self.frame, outer).probes
+    }
+
+    fn minding_cfg<T: ToTokens>(&mut self, node: &mut T, walk: impl FnOnce(&mut Self, &mut T)) {
+        let outer = self.may_vanish;
+        self.may_vanish = outer || (self.has_cfg && starts_with_cfg(node));
+        walk(self, node);
+        self.may_vanish = outer;
+    }
+
+    fn step_named(&mut self, name: &Ident) -> Option<&mut OpenStep> {
+        let depth = self.scope.step_of(name)?;
+        self.steps.get_mut(depth - 1)
+    }
+
+    fn plain_use(&mut self, name: &Ident) {
+        if let Some(step) = self.step_named(name) {
+            step.keep_use(name.span());
+        }
+    }
+
+    fn path(&mut self, expr: &mut Expr) {
+        let Some(name) = syntax::as_name(expr).cloned() else {
+            return;
+        };
+        match self.scope.step_of(&name) {
+            // A closure must capture the handle, as `move` would take the step itself.
+            Some(depth) if depth > self.frame.outer_steps && !self.in_text => {
+                *expr = Expr::Verbatim(self.steps[depth - 1].borrow(name.span()));
+            }
+            _ => self.plain_use(&name),
+        }
+    }
+
+    fn unknown_macro(&mut self) {
+        for step in &mut self.steps[self.frame.outer_steps..] {
+            step.hides_jumps = true;
+        }
+    }
+
+    fn opened_macro(&mut self, expr: &mut Expr, invocation: &Macro) {
+        let (edits, outer) = (self.edits, (self.in_text, self.may_vanish));
+        self.in_text = true;
+        if invocation::is_standard(invocation) {
+            let is_jump = |word: &Ident| syntax::is_one_of(word, &["break", "continue"]);
+            if syntax::any_word(invocation.tokens.clone(), &is_jump) {
+                self.unknown_macro();
+            }
+            visit_mut::visit_expr_mut(self, expr);
+        } else {
+            self.unknown_macro();
+            self.may_vanish = true;
+            self.in_frame(false, |this| visit_mut::visit_expr_mut(this, expr));
+        }
+        (self.in_text, self.may_vanish) = outer;
+        invocation::close(expr, self.edits != edits);
+    }
+
+    fn expression(&mut self, expr: &mut Expr) {
+        if let Expr::Call(_) = expr
+            && let Some(invocation) = invocation::of(expr)
+        {
+            return self.opened_macro(expr, &invocation);
+        }
+        let fed_back = self.sum_fed_into(expr);
+        match expr {
+            Expr::ForLoop(_) | Expr::While(_) | Expr::Loop(_) => self.any_loop(expr),
+            Expr::Block(_) => self.block_expression(expr),
+            Expr::Closure(closure) => self.closure(closure),
+            Expr::Async(it) => self.async_block(&mut it.block),
+            Expr::Break(_) | Expr::Continue(_) => self.jump(expr),
+            Expr::Return(_) => self.early_return(expr),
+            Expr::Path(_) => self.path(expr),
+            Expr::Assign(it) => self.assignment(it),
+            Expr::Binary(it) if syntax::is_arithmetic_assignment(it.op) => self.compound(expr),
+            Expr::MethodCall(it) => self.method_call(it),
+            Expr::Let(it) => self.visit_and_bind(&it.pat, &mut it.expr),
+            Expr::If(it) => {
+                self.scoped(|this| {
+                    this.visit_expr_mut(&mut it.cond);
+                    this.visit_block_mut(&mut it.then_branch);
+                });
+                if let Some((_, otherwise)) = &mut it.else_branch {
+                    self.visit_expr_mut(otherwise);
+                }
+            }
+            Expr::Match(it) => {
+                let bind = |arm: &Arm| self.scope.bindings_of(&arm.pat, Some(&it.expr));
+                let bindings: Vec<_> = it.arms.iter().map(bind).collect();
+                self.visit_expr_mut(&mut it.expr);
+                for (arm, bindings) in it.arms.iter_mut().zip(bindings) {
+                    self.scoped(|this| {
+                        this.scope.declare(bindings);
+                        this.minding_cfg(arm, visit_mut::visit_arm_mut);
+                    });
+                }
+            }
+            Expr::Call(call) if syntax::as_name(&call.func).is_some() => {
+                call.args.iter_mut().for_each(|it| self.visit_expr_mut(it));
+            }
+            _ => visit_mut::visit_expr_mut(self, expr),
+        }
+        self.refuse_feedback(expr, fed_back);
+    }
+}
+
+impl VisitMut for Rewriter<'_> {
+    fn visit_block_mut(&mut self, block: &mut Block) {
+        self.scoped(|this| this.statements(block, |_, _| false));
+    }
+
+    fn visit_stmt_mut(&mut self, stmt: &mut Stmt) {
+        let invocation = match &*stmt {
+            Stmt::Macro(it) => Some(it.mac.clone()),
+            Stmt::Expr(expr, _) => invocation::of(expr),
+            _ => None,
+        };
+        self.minding_cfg(stmt, visit_mut::visit_stmt_mut);
+        if let Some(invocation) = invocation.filter(|it| !invocation::is_standard(it)) {
+            self.scope.declare_from_macro(&invocation);
+        }
+    }
+
+    fn visit_local_mut(&mut self, local: &mut Local) {
+        let value = local.init.as_ref().map(|init| &*init.expr);
+        let mut bindings = self.scope.bindings_of(&local.pat, value);
+        match &mut local.init {
+            Some(init) => self.visit_local_init_mut(init),
+            None => bindings.iter_mut().for_each(|it| it.is_deferred = true),
+        }
+        self.scope.declare(bindings);
+    }
+
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        self.minding_cfg(expr, Self::expression);
+    }
+
+    fn visit_field_value_mut(&mut self, field: &mut FieldValue) {
+        match (field.colon_token, syntax::as_name(&field.expr)) {
+            (None, Some(name)) => self.plain_use(name),
+            _ => self.minding_cfg(field, visit_mut::visit_field_value_mut),
+        }
+    }
+
+    fn visit_macro_mut(&mut self, invocation: &mut Macro) {
+        if !invocation::is_standard(invocation) {
+            self.unknown_macro();
+        }
+        for word in invocation::variables(invocation) {
+            self.plain_use(&word.name);
+        }
+    }
+
+    fn visit_item_mut(&mut self, item: &mut Item) {
+        if let Item::Macro(definition) = item {
+            self.visit_macro_mut(&mut definition.mac);
+        }
+    }
+}
+
+fn starts_with_cfg(node: &impl ToTokens) -> bool {
+    let mut tokens = node.to_token_stream().into_iter();
+    while invocation::is_punct(tokens.next().as_ref(), '#') {
+        if let Some(TokenTree::Group(attribute)) = tokens.next()
+            && syntax::any_word(attribute.stream(), &|word| word == "cfg")
+        {
+            return true;
+        }
+    }
+    false
+}
+
+/// A block of generated code, with the braces of `original`.
+fn block_like(original: &Block, statements: TokenStream) -> Block {
+    Block {
+        brace_token: original.brace_token,
+        stmts: vec![Stmt::Expr(Expr::Verbatim(statements), None)],
+    }
+}

@@ -1,0 +1,393 @@
+//! Opening steps, and ending them on each way out.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, quote};
+use syn::visit_mut::VisitMut;
+use syn::{Block, Expr, ExprBlock, ExprClosure, ItemFn, Label, Lifetime, ReturnType, Stmt};
+
+use super::{Rewriter, block_like};
+use crate::exit::{self, Failure, OpenStep};
+use crate::find::{self, OwnStep};
+use crate::names::{self, hidden, support};
+use crate::options::{Mode, Options};
+use crate::probe::Probes;
+use crate::syntax;
+
+/// A loop or labelled block that `break` can leave.
+pub struct Target {
+    label: Option<Lifetime>,
+    is_loop: bool,
+    /// How many steps are open outside it.
+    depth: usize,
+}
+
+/// A step that is about to be opened.
+struct Plan {
+    handle: Ident,
+    training: TokenStream,
+    /// Evaluates `if condition`, once, where the attribute stands.
+    condition: TokenStream,
+    at: Span,
+}
+
+impl Plan {
+    fn new(options: &Options, handle: Ident, at: Span) -> Plan {
+        let (name, value) = (hidden("training"), options.training());
+        let (training, condition) = match options.condition {
+            Some(_) => (
+                name.to_token_stream(),
+                quote!(#[allow(unused_variables)] let #name: bool = #value;),
+            ),
+            None => (value, TokenStream::new()),
+        };
+        Plan {
+            handle,
+            training,
+            condition,
+            at,
+        }
+    }
+}
+
+impl Rewriter<'_> {
+    pub(super) fn function_body(&mut self, function: &mut ItemFn) {
+        let at = function.sig.ident.span();
+        let plan = Plan::new(self.options, self.handles.of_function.clone(), at);
+        let is_opaque = exit::is_opaque(&function.sig.output);
+        let is_unit = matches!(function.sig.output, ReturnType::Default);
+        let body = &mut *function.block;
+        let mut statements = if self.own == OwnStep::Call {
+            self.returned_step(&plan, 0, body, is_opaque, is_unit)
+        } else {
+            self.returned_block(body, is_opaque, is_unit);
+            match self.frame.probes.is_empty() {
+                true => body.stmts.iter().map(ToTokens::to_token_stream).collect(),
+                false => returning(body.to_token_stream(), is_opaque, |value| value),
+            }
+        };
+        statements = probed(&self.frame.probes, statements);
+        let (condition, declarations) = (plan.condition, self.frame.failure.declarations(at));
+        *body = block_like(body, quote!(#condition #declarations #statements));
+    }
+
+    pub(super) fn closure(&mut self, closure: &mut ExprClosure) {
+        let mut body = Block {
+            brace_token: Default::default(),
+            stmts: vec![Stmt::Expr((*closure.body).clone(), None)],
+        };
+        let probes = self.in_frame(syntax::has_try(&body), |this| {
+            closure.inputs.iter().for_each(|it| this.bind(it, None));
+            match &mut *closure.body {
+                Expr::Block(it) if it.attrs.is_empty() && it.label.is_none() => {
+                    this.returned_block(&mut it.block, true, false);
+                }
+                other => {
+                    if !this.returned_mark(other, true, false) {
+                        this.visit_expr_mut(other);
+                    }
+                }
+            }
+        });
+        if !probes.is_empty() {
+            let statements = returning(closure.body.to_token_stream(), true, |value| value);
+            body = block_like(&body, probed(&probes, statements));
+            *closure.body = Expr::Verbatim(body.into_token_stream());
+        }
+    }
+
+    pub(super) fn async_block(&mut self, body: &mut Block) {
+        let has_try = syntax::has_try(body);
+        let probes = self.in_frame(has_try, |this| this.returned_block(body, true, false));
+        if !probes.is_empty() {
+            let statements = returning(body.to_token_stream(), true, |value| value);
+            *body = block_like(body, probed(&probes, statements));
+        }
+    }
+
+    /// Rewrites the statements of `block`, except its tail if `tail` says that it has done so.
+    pub(super) fn statements(
+        &mut self,
+        block: &mut Block,
+        tail: impl FnOnce(&mut Self, &mut Expr) -> bool,
+    ) {
+        let mut statements = std::mem::take(&mut block.stmts);
+        let last = statements.pop();
+        for mut statement in statements {
+            let hidden_exits = self.hidden_exits;
+            self.visit_stmt_mut(&mut statement);
+            block.stmts.push(statement);
+            // Code with attributes may be the block's tail once `#[cfg]` has been applied.
+            if self.hidden_exits != hidden_exits && self.frame.is_function && !self.has_cfg {
+                let finish = self.frame.failure.finish(&names::exits());
+                block.stmts.push(Stmt::Expr(Expr::Verbatim(finish), None));
+            }
+        }
+        let Some(mut last) = last else { return };
+        let is_done = match &mut last {
+            Stmt::Expr(expr, None) => tail(self, expr),
+            _ => false,
+        };
+        if !is_done {
+            self.visit_stmt_mut(&mut last);
+        }
+        block.stmts.push(last);
+    }
+
+    /// Rewrites a block whose value the function or closure returns.
+    fn returned_block(&mut self, block: &mut Block, is_opaque: bool, is_unit: bool) {
+        self.scoped(|this| {
+            this.statements(block, |this, tail| {
+                this.returned_mark(tail, is_opaque, is_unit)
+            });
+        });
+    }
+
+    /// Rewrites `expr` if it is a marked block, knowing that its value is returned.
+    fn returned_mark(&mut self, expr: &mut Expr, is_opaque: bool, is_unit: bool) -> bool {
+        let is_bare = matches!(expr, Expr::Block(it) if it.attrs.len() == 1 && it.label.is_none());
+        let plan = is_bare.then(|| self.take_mark(expr)).flatten();
+        let (Some(plan), Expr::Block(it)) = (plan, &mut *expr) else {
+            return false;
+        };
+        let header = self.scope.position();
+        let statements = self.returned_step(&plan, header, &mut it.block, is_opaque, is_unit);
+        let condition = plan.condition;
+        *expr = Expr::Verbatim(quote!({ #condition #statements }));
+        true
+    }
+
+    /// The statements of a step whose value is returned, so that its own error can win.
+    fn returned_step(
+        &mut self,
+        plan: &Plan,
+        header: usize,
+        body: &mut Block,
+        is_opaque: bool,
+        is_unit: bool,
+    ) -> TokenStream {
+        let failure = self.frame.failure.returning(syntax::tail(body).as_deref());
+        let (begin, step) = self.step(plan, header, |this| match is_unit {
+            true => this.visit_block_mut(body),
+            false => this.block_with_value(body, "the returned value"),
+        });
+        let leave = |value| failure.leave(&[step], value);
+        let end = returning(body.to_token_stream(), is_opaque, leave);
+        quote!(#begin #end)
+    }
+
+    /// Opens a step around `walk`. Gives the statements that begin it, and its owner's name.
+    fn step(
+        &mut self,
+        plan: &Plan,
+        header: usize,
+        walk: impl FnOnce(&mut Self),
+    ) -> (TokenStream, Ident) {
+        self.edits += 1;
+        self.scope.enter_step(plan.handle.clone(), header);
+        let is_function_name = self.called.contains(&plan.handle);
+        let step = OpenStep::new(plan.handle.clone(), self.scope.depth(), is_function_name);
+        self.steps.push(step);
+        let sums = self.frame.sums.len();
+        walk(self);
+        self.scope.leave_step();
+        if self.scope.depth() == 0 {
+            self.frame.sums.truncate(sums);
+        }
+        let mut step = self.steps.pop().expect("the step that was pushed above");
+        let before = if !self.frame.is_function {
+            // Whatever leaves a closure unseen is taken for a failure of its own.
+            Failure::Panics { has_try: true }.declarations(plan.at)
+        } else if step.hides_jumps {
+            self.hidden_exits += 1;
+            self.frame.failure.finish(&names::exits())
+        } else {
+            TokenStream::new()
+        };
+        let begin = step.begin(&plan.training, plan.at);
+        (quote!(#before #begin), step.alias)
+    }
+
+    /// Removes the mark from a loop or block, if it has one.
+    fn take_mark(&mut self, expr: &mut Expr) -> Option<Plan> {
+        let (mark, body) = syntax::mark(expr)?;
+        let (options, _) = Options::of_mark(mark)?;
+        let enclosing = self.scope.handle().unwrap_or(&self.handles.of_function);
+        let handle = self.handles.of_mark(&options, body, enclosing);
+        let at = syntax::loop_header(expr).map_or(mark.pound_token.span, |header| header.0);
+        syntax::markable_attributes(expr)?.retain(|it| Mode::of(it).is_none());
+        Some(Plan::new(&options, handle, at))
+    }
+
+    /// The function's own step, if `expr` is its loop.
+    fn own_loop(&self, expr: &Expr) -> Option<Plan> {
+        let (body, handle) = (syntax::loop_body(expr)?, &self.handles.of_function);
+        let is_candidate = self.own == OwnStep::Loop && self.steps.is_empty();
+        if !is_candidate || !find::names_handle(body, handle) {
+            return None;
+        }
+        let mut plan = Plan::new(self.options, handle.clone(), syntax::loop_header(expr)?.0);
+        plan.condition = TokenStream::new();
+        Some(plan)
+    }
+
+    pub(super) fn any_loop(&mut self, expr: &mut Expr) {
+        let plan = self.take_mark(expr).or_else(|| self.own_loop(expr));
+        let text = syntax::loop_header(expr).map(|header| header.1);
+        let header = self.scope.position();
+        let (label, body) = match expr {
+            Expr::ForLoop(it) => {
+                self.visit_and_bind(&it.pat, &mut it.expr);
+                (&it.label, &mut it.body)
+            }
+            Expr::While(it) => {
+                self.visit_expr_mut(&mut it.cond);
+                (&it.label, &mut it.body)
+            }
+            Expr::Loop(it) => (&it.label, &mut it.body),
+            _ => return,
+        };
+        self.enter_target(label, true);
+        if let Some(plan) = &plan {
+            let (begin, step) = self.step(plan, header, |this| this.visit_block_mut(body));
+            let (finish, unit) = (self.frame.failure.finish(&step), hidden("_unit"));
+            *body = block_like(body, quote!(#begin let #unit: () = #body; #finish));
+        } else {
+            let outer_loop = std::mem::replace(&mut self.scope.outer_loop, text);
+            self.visit_block_mut(body);
+            self.scope.outer_loop = outer_loop;
+        }
+        self.frame.targets.pop();
+        self.scope.forget_since(header);
+        if let Some(Plan { condition, .. }) = plan.filter(|plan| !plan.condition.is_empty()) {
+            let attributes = syntax::markable_attributes(expr).map(std::mem::take);
+            let attributes = attributes.unwrap_or_default();
+            *expr = Expr::Verbatim(quote!(#(#attributes)* { #condition #expr }));
+        }
+    }
+
+    fn enter_target(&mut self, label: &Option<Label>, is_loop: bool) {
+        self.frame.targets.push(Target {
+            label: label.as_ref().map(|label| label.name.clone()),
+            is_loop,
+            depth: self.steps.len(),
+        });
+    }
+
+    pub(super) fn block_expression(&mut self, expr: &mut Expr) {
+        let plan = self.take_mark(expr);
+        let Expr::Block(it) = expr else { return };
+        let Some(plan) = plan else {
+            return self.labelled(it, Self::visit_block_mut);
+        };
+        let has_value = it.label.is_some() || has_value(&it.block);
+        let (begin, step) = self.step(&plan, self.scope.position(), |this| {
+            this.labelled(it, |this, block| {
+                this.block_with_value(block, "this block's value");
+            });
+        });
+        let (attributes, condition) = (std::mem::take(&mut it.attrs), plan.condition);
+        let finish = self.frame.failure.finish(&step);
+        let block = match has_value {
+            true => exit::then(quote!(#condition #begin), it, finish),
+            false => quote!({ #condition #begin #it; #finish }),
+        };
+        *expr = Expr::Verbatim(quote!(#(#attributes)* #block));
+    }
+
+    fn labelled(&mut self, it: &mut ExprBlock, walk: impl FnOnce(&mut Self, &mut Block)) {
+        self.enter_target(&it.label, false);
+        walk(self, &mut it.block);
+        self.frame.targets.pop();
+    }
+
+    /// The steps that end when control goes to where only `depth` are open, innermost first.
+    fn steps_left(&self, depth: usize) -> Vec<Ident> {
+        let left = self.steps[depth..].iter().rev().filter(|_| !self.in_text);
+        left.map(|step| step.alias.clone()).collect()
+    }
+
+    fn finish_all(&self, steps: &[Ident]) -> TokenStream {
+        steps
+            .iter()
+            .map(|it| self.frame.failure.finish(it))
+            .collect()
+    }
+
+    pub(super) fn jump(&mut self, expr: &mut Expr) {
+        let (attributes, label, value) = match expr {
+            Expr::Break(it) => (&mut it.attrs, &it.label, it.expr.as_deref_mut()),
+            Expr::Continue(it) => (&mut it.attrs, &it.label, None),
+            _ => return,
+        };
+        let target = self.frame.targets.iter().rfind(|target| match label {
+            Some(_) => target.label == *label,
+            None => target.is_loop,
+        });
+        let depth = target.map_or(self.steps.len(), |target| target.depth);
+        let finish = self.finish_all(&self.steps_left(depth));
+        match value {
+            Some(value) if finish.is_empty() => self.visit_expr_mut(value),
+            Some(value) => {
+                self.handed_out(value, depth, "the value of this `break`");
+                *value = Expr::Verbatim(exit::then(TokenStream::new(), value, finish));
+            }
+            None if finish.is_empty() => {}
+            None => {
+                let attributes = std::mem::take(attributes);
+                *expr = Expr::Verbatim(quote!(#(#attributes)* { #finish #expr }));
+            }
+        }
+    }
+
+    pub(super) fn early_return(&mut self, expr: &mut Expr) {
+        let Expr::Return(it) = expr else { return };
+        let steps = self.steps_left(self.frame.outer_steps);
+        match it.expr.as_deref_mut() {
+            Some(value) if steps.is_empty() => self.visit_expr_mut(value),
+            Some(value) => {
+                let failure = self.frame.failure.returning(Some(value));
+                self.handed_out(value, self.frame.outer_steps, "the returned value");
+                *value = Expr::Verbatim(failure.leave(&steps, value.to_token_stream()));
+            }
+            None if steps.is_empty() => {}
+            None => {
+                let (attributes, finish) = (std::mem::take(&mut it.attrs), self.finish_all(&steps));
+                *expr = Expr::Verbatim(quote!(#(#attributes)* { #finish #expr }));
+            }
+        }
+    }
+}
+
+fn has_value(block: &Block) -> bool {
+    match block.stmts.last() {
+        Some(Stmt::Expr(expr, None)) => !matches!(expr, Expr::ForLoop(_) | Expr::While(_)),
+        Some(Stmt::Macro(it)) => it.semi_token.is_none(),
+        _ => false,
+    }
+}
+
+/// `return body;`, which unlike a tail drops the body's temporaries before the step.
+///
+/// A body that never ends would make the `return` unreachable. An `if` hides that and keeps the
+/// user's own warnings, but it also hides an opaque return type from a closure that needs it.
+fn returning(
+    body: TokenStream,
+    is_opaque: bool,
+    wrap: impl FnOnce(TokenStream) -> TokenStream,
+) -> TokenStream {
+    let support = support();
+    if is_opaque {
+        let value = wrap(body);
+        return quote!(#[allow(unreachable_code, unused_braces)] return #value;);
+    }
+    let value = wrap(quote!(if true #body else { #support::Slot::unknown().value() }));
+    quote!(return #value;)
+}
+
+fn probed(probes: &Probes, statements: TokenStream) -> TokenStream {
+    if probes.is_empty() {
+        return statements;
+    }
+    let (declarations, checks) = (probes.declarations(), probes.checks());
+    quote!(#declarations #statements #checks)
+}

@@ -1,0 +1,190 @@
+//! `outer += var`, which detaches, and the two mistakes that could hide behind it.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::visit_mut::VisitMut;
+use syn::{Expr, ExprBinary, UnOp};
+
+use super::Rewriter;
+use super::escapes::preceded;
+use crate::names::{self, hidden, support, types_only};
+use crate::{probe, scope, syntax, wording};
+
+/// An outer sum that has been added to in this step.
+pub struct DetachedSum {
+    place: String,
+    /// The binding that the place starts from, which tells it from another of the same name.
+    binding: Option<usize>,
+    /// Holds a `Var` if that is what was added.
+    added: Ident,
+}
+
+/// A use of a sum in an expression that may be a `Var`.
+pub struct Feedback {
+    place: String,
+    added: Vec<Ident>,
+    extent: (Span, Span),
+}
+
+impl Rewriter<'_> {
+    /// Rewrites `+=`, `-=`, `*=` or `/=`.
+    pub(super) fn compound(&mut self, expr: &mut Expr) {
+        let extent = syntax::extent(expr);
+        let Expr::Binary(it) = expr else { return };
+        let is_outer = self.scope.home(&it.left) < self.scope.depth();
+        let may_be_var = syntax::is_sum(it.op) && !self.scope.is_plain(&it.right);
+        let is_number = !is_outer && self.scope.is_plain(&it.left) && self.can_probe();
+        let source = self.scope.source(&it.right);
+        let may_store = self.scope.home(&it.left) > 0 && self.outlives(&it.left, source);
+        let fed_back = self.sum_in(&it.right).filter(|_| !is_outer);
+        let (place, binding) = self.identify(&it.left);
+        let shown = syntax::show_place(&it.left);
+        let stored = may_store.then(|| self.stored_wording(&it.left, false));
+        let reads_itself = scope::root(&it.left)
+            .is_some_and(|root| syntax::any_word(it.right.to_token_stream(), &|word| word == root));
+        self.scope.stored(&it.left, source);
+
+        let outer = self.without_history;
+        self.without_history |= is_outer || fed_back.is_some();
+        self.visit_expr_mut(&mut it.left);
+        self.visit_expr_mut(&mut it.right);
+        self.without_history = outer;
+
+        if fed_back.is_some() || stored.is_some() {
+            let (slot, left) = (self.frame.probes.slot(), &it.left);
+            *it.right = preceded(quote!(#slot.tie(&raw const #left);), &it.right);
+            if let Some(feedback) = fed_back {
+                self.judge_feedback(feedback, &slot);
+            }
+            if let Some(wording) = stored {
+                let verdict = probe::verdict(&probe::outside(), &slot);
+                self.refuse(vec![verdict], extent, wording);
+            }
+        }
+        if !may_be_var || !(is_outer || is_number) {
+            return;
+        }
+        let added = self.can_probe().then(|| self.frame.probes.slot());
+        self.edits += 1;
+        *expr = routed(it, added.as_ref(), reads_itself);
+        match added {
+            Some(added) if is_outer => self.frame.sums.push(DetachedSum {
+                place,
+                binding,
+                added,
+            }),
+            Some(added) => self.refuse(vec![quote!(#added)], extent, wording::inner_sum(&shown)),
+            None => {}
+        }
+    }
+
+    fn identify(&self, place: &Expr) -> (String, Option<usize>) {
+        let binding = scope::root(place).and_then(|name| self.scope.resolve(name));
+        (bare(place).to_token_stream().to_string(), binding)
+    }
+
+    /// The sum that `expr` computes with, if `expr` is an operator or a method of a step's value.
+    /// The operands are then rewritten as having no history, so that the use is reported once.
+    pub(super) fn sum_fed_into(&mut self, expr: &Expr) -> Option<Feedback> {
+        if self.frame.sums.is_empty() {
+            return None;
+        }
+        let feedback = match expr {
+            Expr::Binary(it) if syntax::is_arithmetic(it.op) => self.sum_in(expr),
+            Expr::MethodCall(it) if it.attrs.is_empty() && self.scope.source(&it.receiver) > 0 => {
+                let name = syntax::as_name(&it.receiver);
+                let is_handle = name.is_some_and(|name| self.scope.step_of(name).is_some());
+                let mut arguments = it.args.iter().filter(|_| !is_handle);
+                arguments.find_map(|argument| self.sum_in(argument))
+            }
+            _ => None,
+        };
+        self.without_history |= feedback.is_some();
+        feedback
+    }
+
+    pub(super) fn refuse_feedback(&mut self, expr: &mut Expr, feedback: Option<Feedback>) {
+        let Some(feedback) = feedback else { return };
+        self.without_history = false;
+        let slot = self.frame.probes.slot();
+        *expr = probe::observed(expr, |value| quote!(#slot.tie(&raw const #value);));
+        self.judge_feedback(feedback, &slot);
+    }
+
+    fn judge_feedback(&mut self, feedback: Feedback, result: &Ident) {
+        let verdict = probe::verdict(&probe::outside(), result);
+        let verdicts = feedback
+            .added
+            .iter()
+            .map(|added| quote!(#added.and(#verdict)));
+        let wording = wording::fed_back(&feedback.place);
+        self.refuse(verdicts.collect(), feedback.extent, wording);
+    }
+
+    /// The first sum among the operands of `expr`.
+    fn sum_in(&self, expr: &Expr) -> Option<Feedback> {
+        if self.without_history || !self.can_probe() || self.frame.sums.is_empty() {
+            return None;
+        }
+        let operand = bare(expr);
+        if let Expr::Binary(it) = operand {
+            let operands = [&it.left, &it.right].into_iter();
+            let mut operands = operands.filter(|_| syntax::is_arithmetic(it.op));
+            return operands.find_map(|operand| self.sum_in(operand));
+        }
+        let (place, binding) = self.identify(operand);
+        let sums = self.frame.sums.iter();
+        let same = sums.filter(|sum| sum.place == place && sum.binding == binding);
+        let added: Vec<_> = same.map(|sum| sum.added.clone()).collect();
+        match operand {
+            _ if !added.is_empty() => Some(Feedback {
+                place: syntax::show_place(operand),
+                added,
+                extent: syntax::extent(operand),
+            }),
+            // Such as `total.clone()` or `total.sqrt()`.
+            Expr::MethodCall(it) if !scope::drops_history(it) => self.sum_in(&it.receiver),
+            _ => None,
+        }
+    }
+}
+
+/// `expr` without the operators that take one operand.
+fn bare(expr: &Expr) -> &Expr {
+    match syntax::peel(expr) {
+        Expr::Cast(it) => bare(&it.expr),
+        Expr::Reference(it) => bare(&it.expr),
+        Expr::Unary(it) if !matches!(it.op, UnOp::Not(_)) => bare(&it.expr),
+        other => other,
+    }
+}
+
+/// The sum, with a `Var` on its right detached if its left is a number, `Tensor` or `Mean`.
+///
+/// Only a sum of two numbers evaluates its right side first, so `v[0] += var - v[0]` needs help.
+fn routed(sum: &ExprBinary, added: Option<&Ident>, right_first: bool) -> Expr {
+    let (support, left, op) = (support(), &sum.left, sum.op);
+    let (total, route) = (hidden("total"), hidden("route"));
+    let pass = |value: &Ident| -> TokenStream {
+        let tie = types_only(quote!(#total.tie(&raw const #left);));
+        let record = added.map(|slot| types_only(quote!(#route.record(#slot, &#value);)));
+        let call = names::method_at("pass", quote!(#value), value.span());
+        quote_spanned! {value.span()=> {
+            #[allow(unused_imports)]
+            use #support::{Detaching as _, Unchanged as _};
+            let #total = #support::Slot::unknown();
+            #tie
+            let #route = (&#total.given(&#value)).route();
+            #record
+            #route #call
+        }}
+    };
+    if right_first {
+        return Expr::Verbatim(probe::with_value(&sum.right, |value| {
+            let right = pass(value);
+            quote!(#left #op #right)
+        }));
+    }
+    let (attributes, right) = (&sum.attrs, probe::with_value(&sum.right, pass));
+    Expr::Verbatim(quote!(#(#attributes)* #left #op #right))
+}
