@@ -12,8 +12,8 @@ use std::{
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute,
-    CUgraph, CUgraphExec, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
-    CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraph, CUgraphExec, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationProp, CUmodule, CUstream, CUstreamCaptureMode,
 };
 
 use super::library::{function_table, loader_would_stray, unavailable};
@@ -56,9 +56,8 @@ function_table! {
         fn cuModuleUnload(CUmodule) -> Status;
         fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> Status;
         fn cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int) -> Status;
-        fn cuLaunchKernel(
-            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
-            *mut *mut c_void, *mut *mut c_void,
+        fn cuLaunchKernelEx(
+            *const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void,
         ) -> Status;
         fn cuMemGetInfo_v2(*mut usize, *mut usize) -> Status;
         fn cuMemAlloc_v2(*mut u64, usize) -> Status;

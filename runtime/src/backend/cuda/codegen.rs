@@ -67,6 +67,7 @@ impl Program {
         }
         format!(
             "__global__ void {KERNEL}(u64 count{parameters}) {{\n    \
+                 await_previous_kernel();\n    \
                  constexpr int N = {};\n    \
                  u64 first = thread_index() * N;\n    \
                  i64 left = count - first;\n    \

@@ -23,6 +23,8 @@ pub(super) struct Card {
     pub shared_memory: usize,
     /// The most bytes of parameters that a kernel can take.
     pub parameter_bytes: usize,
+    /// Whether a kernel can be launched while the one ahead drains, in a graph too.
+    pub launches_early: bool,
 }
 
 /// A hold on a GPU's primary context, and the stream that all work goes to.
@@ -112,6 +114,7 @@ impl Context {
 fn describe(api: &Api, device: CUdevice) -> Result<Card> {
     const OLDEST_ARCH: u32 = 70;
     const LARGE_PARAMETERS_DRIVER: c_int = 12010;
+    const EARLY_LAUNCH_DRIVER: c_int = 12030;
     let attribute = |which| {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
@@ -140,6 +143,7 @@ fn describe(api: &Api, device: CUdevice) -> Result<Card> {
             LARGE_PARAMETERS_DRIVER.. => 32764,
             _ => 4096,
         },
+        launches_early: arch >= 90 && api.version() >= EARLY_LAUNCH_DRIVER,
     })
 }
 

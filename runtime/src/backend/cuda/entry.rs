@@ -19,7 +19,7 @@ use crate::{dtype::DType, error::Result};
 const PRELUDE: &str = include_str!("prelude.cuh");
 
 /// CUDA C++ that is compiled after `prelude.cuh`. Its kernels should be templates, so that only
-/// the ones asked for are compiled.
+/// the ones asked for are compiled, and each must start with `await_previous_kernel()`.
 pub(super) struct Source {
     /// No two sources have the same.
     pub name: &'static str,
@@ -104,7 +104,7 @@ pub(super) fn compile(compiler: &Compiler, entries: &[&Entry]) -> Result<Vec<Com
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut entries = entries.to_vec();
     entries.sort_by_key(|entry| entry.source.name);
-    let share = entries.len().div_ceil(cores).max(1);
+    let share = (entries.len() / cores).max(1);
     let by_source = entries.chunk_by(|a, b| a.source == b.source);
     let batches: Vec<_> = by_source.flat_map(|same| same.chunks(share)).collect();
     let next = AtomicUsize::new(0);
@@ -195,5 +195,16 @@ impl Hash for Source {
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.name)
+    }
+}
+
+#[cfg(test)]
+impl Entry {
+    /// Whether the kernel's first statement waits for the kernel ahead.
+    pub fn awaits_previous_kernel(&self) -> bool {
+        let text = self.own_text() + self.source.text;
+        let declared = text.split_once(&format!(" {}(", self.name));
+        let body = declared.and_then(|(_, rest)| rest.split_once('{'));
+        body.is_some_and(|(_, body)| body.trim_start().starts_with("await_previous_kernel();"))
     }
 }

@@ -2,6 +2,9 @@
 
 use std::{ffi::c_void, ops::Range, ptr};
 
+use cudarc::driver::sys::{
+    CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig,
+};
 use smallvec::SmallVec;
 
 use super::{
@@ -204,16 +207,31 @@ impl Plan {
             .collect();
         // The driver refuses a saturated count, where a truncated one would skip work.
         let [x, y, z] = grid.blocks.map(|n| u32::try_from(n).unwrap_or(u32::MAX));
-        let (threads, shared) = (grid.threads as u32, grid.shared as u32);
-        let (api, handle, stream) = (context.api, function.handle, context.stream);
-        let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: by the caller's terms. The driver copies the parameters, and does not write them.
+        let mut early = CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared as u32,
+            hStream: context.stream,
+            attrs: &mut early,
+            numAttrs: self.card.launches_early.into(),
+        };
+        let (handle, pointers, extra) = (function.handle, pointers.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: by the caller's terms, and every kernel awaits the one ahead before it touches
+        // memory. The driver copies the parameters, and does not write them.
         unsafe {
             driver!(
-                api,
-                cuLaunchKernel(
-                    handle, x, y, z, threads, 1, 1, shared, stream, pointers, extra
-                )
+                context.api,
+                cuLaunchKernelEx(&config, handle, pointers, extra)
             )
         }
     }

@@ -18,6 +18,13 @@ template <class A> constexpr bool same<A, A> = true;
 
 INLINE float infinity() { return __uint_as_float(0x7f800000u); }
 
+// Every kernel starts with this: from Hopper on, it is launched before the one ahead has finished.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // bf16, and the "wide" types that arithmetic is done in.
 
 struct bf16 {

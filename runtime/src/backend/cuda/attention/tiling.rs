@@ -78,7 +78,7 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// Chosen by timing on an H100.
+    /// The largest steps that leave a multiprocessor registers for several blocks.
     fn of(attention: &Attention, pass: Pass) -> Tiling {
         let (bands, step, chunk, resident) = match (attention.head_size, pass) {
             (128, _) => (1, 32, 32, 2),

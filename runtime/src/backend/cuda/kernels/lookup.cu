@@ -18,6 +18,7 @@ struct Lookup {
 // `inner` counts units of `unit` bytes.
 template <bool = true>
 __global__ void __launch_bounds__(THREADS) gather(Lookup lookup, const void* x, void* out, u32 unit) {
+    await_previous_kernel();
     u64 position = thread_index(), outer = position;
     u64 column = divide(outer, lookup.inner), pick = divide(outer, lookup.picks);
     if (outer >= lookup.outer) return;
@@ -41,6 +42,7 @@ template <class T> using Sum = typename Summed<T>::Type;
 template <class T>
 __global__ void __launch_bounds__(THREADS)
     scatter_columns(Lookup lookup, const T* part, Sum<T>* base, u64 sharers) {
+    await_previous_kernel();
     u64 outer = thread_index();
     u64 column = divide(outer, lookup.inner), first = divide(outer, sharers);
     if (outer >= lookup.outer) return;
@@ -63,6 +65,7 @@ INLINE u32 pick_of(u64 key) { return key & ((1u << PICK_BITS) - 1); }
 // Makes the keys, sorted in runs of twice the block's size. A bad index becomes `len`.
 template <bool = true>
 __global__ void __launch_bounds__(RUN / 2) sort_runs(Lookup lookup, u32 count, u64* keys) {
+    await_previous_kernel();
     __shared__ u64 run[RUN];
     u32 size = 2 * blockDim.x, first = blockIdx.x * size;
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
@@ -95,6 +98,7 @@ __global__ void __launch_bounds__(RUN / 2) sort_runs(Lookup lookup, u32 count, u
 template <bool = true>
 __global__ void __launch_bounds__(THREADS)
     merge_runs(const u64* from, u64* to, u32 count, u32 run) {
+    await_previous_kernel();
     u32 position = thread_index() / WAYS, way = threadIdx.x % WAYS;
     u32 group = position - position % (run * WAYS);
     u32 start = min(group + way * run, count), low = start, high = min(start + run, count);
@@ -117,6 +121,7 @@ __global__ void __launch_bounds__(THREADS)
 template <class T>
 __global__ void __launch_bounds__(THREADS)
     add_sorted(Lookup lookup, const u64* keys, u32 count, const T* part, Wide<T>* base, u32 slots) {
+    await_previous_kernel();
     constexpr int N = PACK<T>, BATCH = 4;
     u32 lanes = THREADS / slots, lane = threadIdx.x / slots;
     u64 block = blockIdx.x, packs = (lookup.inner + N - 1) / N;

@@ -25,6 +25,7 @@ INLINE void stage(Wide<T> (&tile)[DEPTH][TILE + 1], const T* factor, bool k_firs
 template <class T, class Out>
 __global__ void __launch_bounds__(THREADS)
     matmul(Product p, const T* a, const T* b, const Out* bias, const Out* addend, Out* out) {
+    await_previous_kernel();
     using W = Wide<T>;
     constexpr int SIDE = TILE / EACH;
     __shared__ W left[DEPTH][TILE + 1], right[DEPTH][TILE + 1];

@@ -53,6 +53,7 @@ template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     norm_forward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* weight,
                  const Wide<T>* bias, T* y, Wide<T>* statistics) {
+    await_previous_kernel();
     using W = Wide<T>;
     constexpr int N = PACK<T>;
     Team team{norm.lanes};
@@ -105,6 +106,7 @@ template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     norm_backward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* statistics,
                   const T* dy, const Wide<T>* weight, const T* addend, T* dx, Wide<T>* partials) {
+    await_previous_kernel();
     using W = Wide<T>;
     constexpr int N = PACK<T>;
     Team team{norm.lanes};
@@ -192,6 +194,7 @@ constexpr int SUM_THREADS = 512, SUM_COLUMNS = 8;
 template <class W>
 __global__ void __launch_bounds__(SUM_THREADS)
     sum_partials(const W* partials, u32 blocks, u64 width, W* dweight, W* dbias) {
+    await_previous_kernel();
     constexpr int LANES = SUM_THREADS / SUM_COLUMNS;
     u32 lane = threadIdx.x / SUM_COLUMNS;
     u64 column = u64(blockIdx.x) * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;

@@ -73,6 +73,7 @@ template <class T, int KIND, bool ROWS>
 __global__ void __launch_bounds__(THREADS)
     reduce(const T* x, void* out, u64 items, u64 len, u64 inner, u32 lanes, void* workspace,
            Signals* signals) {
+    await_previous_kernel();
     using State = decltype(initial<Wide<T>, KIND>());
     constexpr int N = PACK<T>, RESULTS = ROWS ? 1 : N, BATCH = 4;
     auto merge = [](State a, State b) { return a.with(b); };

@@ -94,6 +94,7 @@ template <class T> struct Row {
 
 template <class T, bool LOG>
 __global__ void __launch_bounds__(MAX_THREADS) softmax(Rows rows, const T* x, T* y) {
+    await_previous_kernel();
     using W = Wide<T>;
     Row<T> row(rows);
     auto summary = row.summarize(x);
@@ -122,6 +123,7 @@ template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     cross_entropy(Rows rows, Targets targets, const T* logits, Wide<T>* losses,
                   Wide<T>* log_sum_exp) {
+    await_previous_kernel();
     using W = Wide<T>;
     Row<T> row(rows);
     bool writes = row.exists && row.team.lane() == 0;
@@ -143,6 +145,7 @@ template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     cross_entropy_grad(Rows rows, Targets targets, const T* logits, const Wide<T>* log_sum_exp,
                        const Wide<T>* dlosses, T* dlogits) {
+    await_previous_kernel();
     using W = Wide<T>;
     constexpr int N = PACK<T>;
     Row<T> row(rows);

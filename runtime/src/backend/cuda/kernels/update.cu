@@ -37,6 +37,7 @@ template <class T, int CAPACITY>
 __global__ void __launch_bounds__(THREADS)
     square_sum(const __grid_constant__ Table<Squared<T>, CAPACITY> table, double* out, u32 adds,
                double* partials, Signals* signals) {
+    await_previous_kernel();
     constexpr int N = PACK<T>;
     double sum[] = {0};
     for (u32 next = blockIdx.x; next < table.tiles(); next += gridDim.x) {
@@ -85,6 +86,7 @@ template <class T, int RULE, int CAPACITY>
 __global__ void prepare_update(const __grid_constant__ Members<CAPACITY> table, float* counts,
                                const Hyper* groups, const double* square_sum, u32 skips_non_finite,
                                const Signals* signals, Coefficients<T>* coefficients) {
+    await_previous_kernel();
     Member member = table.members[threadIdx.x];
     Hyper hyper = groups[member.group];
     float count = counts[member.count] + 1;
@@ -120,6 +122,7 @@ template <class T, int RULE, int CAPACITY>
 __global__ void __launch_bounds__(THREADS)
     update(const __grid_constant__ Table<Updated<T>, CAPACITY> table,
            const Coefficients<T>* coefficients) {
+    await_previous_kernel();
     constexpr int N = UPDATE_PACK, MOMENTS = RULE == SGD ? 0 : RULE == ADAMW ? 2 : 1;
     using Packed = Pack<T, N>;
     u32 tile = blockIdx.x, which = table.find(tile);

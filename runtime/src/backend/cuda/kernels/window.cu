@@ -56,6 +56,7 @@ template <class Unit> INLINE void copy_turning(const Transfer& copy, Unit (*tile
 
 template <bool = true>
 __global__ void __launch_bounds__(THREADS) copy_window(const __grid_constant__ Transfer copy) {
+    await_previous_kernel();
     if (copy.signals && copy.signals->faulted) return;
     __shared__ u64 tile[TILE * (TILE + 1)];
     with_unit(copy.unit, [&](auto zero) {
@@ -70,6 +71,7 @@ __global__ void __launch_bounds__(THREADS) copy_window(const __grid_constant__ T
 // A unit is one element, or a whole pack of them.
 template <class T>
 __global__ void __launch_bounds__(THREADS) add_into_window(const __grid_constant__ Transfer copy) {
+    await_previous_kernel();
     constexpr int N = PACK<T>;
     u64 position = thread_index();
     if (position >= copy.count) return;

@@ -33,6 +33,7 @@ pub(super) fn card(arch: u32) -> Card {
         multiprocessors: 100,
         shared_memory: 99 << 10,
         parameter_bytes: 4096,
+        launches_early: false,
     }
 }
 
@@ -256,6 +257,7 @@ fn nvrtc_compiles_every_kernel() {
             .filter(chosen)
             .for_each(|call| kernels::plan(&mut plan, call));
         let entries: FxHashSet<_> = plan.launches().map(|(entry, _)| entry).collect();
+        assert!(entries.iter().all(|entry| entry.awaits_previous_kernel()));
         let compiler = Compiler::find(13, arch).unwrap();
         let modules = entry::compile(&compiler, &Vec::from_iter(entries.clone())).unwrap();
         let compiled: usize = modules.iter().map(|module| module.kernels.len()).sum();

@@ -219,16 +219,12 @@ impl Handle {
     pub unsafe fn new(api: &'static Api, stream: Pointer) -> Result<Self, Refusal> {
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for writing.
-        api.check(
-            unsafe { (api.functions.cudnnCreate)(&mut raw) },
-            "cudnnCreate",
-        )?;
+        let status = unsafe { (api.functions.cudnnCreate)(&mut raw) };
+        api.check(status, "cudnnCreate")?;
         let handle = Handle { api, raw };
         // SAFETY: the handle is live, and the caller vouches for the stream.
-        api.check(
-            unsafe { (api.functions.cudnnSetStream)(raw, stream) },
-            "cudnnSetStream",
-        )?;
+        let status = unsafe { (api.functions.cudnnSetStream)(raw, stream) };
+        api.check(status, "cudnnSetStream")?;
         Ok(handle)
     }
 
@@ -276,19 +272,15 @@ impl Descriptor {
     fn blank(api: &'static Api, kind: Kind) -> Result<Self, Refusal> {
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for writing.
-        api.check(
-            unsafe { (api.functions.cudnnBackendCreateDescriptor)(kind, &mut raw) },
-            kind,
-        )?;
+        let status = unsafe { (api.functions.cudnnBackendCreateDescriptor)(kind, &mut raw) };
+        api.check(status, kind)?;
         Ok(Descriptor { api, raw })
     }
 
     fn finalize(&self, kind: Kind) -> Result<(), Refusal> {
         // SAFETY: the descriptor is live.
-        self.api.check(
-            unsafe { (self.api.functions.cudnnBackendFinalize)(self.raw) },
-            kind,
-        )
+        let status = unsafe { (self.api.functions.cudnnBackendFinalize)(self.raw) };
+        self.api.check(status, kind)
     }
 
     fn set(&self, name: Attribute, value: Value) -> Result<(), Refusal> {
@@ -311,12 +303,10 @@ impl Descriptor {
     fn set_array<T>(&self, name: Attribute, tag: Type, values: &[T]) -> Result<(), Refusal> {
         let (count, values) = (values.len() as i64, values.as_ptr().cast());
         // SAFETY: `set` pairs each tag with its element type, and cuDNN copies the array.
-        self.api.check(
-            unsafe {
-                (self.api.functions.cudnnBackendSetAttribute)(self.raw, name, tag, count, values)
-            },
-            name,
-        )
+        let status = unsafe {
+            (self.api.functions.cudnnBackendSetAttribute)(self.raw, name, tag, count, values)
+        };
+        self.api.check(status, name)
     }
 
     /// Fills the start of `values`, whose elements match `tag`, and gives how many there were.

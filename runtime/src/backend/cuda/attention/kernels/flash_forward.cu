@@ -29,6 +29,7 @@ INLINE void advance_softmax(Product<BANDS, CHUNK>& scores, Product<BANDS, HEAD_S
 }
 
 FLASH_KERNEL flash_forward(const Problem<bf16> p) {
+    await_previous_kernel();
     constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
     constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
     QueryBlock<HEAD_SIZE, BANDS, STEP> block(p);

@@ -25,6 +25,7 @@ INLINE void fetch_queries(const Problem<bf16>& p, u32 stage, int b, int h, int f
 }
 
 FLASH_KERNEL flash_key_grad(const Problem<bf16> p) {
+    await_previous_kernel();
     constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
     constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
     constexpr int STAGE_BYTES = 2 * STEP_BYTES + 2 * STEP * sizeof(float);

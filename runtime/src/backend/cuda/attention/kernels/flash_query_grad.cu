@@ -8,6 +8,7 @@ INLINE float dot_of_pairs(u32 x, u32 y) {
 }
 
 FLASH_KERNEL flash_query_grad(const Problem<bf16> p) {
+    await_previous_kernel();
     constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
     constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
     QueryBlock<HEAD_SIZE, BANDS, STEP> block(p);

@@ -1,6 +1,7 @@
 // Attention with a running softmax.
 
 PORTABLE_KERNEL portable_forward(const Problem<Element> p) {
+    await_previous_kernel();
     using Real = Wide<Element>;
     using Rows = ::Rows<Element>;
     constexpr int TILE = 16 * SPAN;

@@ -1,6 +1,7 @@
 // The keys' and values' gradients. Rows are keys here.
 
 PORTABLE_KERNEL portable_key_grad(const Problem<Element> p) {
+    await_previous_kernel();
     using Real = Wide<Element>;
     using Rows = ::Rows<Element>;
     constexpr int TILE = 16 * SPAN;

@@ -1,6 +1,7 @@
 // The queries' gradient, and `delta`.
 
 PORTABLE_KERNEL portable_query_grad(const Problem<Element> p) {
+    await_previous_kernel();
     using Real = Wide<Element>;
     using Rows = ::Rows<Element>;
     constexpr int TILE = 16 * SPAN;

@@ -129,6 +129,7 @@ fn nvrtc_compiles_every_variant() {
                 }
             }
         }
+        assert!(variants.iter().all(Entry::awaits_previous_kernel));
         let compiler = Compiler::find(13, arch).unwrap();
         let modules = entry::compile(&compiler, &Vec::from_iter(&variants)).unwrap();
         let compiled: usize = modules.iter().map(|module| module.kernels.len()).sum();
