@@ -103,7 +103,8 @@ impl Machine {
                     self.backend.replay(&capture).unwrap();
                 }
             }
-            self.backend.download(self.arena, &mut after).unwrap();
+            let finished = self.backend.download(self.arena, &mut after);
+            finished.unwrap_or_else(|error| panic!("{error} in {call:?}"));
         }
 
         let mut take = |address, bytes| {
