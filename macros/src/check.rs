@@ -2,6 +2,7 @@
 //! from it.
 
 use proc_macro2::{Span, TokenStream, TokenTree};
+use quote::ToTokens;
 use syn::visit::{self, Visit};
 use syn::{Attribute, Block, Error, Expr, Ident, Item, ItemFn, Macro, Result};
 
@@ -20,7 +21,10 @@ pub fn function(function: &ItemFn, options: &Options, handles: &Handles) -> Resu
     if let Some(span) = binding
         && !matches!(own, Ok(OwnStep::Absent))
     {
-        return Err(name_taken(span, handle, options.mode));
+        return Err(match takes_handle(function, handle) {
+            true => Error::new(span, WORKS_IN_CALLERS_STEP),
+            false => name_taken(span, handle, options.mode),
+        });
     }
     let mut checker = Checker {
         options,
@@ -41,6 +45,26 @@ pub fn function(function: &ItemFn, options: &Options, handles: &Handles) -> Resu
         Some(error) => Err(error),
         None => own.and_then(|own| checker.error.map_or(Ok(own), Err)),
     }
+}
+
+/// The error for an attribute on something that is not a function.
+pub fn misplaced(mode: Mode) -> Error {
+    let message = format!(
+        "`#[{}]` goes on a function with a body, or on a loop or block inside a function that has \
+         `#[train_step]` or `#[eval_step]`",
+        mode.attribute()
+    );
+    Error::new(Span::call_site(), message)
+}
+
+const WORKS_IN_CALLERS_STEP: &str = "a function that is given a `&Step` works inside its caller's \
+    step; remove the attribute, or remove this parameter to give the function a step of its own";
+
+fn takes_handle(function: &ItemFn, handle: &Ident) -> bool {
+    function.sig.inputs.iter().any(|input| {
+        let has = |name: &str| syntax::any_word(input.to_token_stream(), &|word| word == name);
+        has("Step") && has(&handle.to_string())
+    })
 }
 
 fn marked_twice(second: &Attribute) -> Error {

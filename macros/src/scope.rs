@@ -3,7 +3,7 @@
 //! A *depth* counts the steps that are open: 0 outside every step, 1 in a step, 2 in a nested one.
 
 use syn::visit::{self, Visit};
-use syn::{Expr, Ident, Item, Macro, Pat, Type, UnOp};
+use syn::{Expr, FieldValue, Ident, Item, Macro, Member, Pat, Path, Type, UnOp};
 
 use crate::{invocation, syntax};
 
@@ -58,6 +58,8 @@ pub struct Binding {
     pub is_deferred: bool,
     /// The header of the loop whose body declares it, unless that body is in a step.
     pub declared_in: Option<String>,
+    /// If its value is a struct literal, the fields that come from a step.
+    pub fields: Vec<(Path, Member)>,
 }
 
 pub struct Scope {
@@ -81,6 +83,11 @@ impl Scope {
 
     pub fn depth(&self) -> usize {
         self.handles.len()
+    }
+
+    /// Whether every `Var` here belongs to the one open step.
+    pub fn is_only_step(&self) -> bool {
+        !self.has_foreign_vars && self.depth() <= 1
     }
 
     pub fn handle(&self) -> Option<&Ident> {
@@ -140,9 +147,26 @@ impl Scope {
             source,
             is_plain,
             is_mut,
+            fields: self.fields_from_steps(pattern, value),
             ..self.fresh(name)
         };
         names.0.into_iter().map(bind).collect()
+    }
+
+    fn fields_from_steps(&self, pattern: &Pat, value: Option<&Expr>) -> Vec<(Path, Member)> {
+        let (Pat::Ident(name), Some(Expr::Struct(literal))) = (pattern, value) else {
+            return Vec::new();
+        };
+        // A `mut` binding may be given another variant, or lose the field's value.
+        let is_fixed =
+            name.mutability.is_none() && name.by_ref.is_none() && literal.qself.is_none();
+        let is_wanted = |it: &&FieldValue| {
+            is_fixed && it.attrs.is_empty() && self.source(&it.expr) == self.depth().max(1)
+        };
+        let fields = literal.fields.iter().filter(is_wanted);
+        fields
+            .map(|it| (literal.path.clone(), it.member.clone()))
+            .collect()
     }
 
     pub fn declare(&mut self, bindings: Vec<Binding>) {
@@ -169,6 +193,7 @@ impl Scope {
             is_plain: false,
             is_mut: false,
             is_deferred: false,
+            fields: Vec::new(),
             declared_in: self.outer_loop.clone().filter(|_| self.depth() == 0),
         }
     }
@@ -217,7 +242,8 @@ impl Scope {
         }
     }
 
-    fn lent_from(&self, value: &Expr) -> Option<usize> {
+    /// The depth of what `value` points to, if it is a mutable borrow.
+    pub fn lent_from(&self, value: &Expr) -> Option<usize> {
         match syntax::peel(value) {
             Expr::Reference(it) if it.mutability.is_some() => Some(self.home(&it.expr)),
             Expr::Try(it) => self.lent_from(&it.expr),
@@ -349,8 +375,8 @@ impl Visit<'_> for Sources<'_> {
                 .into_iter()
                 .for_each(|it| self.note(it)),
             _ if syntax::mark(expr).is_some() => {}
-            _ if self.scope.has_foreign_vars || self.scope.depth() > 1 => self.visit_strictly(expr),
-            _ => visit::visit_expr(self, expr),
+            _ if self.scope.is_only_step() => visit::visit_expr(self, expr),
+            _ => self.visit_strictly(expr),
         }
     }
 

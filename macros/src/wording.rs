@@ -9,21 +9,35 @@ pub struct Wording {
 
 const DETACH: &str = "keep `.detach()` (the tensor) or `.item()?` (the number) instead";
 
-/// A value of the step is stored in `place`, which the loop `declared_in` or the function declares.
-pub fn stored(place: &str, declared_in: Option<&str>, attribute: &str, is_sum: bool) -> Wording {
-    let mut notes = vec![DETACH.to_owned()];
+/// What the user may have meant to be the step, with the attribute to put on it.
+pub enum Wider<'a> {
+    Loop(&'a str, &'a str),
+    Call(&'a str),
+}
+
+/// A value of the step is stored in `place`.
+pub fn stored(place: &str, wider: Option<Wider>, is_sum: bool) -> Wording {
+    let mut notes = match wider {
+        None => vec![DETACH.to_owned()],
+        Some(wider) => {
+            let widen = match wider {
+                Wider::Loop(attribute, header) => format!(
+                    "put `#[{attribute}]` on the loop `{header}`, so that one pass of it is one step"
+                ),
+                Wider::Call(attribute) => {
+                    format!("write `#[{attribute}(call)]`, so that the whole call is one step")
+                }
+            };
+            vec![
+                format!("to learn from what `{place}` holds, {widen}"),
+                format!("otherwise {DETACH}; nothing learns through those"),
+            ]
+        }
+    };
     if is_sum {
         notes.push(format!(
             "for a running sum write `{place} += ..`, which detaches what it adds"
         ));
-    }
-    if let Some(header) = declared_in {
-        notes[0] = format!("otherwise {DETACH}; nothing learns through those");
-        let mark = format!(
-            "to learn from what `{place}` holds, put `#[{attribute}]` on the loop `{header}`, so \
-             that one pass of it is one step"
-        );
-        notes.insert(0, mark);
     }
     Wording {
         message: format!("`{place}` would keep this step's graph alive after the step ends"),
@@ -32,17 +46,30 @@ pub fn stored(place: &str, declared_in: Option<&str>, attribute: &str, is_sum: b
     }
 }
 
-/// A value of the step leaves it as `how`, such as "the returned value".
-pub fn handed_out(how: &str) -> Wording {
+/// How a value leaves its step without being stored.
+#[derive(Clone, Copy)]
+pub enum Way {
+    Return,
+    Break,
+    Block,
+}
+
+pub fn handed_out(way: Way) -> Wording {
+    let mut notes = vec![DETACH.to_owned()];
+    let value = match way {
+        Way::Return => {
+            let helper = "a helper that works inside its caller's step takes a `Var` or a \
+                          `&Step`, and has no attribute";
+            notes.push(helper.to_owned());
+            "the returned value"
+        }
+        Way::Break => "the value of this `break`",
+        Way::Block => "the value of this block",
+    };
     Wording {
-        message: format!("{how} would keep this step's graph alive after the step ends"),
+        message: format!("{value} would keep this step's graph alive after the step ends"),
         label: "this value leaves the step with its history".to_owned(),
-        notes: vec![
-            DETACH.to_owned(),
-            "a helper that works inside its caller's step takes a `Var` or a `&Step`, and has no \
-             attribute"
-                .to_owned(),
-        ],
+        notes,
     }
 }
 

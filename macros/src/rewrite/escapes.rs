@@ -1,13 +1,13 @@
 //! Probes on the ways a value leaves its step: assigned, put in a container, or handed out.
 
 use proc_macro2::{Ident, Span, TokenStream};
-use quote::{ToTokens, quote};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Block, Expr, ExprAssign, ExprMethodCall, Token};
+use syn::{Block, Expr, ExprCall, ExprMethodCall, Token};
 
 use super::Rewriter;
-use crate::names::types_only;
-use crate::wording::{self, Wording};
+use crate::names::{self, hidden, types_only};
+use crate::wording::{self, Way, Wider, Wording};
 use crate::{invocation, probe, scope, syntax};
 
 /// Methods of the standard containers that keep their last argument.
@@ -37,46 +37,89 @@ const FILLING: &[&str] = &[
 ];
 
 impl Rewriter<'_> {
-    pub(super) fn assignment(&mut self, it: &mut ExprAssign) {
-        let extent = syntax::extent(it);
+    pub(super) fn assignment(&mut self, expr: &mut Expr) {
+        let extent = syntax::extent(expr);
+        let Expr::Assign(it) = expr else { return };
         let source = self.scope.source(&it.right);
-        let mut places = Vec::new();
-        assigned_places(&it.left, &mut places);
-        places
-            .iter()
-            .for_each(|place| self.scope.stored(place, source));
-        let is_whole = places.len() == 1 && std::ptr::eq(places[0], &*it.left);
-        let count = places.len();
-        places.retain(|place| self.outlives(place, source));
-        let Some(&first) = places.first() else {
+        let places = assigned_places(&it.left);
+        let escapes = |place: &Expr| is_place(place) && self.outlives(place, source);
+        let escaping: Vec<_> = places.iter().map(|place| escapes(place)).collect();
+        for place in &places {
+            self.scope.stored(place, source);
+        }
+        let Some(first) = escaping.iter().position(|it| *it).map(|i| places[i]) else {
             return visit_mut::visit_expr_assign_mut(self, it);
         };
-        let (home, is_sum) = (self.scope.home(first), adds_to(&it.right, first));
-        let wording = self.stored_wording(first, is_sum);
-        let is_all_outer = is_whole || (places.len() == count && !has_wildcard(&it.left));
+        let home = self.scope.home(first);
+        let wording = self.stored_wording(first, adds_to(&it.right, first));
         self.visit_expr_mut(&mut it.left);
-        let leaves = match is_all_outer {
-            true => self.leaves(&mut it.right, home),
-            false => {
-                self.visit_expr_mut(&mut it.right);
-                Vec::new()
+        let mut slots = Vec::new();
+        if let Expr::Tuple(places) = &*it.left {
+            // The language defines this as a `let` followed by plain assignments.
+            self.visit_expr_mut(&mut it.right);
+            let (mut parts, mut assignments) = (Vec::new(), Vec::new());
+            for (i, place) in places.elems.iter().enumerate() {
+                if !is_place(place) {
+                    parts.push(quote!(_));
+                    continue;
+                }
+                let part = hidden(&format!("part_{i}")).into_token_stream();
+                let mut value = Expr::Verbatim(part.clone());
+                if escaping[i] {
+                    value = self.leaf(&value, &mut slots);
+                }
+                parts.push(part);
+                assignments.push(quote!(#place = #value;));
             }
-        };
-        let outside = probe::outside();
-        let verdicts = leaves.iter().map(|leaf| probe::verdict(&outside, leaf));
-        let mut verdicts: Vec<_> = verdicts.collect();
-        if is_whole && leaves.is_empty() {
+            let right = &it.right;
+            *expr = Expr::Verbatim(quote!({ let (#(#parts,)*) = #right; #(#assignments)* }));
+        } else {
+            slots = self.leaves(&mut it.right, home);
             let (slot, place) = (self.frame.probes.slot(), &it.left);
-            verdicts.push(probe::verdict(&outside, &slot));
             *it.right = preceded(quote!(#slot.tie(&raw const #place);), &it.right);
+            slots.push(slot);
         }
-        self.refuse(verdicts, extent, wording);
+        self.refuse(leaving_verdicts(&slots), extent, wording);
+    }
+
+    /// Probes what a helper is lent along with a value of the step: `remember(&mut log, loss)`.
+    pub(super) fn function_call(&mut self, it: &mut ExprCall) {
+        let source = it.args.iter().map(|it| self.scope.source(it)).max();
+        let is_suspect = |place: &Expr| {
+            let is_local = syntax::place_root(place).is_some_and(|root| root != "self");
+            is_local && self.scope.is_only_step() && self.outlives(place, source.unwrap_or(0))
+        };
+        let lent = it
+            .args
+            .iter()
+            .enumerate()
+            .find_map(|(i, argument)| match argument {
+                Expr::Reference(it) if it.mutability.is_some() && is_suspect(&it.expr) => Some((
+                    i,
+                    syntax::address_of(&it.expr),
+                    self.stored_wording(&it.expr, false),
+                )),
+                _ => None,
+            });
+        let lent = lent.map(|lent| (lent, syntax::extent(it)));
+        // The handle cannot be called, so `step(..)` is a function of the user's.
+        if syntax::as_name(&it.func).is_none() {
+            self.visit_expr_mut(&mut it.func);
+        }
+        it.args.iter_mut().for_each(|it| self.visit_expr_mut(it));
+        if let Some(((i, address, wording), extent)) = lent {
+            let slot = self.frame.probes.slot();
+            it.args[i] = preceded(quote!(#slot.tie(#address);), &it.args[i]);
+            self.refuse(leaving_verdicts(&[slot]), extent, wording);
+        }
     }
 
     pub(super) fn method_call(&mut self, it: &mut ExprMethodCall) {
         let keeps = syntax::is_one_of(&it.method, KEEPING);
         let stores = keeps || syntax::is_one_of(&it.method, FILLING);
-        let source = it.args.last().filter(|_| stores);
+        // A closure learns the types of its parameters only as a direct argument.
+        let takes_hint = |it: &Expr| matches!(it, Expr::Closure(it) if !it.inputs.is_empty());
+        let source = it.args.last().filter(|it| stores && !takes_hint(it));
         let source = source.map_or(0, |value| self.scope.source(value));
         self.scope.stored(&it.receiver, source);
         let home = self.scope.reach(&it.receiver);
@@ -105,18 +148,17 @@ impl Rewriter<'_> {
     }
 
     /// Rewrites a value that goes to where only `depth` steps are open.
-    pub(super) fn handed_out(&mut self, value: &mut Expr, depth: usize, how: &str) {
+    pub(super) fn handed_out(&mut self, value: &mut Expr, depth: usize, how: Way) {
         if !self.can_probe() {
             return self.visit_expr_mut(value);
         }
-        let (extent, outside) = (syntax::extent(value), probe::outside());
+        let extent = syntax::extent(value);
         let leaves = self.leaves(value, depth);
-        let verdicts = leaves.iter().map(|leaf| probe::verdict(&outside, leaf));
-        self.refuse(verdicts.collect(), extent, wording::handed_out(how));
+        self.refuse(leaving_verdicts(&leaves), extent, wording::handed_out(how));
     }
 
     /// Rewrites the body of a step, whose value leaves it.
-    pub(super) fn block_with_value(&mut self, body: &mut Block, how: &str) {
+    pub(super) fn block_with_value(&mut self, body: &mut Block, how: Way) {
         self.scoped(|this| {
             this.statements(body, |this, tail| {
                 this.handed_out(tail, this.scope.depth() - 1, how);
@@ -135,9 +177,12 @@ impl Rewriter<'_> {
 
     pub(super) fn stored_wording(&self, place: &Expr, is_sum: bool) -> Wording {
         let binding = scope::root(place).and_then(|name| self.scope.binding(name));
-        let declared_in = binding.and_then(|it| it.declared_in.as_deref());
         let attribute = self.options.mode.attribute();
-        wording::stored(&syntax::show_place(place), declared_in, attribute, is_sum)
+        let wider = match binding.and_then(|it| it.declared_in.as_deref()) {
+            Some(header) => Some(Wider::Loop(attribute, header)),
+            None => self.learns_after_step.then_some(Wider::Call(attribute)),
+        };
+        wording::stored(&syntax::show_place(place), wider, is_sum)
     }
 
     pub(super) fn refuse(&mut self, verdicts: Vec<TokenStream>, at: (Span, Span), why: Wording) {
@@ -156,7 +201,11 @@ impl Rewriter<'_> {
 
     fn collect_leaves(&mut self, value: &mut Expr, depth: usize, slots: &mut Vec<Ident>) {
         let is_conditional = self.has_cfg && has_word(value, "cfg");
-        if is_conditional || self.scope.source(value) <= depth {
+        // A probe would move a mutable borrow that the plain code only lends.
+        if is_conditional
+            || self.scope.lent_from(value).is_some()
+            || self.scope.source(value) <= depth
+        {
             return self.visit_expr_mut(value);
         }
         match value {
@@ -175,7 +224,7 @@ impl Rewriter<'_> {
             Expr::Struct(it) => {
                 for field in &mut it.fields {
                     if self.scope.source(&field.expr) > depth {
-                        let colon = Token![:](crate::names::generated_at(Span::call_site()));
+                        let colon = Token![:](names::generated_at(Span::call_site()));
                         field.colon_token.get_or_insert(colon);
                         self.collect_leaves(&mut field.expr, depth, slots);
                     } else {
@@ -196,14 +245,39 @@ impl Rewriter<'_> {
             Expr::Block(it) if it.attrs.is_empty() && it.label.is_none() => {
                 self.collect_from_block(&mut it.block, depth, slots);
             }
+            Expr::Match(it) => self.arms(it, |this, body| this.collect_leaves(body, depth, slots)),
             _ if needs_no_hint(value) => {
+                let fields = self.field_probes(value, slots);
                 self.visit_expr_mut(value);
-                let slot = self.frame.probes.slot();
-                *value = probe::leaving(value, &slot);
-                slots.push(slot);
+                *value = self.leaf(value, slots);
+                if !fields.is_empty() {
+                    *value = preceded(fields, value);
+                }
             }
             _ => self.visit_expr_mut(value),
         }
+    }
+
+    fn leaf(&mut self, value: &Expr, slots: &mut Vec<Ident>) -> Expr {
+        let slot = self.frame.probes.slot();
+        slots.push(slot.clone());
+        probe::leaving(value, &slot)
+    }
+
+    /// Types cannot be taken apart, but a variable that was written as a struct literal can.
+    fn field_probes(&mut self, value: &Expr, slots: &mut Vec<Ident>) -> TokenStream {
+        let binding = syntax::as_name(value).and_then(|name| self.scope.binding(name));
+        let fields = binding.iter().flat_map(|it| &it.fields);
+        let part = hidden("part");
+        let probes = fields.map(|(path, member)| {
+            let slot = self.frame.probes.slot();
+            slots.push(slot.clone());
+            quote! {
+                #[allow(irrefutable_let_patterns)]
+                if let #path { #member: #part, .. } = &#value { #slot.tie(#part) };
+            }
+        });
+        probes.collect()
     }
 
     fn collect_from_block(&mut self, block: &mut Block, depth: usize, slots: &mut Vec<Ident>) {
@@ -236,7 +310,7 @@ fn needs_no_hint(value: &Expr) -> bool {
 }
 
 /// `Some(..)`, `Box::new(..)` and the like, whose argument may be coerced.
-fn is_wrapper(call: &syn::ExprCall) -> bool {
+fn is_wrapper(call: &ExprCall) -> bool {
     let ends_with = |name| syntax::path_ends_with(&call.func, &[name]);
     syntax::is_constructor(&call.func) || ends_with("new") || ends_with("pin")
 }
@@ -245,26 +319,28 @@ fn is_wrapper(call: &syn::ExprCall) -> bool {
 ///
 /// A block would end the value's temporaries early. A call keeps them, and passes hints through.
 pub(super) fn preceded(statements: TokenStream, value: &Expr) -> Expr {
-    let (support, statements) = (crate::names::support(), types_only(statements));
-    let at = crate::names::generated_at(syntax::extent(value).0);
-    Expr::Verbatim(quote::quote_spanned!(at=> #support::second({ #statements }, #value)))
+    let (support, statements) = (names::support(), types_only(statements));
+    let at = names::generated_at(syntax::extent(value).0);
+    Expr::Verbatim(quote_spanned!(at=> #support::second({ #statements }, #value)))
 }
 
-/// The places on the left of `=`, which may destructure.
-fn assigned_places<'a>(left: &'a Expr, places: &mut Vec<&'a Expr>) {
+fn leaving_verdicts(slots: &[Ident]) -> Vec<TokenStream> {
+    let verdict = |slot| probe::verdict(&probe::outside(), slot);
+    slots.iter().map(verdict).collect()
+}
+
+/// What is on the left of `=`: one place, or a tuple of them. Other patterns get no probe.
+fn assigned_places(left: &Expr) -> Vec<&Expr> {
+    let is_part = |it: &Expr| is_place(it) || matches!(it, Expr::Infer(_));
     match left {
-        Expr::Tuple(it) => it.elems.iter().for_each(|it| assigned_places(it, places)),
-        Expr::Array(it) => it.elems.iter().for_each(|it| assigned_places(it, places)),
-        Expr::Call(it) => it.args.iter().for_each(|it| assigned_places(it, places)),
-        Expr::Struct(it) => (it.fields.iter()).for_each(|it| assigned_places(&it.expr, places)),
-        Expr::Paren(it) => assigned_places(&it.expr, places),
-        Expr::Field(_) | Expr::Index(_) | Expr::Path(_) | Expr::Unary(_) => places.push(left),
-        _ => {}
+        Expr::Tuple(it) if it.elems.iter().all(is_part) => it.elems.iter().collect(),
+        _ => vec![left],
     }
 }
 
-fn has_wildcard(left: &Expr) -> bool {
-    has_word(left, "_") || left.to_token_stream().to_string().contains("..")
+fn is_place(expr: &Expr) -> bool {
+    use Expr::{Field, Index, Path, Unary};
+    matches!(expr, Field(_) | Index(_) | Path(_) | Unary(_))
 }
 
 fn has_word(expr: &Expr, wanted: &str) -> bool {

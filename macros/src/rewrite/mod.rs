@@ -7,7 +7,7 @@ mod sums;
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Arm, Block, Expr, FieldValue, FnArg, Item, ItemFn, Local, Macro, Pat, Stmt};
+use syn::{Arm, Block, Expr, ExprMatch, FieldValue, FnArg, Item, ItemFn, Local, Macro, Pat, Stmt};
 
 use crate::exit::{Failure, OpenStep};
 use crate::find::{Handles, OwnStep};
@@ -31,6 +31,7 @@ pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own
         called: syntax::called_names(&function.block),
         frame: Frame::new(failure, 0),
         has_cfg: syntax::any_word(function.block.to_token_stream(), &|word| word == "cfg"),
+        learns_after_step: false,
         may_vanish: false,
         in_text: false,
         without_history: false,
@@ -78,6 +79,8 @@ struct Rewriter<'a> {
     called: Vec<Ident>,
     frame: Frame,
     has_cfg: bool,
+    /// Whether a loop is the function's step, but `backward` is called outside it.
+    learns_after_step: bool,
     /// Under `#[cfg]` or in an unknown macro, where a slot might be left with no type.
     may_vanish: bool,
     /// In a macro, which may print its tokens or give a jump another meaning.
@@ -179,6 +182,23 @@ impl Rewriter<'_> {
         invocation::close(expr, self.edits != edits);
     }
 
+    fn arms(&mut self, it: &mut ExprMatch, mut body: impl FnMut(&mut Self, &mut Expr)) {
+        let bind = |arm: &Arm| self.scope.bindings_of(&arm.pat, Some(&it.expr));
+        let bindings: Vec<_> = it.arms.iter().map(bind).collect();
+        self.visit_expr_mut(&mut it.expr);
+        for (arm, bindings) in it.arms.iter_mut().zip(bindings) {
+            self.scoped(|this| {
+                this.scope.declare(bindings);
+                this.minding_cfg(arm, |this, arm| {
+                    if let Some((_, guard)) = &mut arm.guard {
+                        this.visit_expr_mut(guard);
+                    }
+                    body(this, &mut arm.body);
+                });
+            });
+        }
+    }
+
     fn expression(&mut self, expr: &mut Expr) {
         if let Expr::Call(_) = expr
             && let Some(invocation) = invocation::of(expr)
@@ -194,7 +214,7 @@ impl Rewriter<'_> {
             Expr::Break(_) | Expr::Continue(_) => self.jump(expr),
             Expr::Return(_) => self.early_return(expr),
             Expr::Path(_) => self.path(expr),
-            Expr::Assign(it) => self.assignment(it),
+            Expr::Assign(_) => self.assignment(expr),
             Expr::Binary(it) if syntax::is_arithmetic_assignment(it.op) => self.compound(expr),
             Expr::MethodCall(it) => self.method_call(it),
             Expr::Let(it) => self.visit_and_bind(&it.pat, &mut it.expr),
@@ -207,20 +227,8 @@ impl Rewriter<'_> {
                     self.visit_expr_mut(otherwise);
                 }
             }
-            Expr::Match(it) => {
-                let bind = |arm: &Arm| self.scope.bindings_of(&arm.pat, Some(&it.expr));
-                let bindings: Vec<_> = it.arms.iter().map(bind).collect();
-                self.visit_expr_mut(&mut it.expr);
-                for (arm, bindings) in it.arms.iter_mut().zip(bindings) {
-                    self.scoped(|this| {
-                        this.scope.declare(bindings);
-                        this.minding_cfg(arm, visit_mut::visit_arm_mut);
-                    });
-                }
-            }
-            Expr::Call(call) if syntax::as_name(&call.func).is_some() => {
-                call.args.iter_mut().for_each(|it| self.visit_expr_mut(it));
-            }
+            Expr::Match(it) => self.arms(it, Self::visit_expr_mut),
+            Expr::Call(it) => self.function_call(it),
             _ => visit_mut::visit_expr_mut(self, expr),
         }
         self.refuse_feedback(expr, fed_back);

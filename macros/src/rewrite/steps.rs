@@ -5,13 +5,14 @@ use quote::{ToTokens, quote};
 use syn::visit_mut::VisitMut;
 use syn::{Block, Expr, ExprBlock, ExprClosure, ItemFn, Label, Lifetime, ReturnType, Stmt};
 
-use super::{Rewriter, block_like};
+use super::{Rewriter, block_like, starts_with_cfg};
 use crate::exit::{self, Failure, OpenStep};
 use crate::find::{self, OwnStep};
 use crate::names::{self, hidden, support};
 use crate::options::{Mode, Options};
 use crate::probe::Probes;
 use crate::syntax;
+use crate::wording::Way;
 
 /// A loop or labelled block that `break` can leave.
 pub struct Target {
@@ -24,6 +25,7 @@ pub struct Target {
 /// A step that is about to be opened.
 struct Plan {
     handle: Ident,
+    mode: Mode,
     training: TokenStream,
     /// Evaluates `if condition`, once, where the attribute stands.
     condition: TokenStream,
@@ -42,6 +44,7 @@ impl Plan {
         };
         Plan {
             handle,
+            mode: options.mode,
             training,
             condition,
             at,
@@ -56,6 +59,7 @@ impl Rewriter<'_> {
         let is_opaque = exit::is_opaque(&function.sig.output);
         let is_unit = matches!(function.sig.output, ReturnType::Default);
         let body = &mut *function.block;
+        self.learns_after_step = self.own == OwnStep::Loop && body.stmts.iter().any(learns_at_once);
         let mut statements = if self.own == OwnStep::Call {
             self.returned_step(&plan, 0, body, is_opaque, is_unit)
         } else {
@@ -114,10 +118,11 @@ impl Rewriter<'_> {
         let last = statements.pop();
         for mut statement in statements {
             let hidden_exits = self.hidden_exits;
+            // This may be the block's tail once `#[cfg]` has been applied.
+            let is_conditional = self.has_cfg && starts_with_cfg(&statement);
             self.visit_stmt_mut(&mut statement);
             block.stmts.push(statement);
-            // Code with attributes may be the block's tail once `#[cfg]` has been applied.
-            if self.hidden_exits != hidden_exits && self.frame.is_function && !self.has_cfg {
+            if self.hidden_exits != hidden_exits && self.frame.is_function && !is_conditional {
                 let finish = self.frame.failure.finish(&names::exits());
                 block.stmts.push(Stmt::Expr(Expr::Verbatim(finish), None));
             }
@@ -168,8 +173,16 @@ impl Rewriter<'_> {
         let failure = self.frame.failure.returning(syntax::tail(body).as_deref());
         let (begin, step) = self.step(plan, header, |this| match is_unit {
             true => this.visit_block_mut(body),
-            false => this.block_with_value(body, "the returned value"),
+            false => this.block_with_value(body, Way::Return),
         });
+        // A closure learns its signature only where it is returned directly, and making one does
+        // no work, so the step can end first.
+        if is_opaque && let Some(tail @ Expr::Closure(_)) = syntax::tail(body) {
+            let finish = failure.finish(&step);
+            *tail = Expr::Verbatim(quote!(#finish #tail));
+            let end = returning(body.to_token_stream(), true, |value| value);
+            return quote!(#begin #end);
+        }
         let leave = |value| failure.leave(&[step], value);
         let end = returning(body.to_token_stream(), is_opaque, leave);
         quote!(#begin #end)
@@ -190,7 +203,8 @@ impl Rewriter<'_> {
         let sums = self.frame.sums.len();
         walk(self);
         self.scope.leave_step();
-        if self.scope.depth() == 0 {
+        // No one expects to learn through an eval step, so its sums are constants after it.
+        if self.scope.depth() == 0 || plan.mode == Mode::Eval {
             self.frame.sums.truncate(sums);
         }
         let mut step = self.steps.pop().expect("the step that was pushed above");
@@ -282,7 +296,7 @@ impl Rewriter<'_> {
         let has_value = it.label.is_some() || has_value(&it.block);
         let (begin, step) = self.step(&plan, self.scope.position(), |this| {
             this.labelled(it, |this, block| {
-                this.block_with_value(block, "this block's value");
+                this.block_with_value(block, Way::Block);
             });
         });
         let (attributes, condition) = (std::mem::take(&mut it.attrs), plan.condition);
@@ -328,7 +342,7 @@ impl Rewriter<'_> {
         match value {
             Some(value) if finish.is_empty() => self.visit_expr_mut(value),
             Some(value) => {
-                self.handed_out(value, depth, "the value of this `break`");
+                self.handed_out(value, depth, Way::Break);
                 *value = Expr::Verbatim(exit::then(TokenStream::new(), value, finish));
             }
             None if finish.is_empty() => {}
@@ -344,18 +358,29 @@ impl Rewriter<'_> {
         let steps = self.steps_left(self.frame.outer_steps);
         match it.expr.as_deref_mut() {
             Some(value) if steps.is_empty() => self.visit_expr_mut(value),
-            Some(value) => {
+            Some(value) if !matches!(value, Expr::Closure(_)) => {
                 let failure = self.frame.failure.returning(Some(value));
-                self.handed_out(value, self.frame.outer_steps, "the returned value");
+                self.handed_out(value, self.frame.outer_steps, Way::Return);
                 *value = Expr::Verbatim(failure.leave(&steps, value.to_token_stream()));
             }
             None if steps.is_empty() => {}
-            None => {
+            closure => {
+                closure.into_iter().for_each(|it| self.visit_expr_mut(it));
                 let (attributes, finish) = (std::mem::take(&mut it.attrs), self.finish_all(&steps));
                 *expr = Expr::Verbatim(quote!(#(#attributes)* { #finish #expr }));
             }
         }
     }
+}
+
+/// Whether `statement` calls `backward`, and has no loop.
+fn learns_at_once(statement: &Stmt) -> bool {
+    let has = |words| {
+        syntax::any_word(statement.to_token_stream(), &|it| {
+            syntax::is_one_of(it, words)
+        })
+    };
+    has(&["backward"]) && !has(&["for", "loop", "while"])
 }
 
 fn has_value(block: &Block) -> bool {
