@@ -1,6 +1,13 @@
 //! Failures that data or hardware can cause, and the panics for mistakes that only code can.
 
-use std::{fmt, panic::Location, sync::Arc};
+use std::{
+    fmt,
+    panic::Location,
+    sync::Arc,
+    thread::{self, ThreadId},
+};
+
+use parking_lot::Mutex;
 
 /// The line of the user's program that asked for something.
 pub(crate) type Site = &'static Location<'static>;
@@ -30,38 +37,70 @@ pub enum ErrorKind {
 
 /// A failure with its cause and place. It owns no tensors, so keeping it keeps no device memory.
 #[derive(Clone)]
-pub struct Error {
+pub struct Error(Arc<Failure>);
+
+struct Failure {
     kind: ErrorKind,
-    message: Arc<str>,
+    message: String,
+    /// The threads that a call has returned it to.
+    told: Mutex<Vec<ThreadId>>,
 }
+
+// The list of threads is valid after any panic, and users may hold errors across `catch_unwind`.
+impl std::panic::RefUnwindSafe for Failure {}
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into().into();
-        Error { kind, message }
+        let (message, told) = (message.into(), Mutex::default());
+        Error(Arc::new(Failure {
+            kind,
+            message,
+            told,
+        }))
     }
 
-    /// The same failure with a sentence added.
+    /// Notes that the user's code is about to receive this. One failure reaches many tensors and
+    /// its step, and the step's end need not report what a read already has.
+    pub(crate) fn delivered(self) -> Self {
+        if !self.is_delivered() {
+            self.0.told.lock().push(thread::current().id());
+        }
+        self
+    }
+
+    pub(crate) fn is(&self, other: &Error) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn is_delivered(&self) -> bool {
+        self.0.told.lock().contains(&thread::current().id())
+    }
+
+    /// The same failure with a sentence added, once however many steps it passes through.
     pub(crate) fn noting(&self, note: impl fmt::Display) -> Self {
-        Error::new(self.kind, format!("{}\n{note}", self.message))
+        let note = note.to_string();
+        if self.0.message.contains(&note) {
+            return Error::new(self.0.kind, &self.0.message);
+        }
+        Error::new(self.0.kind, format!("{}\n{note}", self.0.message))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
 // `main` and `unwrap` print this form, so it stays readable.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:?}: {}", self.kind, self.message)
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
     }
 }
 

@@ -1,17 +1,65 @@
 //! Neural-network training where no graph outlives its step.
+//!
+//! ```
+//! use stepscope::prelude::*;
+//!
+//! #[train_step]
+//! fn train_epoch(model: &nn::Linear, opt: &mut AdamW, data: &[(Tensor, Tensor)]) -> Result<f32> {
+//!     let mut total = Mean::default();
+//!     for (x, y) in data {
+//!         let loss = model.forward(&step.input(x)).mse(y);
+//!         opt.step(loss.backward())?;
+//!         total += &loss; // detached here; `history.push(loss)` would not compile
+//!     } // everything that the step made is gone here
+//!     total.value()
+//! }
+//!
+//! let model = nn::Linear::new(3, 1);
+//! let data = [(Tensor::randn([8, 3]), Tensor::ones([8, 1]))];
+//! train_epoch(&model, &mut AdamW::new(&model, 1e-2), &data)?;
+//! # Ok::<(), Error>(())
+//! ```
 #![allow(dead_code, unused_imports, unused_macros)]
+
+// The derive names this crate as its users do.
+extern crate self as stepscope;
 
 mod autodiff;
 mod backend;
 mod compile;
+mod device;
 mod dtype;
+mod engine;
 mod error;
 mod graph;
 mod kernel;
 mod memory;
+pub mod nn;
+mod ops;
+mod optim;
 mod random;
+mod settings;
 mod shape;
+mod step;
+mod tensor;
 
+pub use device::{Device, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue, Precision};
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
+pub use memory::MemoryKind;
+pub use nn::{Module, State};
+pub use ops::{CrossEntropy, Mask, Ops, Reduction};
+pub use optim::{AdamW, GradSum, Group, Optimizer, Schedule, Sgd};
 pub use shape::{Dim, Dims};
+pub use step::{Assignable, Grads, Mean, Operand, Sample, Step, Substitute, Var};
+pub use stepscope_macros::{Module, eval_step, train_step};
+pub use tensor::{Buffer, Param, Tensor};
+
+/// All that a training program usually needs: `use stepscope::prelude::*;`.
+pub mod prelude {
+    pub use crate::{
+        AdamW, Buffer, CrossEntropy, DType, Device, Error, ErrorKind, GradSum, Grads, Group, Mask,
+        Mean, Module, Ops, Optimizer, Param, Precision, Reduction, Result, Schedule, Sgd, State,
+        Step, Tensor, Var, eval_step, nn, train_step,
+    };
+}

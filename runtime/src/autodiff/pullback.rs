@@ -235,6 +235,16 @@ impl<'r> Expr<'r> {
         self.recorder.full(Literal::Float(1.0), self.meta())
     }
 
+    /// For each of `inputs`, whether this value's history leads to it.
+    pub fn reaches(self, inputs: &[Expr<'r>]) -> Vec<bool> {
+        let targets = Vec::from_iter(inputs.iter().filter_map(|x| x.node.tape));
+        let path = FxHashSet::from_iter(self.recorder.path(self, Some(&targets)));
+        inputs
+            .iter()
+            .map(|x| x.node.tape.is_some_and(|id| path.contains(&id)))
+            .collect()
+    }
+
     /// The derivatives of this scalar by each of `inputs`, with their own history.
     pub fn gradients(self, inputs: &[Expr<'r>]) -> Vec<Self> {
         let (recorder, seed) = (self.recorder, self.seed());

@@ -89,6 +89,21 @@ impl Recorder {
         }
     }
 
+    /// Holds a node until the temporaries are released.
+    pub fn borrow(&self, node: Node) -> Expr<'_> {
+        self.retain(&node);
+        self.temporaries.borrow_mut().push((node.value, node.tape));
+        self.expr(node)
+    }
+
+    /// Trades a held node for one with the same history and another value.
+    pub fn rebase(&self, node: Node, value: ValueId) -> Node {
+        let rebased = Node { value, ..node };
+        self.retain(&rebased);
+        self.release(&node);
+        rebased
+    }
+
     pub fn release_temporaries(&self) {
         for (value, tape) in self.temporaries.borrow_mut().drain(..) {
             self.release_parts(value, tape);

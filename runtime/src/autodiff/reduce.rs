@@ -2,7 +2,7 @@
 
 use super::{
     pullback::Pullback,
-    recorder::Expr,
+    recorder::{Expr, Recorder},
     tape::{Rule, input, output},
 };
 use crate::{
@@ -11,6 +11,14 @@ use crate::{
     kernel::{Axis, Kernel, Reduction},
     shape::{Meta, Shape},
 };
+
+impl Recorder {
+    /// The f64 sum of the squares of all the values' elements, with no history.
+    pub fn square_sum<'r>(&'r self, values: &[Expr<'r>]) -> Expr<'r> {
+        let values = Vec::from_iter(values.iter().map(|value| value.untracked().widened()));
+        self.launch(Kernel::SquareSum, &values, &[Meta::new(&[], DType::F64)])[0]
+    }
+}
 
 impl<'r> Expr<'r> {
     /// Reduces the sorted, distinct `dims` to size 1.

@@ -1,11 +1,12 @@
 //! Running kernels: the interface, and its implementations for the CPU and CUDA.
 
-pub(crate) mod cuda;
-
 pub(crate) mod cpu;
+pub(crate) mod cuda;
+mod queue;
 
 use std::{any::Any, time::Duration};
 
+pub(crate) use self::queue::{Binding, Queue, Timing};
 use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};
 
 /// A kernel's argument. Its address is a multiple of 16, and of 256 on CUDA unless it is a number.

@@ -79,6 +79,8 @@ pub(crate) struct Schedule {
     /// Each slot that is copied in before the start, and its buffer.
     pub copied_in: Vec<(usize, usize)>,
     pub outcomes: Vec<Outcome>,
+    /// The slots inherited in the arena that nothing needs afterwards.
+    pub spent: Vec<usize>,
     /// Positions, in the program as given, of work to queue again.
     pub redo: Vec<usize>,
     pub footprint: Arc<Footprint>,
@@ -319,6 +321,9 @@ impl Scheduler<'_> {
     fn finish(self) -> Schedule {
         let (end, mut schedule) = (self.now(), self.schedule);
         for (slot, (facts, location)) in self.program.slots.iter().zip(self.locations).enumerate() {
+            if (facts.source, facts.fate) == (Source::Arena, Fate::Temporary) {
+                schedule.spent.push(slot);
+            }
             let Some((index, _)) = location.filter(|_| facts.fate != Fate::Temporary) else {
                 continue;
             };

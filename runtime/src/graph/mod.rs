@@ -65,9 +65,14 @@ pub(crate) struct Work {
 impl Work {
     /// Whether this changes a parameter or other lasting state.
     pub fn writes_state(&self) -> bool {
+        matches!(&self.primitive, Primitive::Kernel(kernel) if kernel.writes_state())
+    }
+
+    pub fn checks_indices(&self) -> bool {
+        use Kernel::{CrossEntropy, CrossEntropyGrad, Gather, ScatterAdd};
         matches!(
             self.primitive,
-            Primitive::Kernel(Kernel::Update(_) | Kernel::Assign)
+            Primitive::Kernel(Gather(_) | ScatterAdd(_) | CrossEntropy(_) | CrossEntropyGrad(_))
         )
     }
 
@@ -97,12 +102,23 @@ pub(crate) enum Data {
     Failed(Error),
 }
 
+impl Data {
+    pub fn storage(&self) -> Option<&Storage> {
+        match self {
+            Data::Ready(storage) => Some(storage),
+            _ => None,
+        }
+    }
+}
+
 pub(crate) struct Value {
     pub data: Data,
     pub holds: u32,
     pub saves: u32,
     /// Work in the queue names this value as an output.
     awaited: bool,
+    /// A parameter or other state, whose address stays the same from step to step.
+    pub lasting: bool,
     /// Scratch space for one pass over the graph, zero between passes.
     pub mark: u32,
 }
@@ -137,6 +153,7 @@ impl Graph {
             holds: 1,
             saves: 0,
             awaited: false,
+            lasting: false,
             mark: 0,
         })
     }
@@ -230,10 +247,10 @@ impl Graph {
         }
     }
 
-    /// Forgets `taken` and all queued work; what they would have computed holds `error`.
-    pub fn fail(&mut self, taken: impl IntoIterator<Item = Work>, error: &Error) {
+    /// Forgets all queued work; what it would have computed holds `error`.
+    pub fn fail(&mut self, error: &Error) {
         self.backlog = 0;
-        for work in taken.into_iter().chain(std::mem::take(&mut self.pending)) {
+        for work in std::mem::take(&mut self.pending) {
             for output in &work.outputs {
                 self.values[output.value].data = Data::Failed(error.clone());
             }

@@ -200,6 +200,11 @@ impl Kernel {
         }
     }
 
+    /// Whether this changes a parameter or other lasting state.
+    pub fn writes_state(&self) -> bool {
+        matches!(self, Kernel::Update(_) | Kernel::Assign)
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Kernel::Map(_) => "elementwise",

@@ -159,9 +159,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
             self.regions[Zone::Heap as usize].free.insert(range);
             return Err(error);
         }
-        let address = self.register(Zone::Heap, offset, holding);
-        self.note_peak(None);
-        Ok(address)
+        Ok(self.register(Zone::Heap, offset, holding))
     }
 
     pub(super) fn free(&mut self, zone: Zone, address: u64) {

@@ -81,13 +81,24 @@ impl Pool {
 
     /// A block on the heap, with arbitrary contents.
     pub fn allocate(self: &Arc<Self>, bytes: usize, site: Site) -> Result<Block> {
-        let mut allocator = self.allocator();
-        let holding = Holding {
-            bytes: allocator.rounded(bytes),
+        let block = self.allocate_quietly(bytes, site)?;
+        self.allocator().note_peak(None);
+        Ok(block)
+    }
+
+    /// As [`Pool::allocate`], for a caller that notes the peak once it has all that it needs.
+    pub fn allocate_quietly(self: &Arc<Self>, bytes: usize, site: Site) -> Result<Block> {
+        self.allocate_as(Holding {
+            bytes,
             kind: MemoryKind::Tensors,
             site,
             label: None,
-        };
+        })
+    }
+
+    pub fn allocate_as(self: &Arc<Self>, mut holding: Holding) -> Result<Block> {
+        let (mut allocator, bytes) = (self.allocator(), holding.bytes);
+        holding.bytes = allocator.rounded(bytes);
         let address = allocator.allocate(holding)?;
         Ok(self.block(Zone::Heap, address, bytes))
     }

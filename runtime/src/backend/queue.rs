@@ -1,0 +1,201 @@
+//! The safe face of a back end: it takes borrowed memory, and checks its owner and size.
+//!
+//! What it does not check is guaranteed below it. Recording checks each kernel's geometry against
+//! its arguments, and scheduling decides which arguments may overlap.
+
+use std::{sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+use super::{Arg, Backend, Call, Capture};
+use crate::{
+    compile::{Argument, Launch},
+    error::{Error, ErrorKind, Result, Site},
+    memory::{Block, Pool, Span},
+};
+
+/// Calls are captured when they have run this often in a row at the same addresses.
+const RUNS_BEFORE_CAPTURE: usize = 3;
+
+/// Runs count as in a row across this many others, so that steps of several kinds may alternate.
+const MAX_GAP: u64 = 8;
+
+pub(crate) struct Queue {
+    backend: Box<dyn Backend>,
+    pool: Arc<Pool>,
+    /// Indexed by a call's tag.
+    sites: Vec<Site>,
+    tags: FxHashMap<usize, u32>,
+    runs: u64,
+}
+
+/// One list of launches, tied to the addresses of its last run.
+#[derive(Default)]
+pub(crate) struct Binding {
+    calls: Vec<Call>,
+    addresses: Vec<u64>,
+    /// The allocator's count of unmappings. A capture may not outlast the pages that it saw.
+    releases: usize,
+    streak: usize,
+    last_run: u64,
+    capture: Option<Capture>,
+}
+
+/// Where a run's kernel times go, if they are wanted.
+pub(crate) type Timing<'a> = Option<&'a mut Vec<Duration>>;
+
+fn call(launch: &Launch, tag: u32, address: impl Fn(usize, usize) -> u64) -> Call {
+    let arg = |argument: &Argument| Arg {
+        address: address(argument.buffer, argument.offset + argument.meta.bytes())
+            + argument.offset as u64,
+        dtype: argument.meta.dtype,
+        shape: argument.meta.shape,
+    };
+    Call {
+        kernel: launch.kernel.clone(),
+        inputs: launch.inputs.iter().map(arg).collect(),
+        outputs: launch.outputs.iter().map(arg).collect(),
+        workspace: launch.workspace.map_or(0, |buffer| address(buffer, 0)),
+        tag,
+    }
+}
+
+impl Queue {
+    pub fn new(backend: Box<dyn Backend>, pool: Arc<Pool>) -> Self {
+        Queue {
+            backend,
+            pool,
+            sites: Vec::new(),
+            tags: FxHashMap::default(),
+            runs: 0,
+        }
+    }
+
+    pub fn replays(&self) -> bool {
+        self.backend.replays()
+    }
+
+    pub fn workspace(&self, launch: &Launch) -> usize {
+        self.backend.workspace(&call(launch, 0, |_, _| 0))
+    }
+
+    fn tag(&mut self, site: Site) -> u32 {
+        *self
+            .tags
+            .entry(std::ptr::from_ref(site).addr())
+            .or_insert_with(|| {
+                self.sites.push(site);
+                self.sites.len() as u32 - 1
+            })
+    }
+
+    /// Queues `launches`, whose buffers are `spans`. A binding serves one list of launches only.
+    pub fn run(
+        &mut self,
+        launches: &[Launch],
+        spans: &[Span],
+        binding: &mut Binding,
+        times: Timing,
+    ) -> Result<()> {
+        let addresses = spans.iter().map(|span| span.address_in(&self.pool, 0));
+        let releases = self.pool.allocator().statistics().releases;
+        if binding.calls.is_empty()
+            || binding.releases != releases
+            || !addresses.clone().eq(binding.addresses.iter().copied())
+        {
+            *binding = Binding {
+                addresses: addresses.collect(),
+                releases,
+                ..Binding::default()
+            };
+            for launch in launches {
+                let tag = self.tag(launch.site);
+                binding.calls.push(call(launch, tag, |buffer, bytes| {
+                    spans[buffer].address_in(&self.pool, bytes)
+                }));
+            }
+        }
+        // One-off work, such as the ops that make a batch, does not break a streak.
+        self.runs += u64::from(binding.streak > 0);
+        binding.streak = if self.runs - binding.last_run <= MAX_GAP {
+            binding.streak + 1
+        } else {
+            1
+        };
+        binding.last_run = self.runs;
+        // SAFETY: the calls' addresses are those of `spans`, which stay mapped during this call and
+        // were checked for size. Memory is unmapped only after the queue has drained, and is handed
+        // out again only to work later in this queue.
+        unsafe {
+            if binding.streak == RUNS_BEFORE_CAPTURE
+                && binding.capture.is_none()
+                && self.backend.replays()
+            {
+                binding.capture = self.backend.capture(&binding.calls)?;
+            }
+            match &binding.capture {
+                Some(capture) if times.is_none() => self.backend.replay(capture),
+                _ => self.backend.launch(&binding.calls, times),
+            }
+        }
+    }
+
+    /// Writes to memory that no finished value occupies.
+    pub fn upload(&mut self, to: Span, bytes: &[u8]) -> Result<()> {
+        let address = to.address_in(&self.pool, bytes.len());
+        // SAFETY: the span is this device's mapped memory, and large enough.
+        unsafe { self.backend.upload(address, bytes) }
+    }
+
+    pub fn download(&mut self, from: Span, bytes: &mut [u8]) -> Result<()> {
+        let address = from.address_in(&self.pool, bytes.len());
+        // SAFETY: the span is this device's mapped memory, and large enough.
+        unsafe { self.backend.download(address, bytes) }
+    }
+
+    /// Writes to memory that no finished value occupies.
+    pub fn copy(&mut self, to: Span, from: Span, bytes: usize) -> Result<()> {
+        let (to, from) = (
+            to.address_in(&self.pool, bytes),
+            from.address_in(&self.pool, bytes),
+        );
+        assert!(
+            to.abs_diff(from) >= bytes as u64,
+            "a copy overlaps its source"
+        );
+        // SAFETY: both spans are this device's mapped memory, large enough, and apart.
+        unsafe { self.backend.copy(to, from, bytes) }
+    }
+
+    /// Copies a block of this device or of the host to memory that no finished value occupies.
+    pub fn fill(&mut self, to: Span, from: &Block) -> Result<()> {
+        match from.host_bytes() {
+            Some(bytes) => self.upload(to, bytes),
+            None => self.copy(to, from.span(), from.len()),
+        }
+    }
+
+    /// Fills memory that no value occupies with bytes that read as NaN or -1.
+    pub fn poison(&mut self, to: Span, bytes: usize) -> Result<()> {
+        self.upload(to, &vec![0xff; bytes])
+    }
+
+    pub fn end_step(&mut self) -> Result<()> {
+        self.backend.end_step()
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.backend.synchronize()
+    }
+
+    /// The bad index that finished work has met, if any, and the line that used it.
+    pub fn take_fault(&mut self) -> Option<(Error, Site)> {
+        let fault = self.backend.take_fault()?;
+        let site = self.sites[fault.tag as usize];
+        let message = format!(
+            "index {} at {site} is out of range for a size of {}",
+            fault.index, fault.bound
+        );
+        Some((Error::new(ErrorKind::BadIndex, message), site))
+    }
+}

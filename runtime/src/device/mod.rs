@@ -1,0 +1,334 @@
+//! Devices: their handles and settings, running programs on them, and reports on their memory.
+
+mod eager;
+mod fit;
+mod holders;
+mod plans;
+mod rehearsal;
+mod runner;
+mod transfer;
+mod usage;
+
+use std::{
+    fmt,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+
+pub use holders::{Holder, Holders};
+pub(crate) use rehearsal::Rehearsal;
+pub use rehearsal::{Plan, PlanOutcome, PlannedValue};
+pub(crate) use runner::{Done, Job, Runner};
+pub(crate) use transfer::{moved, read_bytes, write_bytes};
+pub use usage::Memory;
+
+use crate::{
+    backend::{self, Backend},
+    error::{Error, ErrorKind, Result},
+    memory::{Place, Pool},
+    random,
+};
+
+/// The arithmetic of matrix products and attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Everything is f32, with TF32 off.
+    #[default]
+    F32,
+    /// Inside steps, products, attention and embeddings take and give bf16. Reductions, norms and
+    /// losses accumulate in f32, and weights, their gradients and optimizer state stay f32.
+    Bf16,
+}
+
+/// A handle to the CPU or a GPU. Two handles to one device share all state.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let device = Device::best();
+/// let x = Tensor::zeros([256, 256]).to(&device)?;
+/// assert!(device.memory().allocated >= 256 * 256 * 4);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(&'static State);
+
+struct State {
+    place: Place,
+    bf16: AtomicBool,
+    limit: Mutex<Option<usize>>,
+    /// Failures of steps that had no way to return them, oldest first.
+    parked: Mutex<Vec<Error>>,
+    open: Mutex<Option<Arc<Open>>>,
+}
+
+// Its locks are never held while user code runs, so no panic there leaves it half changed.
+impl std::panic::RefUnwindSafe for State {}
+
+/// What a device holds until it is closed. Locks are taken in the order engine, runner, allocator.
+pub(crate) struct Open {
+    pub runner: Mutex<Runner>,
+    pub pool: Arc<Pool>,
+    pub replays: bool,
+}
+
+impl Open {
+    fn new(pool: Arc<Pool>, backend: Box<dyn Backend>) -> Arc<Self> {
+        let replays = backend.replays();
+        Arc::new(Open {
+            runner: Mutex::new(Runner::new(backend, pool.clone())),
+            pool,
+            replays,
+        })
+    }
+}
+
+/// Later failures than these are usually the same one again.
+const MAX_PARKED: usize = 16;
+
+static CPU: LazyLock<State> = LazyLock::new(|| State::new(Place::Cpu, None));
+static GPUS: Mutex<Vec<&'static State>> = Mutex::new(Vec::new());
+
+impl State {
+    fn new(place: Place, open: Option<Arc<Open>>) -> Self {
+        State {
+            place,
+            bf16: AtomicBool::new(false),
+            limit: Mutex::new(None),
+            parked: Mutex::default(),
+            open: Mutex::new(open),
+        }
+    }
+}
+
+fn start(place: Place) -> Result<Arc<Open>> {
+    match place {
+        Place::Cpu => Ok(Open::new(Pool::host()?, Box::new(backend::cpu::Cpu::new()))),
+        Place::Cuda(ordinal) => {
+            let (driver, backend) = backend::cuda::open(ordinal)?;
+            Ok(Open::new(Pool::device(place, driver)?, backend))
+        }
+    }
+}
+
+impl Device {
+    /// The host's cores and memory.
+    pub fn cpu() -> Device {
+        Device(&CPU)
+    }
+
+    /// The NVIDIA GPU with this ordinal. If it, the driver or a library is missing, the error says
+    /// which and how to get it.
+    pub fn cuda(ordinal: usize) -> Result<Device> {
+        let device = Device::registered(Place::Cuda(ordinal), start)?;
+        device.open()?;
+        Ok(device)
+    }
+
+    /// The first GPU if it can be used, and otherwise the CPU.
+    pub fn best() -> Device {
+        Device::cuda(0).unwrap_or_else(|reason| {
+            log::info!("using the CPU: {reason}");
+            Device::cpu()
+        })
+    }
+
+    fn registered(place: Place, start: impl FnOnce(Place) -> Result<Arc<Open>>) -> Result<Device> {
+        let mut gpus = GPUS.lock();
+        if let Some(state) = gpus.iter().find(|state| state.place == place) {
+            return Ok(Device(state));
+        }
+        let state = Box::leak(Box::new(State::new(place, Some(start(place)?))));
+        gpus.push(state);
+        Ok(Device(state))
+    }
+
+    pub(crate) fn at(place: Place) -> Device {
+        match place {
+            Place::Cpu => Device::cpu(),
+            _ => Device::registered(place, start).expect("a place is known only from its device"),
+        }
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.0.place
+    }
+
+    /// Opens the device if it is closed.
+    pub(crate) fn open(&self) -> Result<Arc<Open>> {
+        let mut slot = self.0.open.lock();
+        if let Some(open) = &*slot {
+            return Ok(open.clone());
+        }
+        let open = start(self.place())?;
+        open.pool.allocator().limit = *self.0.limit.lock();
+        Ok(slot.insert(open).clone())
+    }
+
+    fn if_open(&self) -> Option<Arc<Open>> {
+        self.0.open.lock().clone()
+    }
+
+    /// Whether this is a GPU.
+    pub fn is_cuda(&self) -> bool {
+        self.place() != Place::Cpu
+    }
+
+    /// Restarts the random numbers. All devices draw from one stream and give the same values, so
+    /// this also seeds the initial weights of layers, which start on the CPU.
+    pub fn seed(&self, seed: u64) {
+        if Rehearsal::current().is_none() {
+            random::seed(seed);
+        }
+    }
+
+    /// Sets the arithmetic of the steps that run here.
+    pub fn set_precision(&self, precision: Precision) {
+        self.0
+            .bf16
+            .store(precision == Precision::Bf16, Ordering::Relaxed);
+    }
+
+    /// The arithmetic of the steps that run here.
+    pub fn precision(&self) -> Precision {
+        if self.0.bf16.load(Ordering::Relaxed) {
+            Precision::Bf16
+        } else {
+            Precision::F32
+        }
+    }
+
+    /// Caps the reserved memory, or lifts the cap. A step that would pass it recomputes activations,
+    /// and fails with [`ErrorKind::OutOfMemory`] if that is not enough.
+    pub fn set_memory_limit(&self, bytes: Option<usize>) {
+        *self.0.limit.lock() = bytes;
+        if let Some(open) = self.if_open() {
+            let mut runner = open.runner.lock();
+            runner.forget_plans();
+            let mut allocator = open.pool.allocator();
+            allocator.limit = bytes;
+            if bytes.is_some_and(|limit| allocator.statistics().reserved > limit) {
+                allocator.empty_cache();
+            }
+        }
+    }
+
+    /// Gives reserved memory that holds nothing back to the system. Training never needs this: the
+    /// allocator does it by itself before it fails.
+    pub fn empty_cache(&self) {
+        if let Some(open) = self.if_open() {
+            open.pool.allocator().empty_cache();
+        }
+    }
+
+    /// Waits for all queued work, and reports any failure in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.drain()?;
+        self.take_parked()
+    }
+
+    pub(crate) fn drain(&self) -> Result<()> {
+        let Some(open) = self.if_open() else {
+            return Ok(());
+        };
+        let queue = &mut open.runner.lock().queue;
+        queue.synchronize()?;
+        queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+    }
+
+    /// Gives back all memory, the libraries and the context. The next use opens the device again.
+    ///
+    /// If tensors or parameters still live here, the error lists them and nothing changes.
+    pub fn close(&self) -> Result<()> {
+        self.synchronize()?;
+        let mut slot = self.0.open.lock();
+        let Some(open) = &*slot else { return Ok(()) };
+        let idle = Arc::strong_count(open) == 1;
+        let holders = Holders::of(&open.pool);
+        let obstacle = match (idle, holders.is_empty()) {
+            (_, false) => format!(
+                "these still live on it. Drop them, or move them to another device.\n{holders}"
+            ),
+            (false, _) => "another thread is using it".to_owned(),
+            (true, true) => {
+                *slot = None;
+                return Ok(());
+            }
+        };
+        Err(Error::new(
+            ErrorKind::Usage,
+            format!("{self} cannot be closed: {obstacle}"),
+        ))
+    }
+
+    /// Keeps a failure for the next fallible call.
+    pub(crate) fn park(&self, error: Error) {
+        let mut parked = self.0.parked.lock();
+        if parked.len() < MAX_PARKED {
+            parked.push(error);
+        }
+    }
+
+    pub(crate) fn take_parked(&self) -> Result<()> {
+        let mut parked = self.0.parked.lock();
+        parked.retain(|error| !error.is_delivered());
+        if parked.is_empty() {
+            return Ok(());
+        }
+        let error = parked.remove(0).delivered();
+        Err(error.noting("This failure is from earlier work, which had no way to return it."))
+    }
+
+    /// Marks the end of a step that ran here.
+    pub(crate) fn end_step(&self) -> Result<()> {
+        let Some(open) = self.if_open() else {
+            return Ok(());
+        };
+        let queue = &mut open.runner.lock().queue;
+        queue.end_step()?;
+        queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.place() == other.place()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.place().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.place().fmt(f)
+    }
+}
+
+/// Opens `cpu`, `cuda` or `cuda:N`, in any letter case.
+impl std::str::FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Device> {
+        let lower = name.trim().to_ascii_lowercase();
+        match (lower.as_str(), lower.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu", _) => Ok(Device::cpu()),
+            ("cuda", _) => Device::cuda(0),
+            (_, Some(Ok(ordinal))) => Device::cuda(ordinal),
+            _ => Err(Error::new(
+                ErrorKind::Usage,
+                format!("{name:?} is not a device: use cpu, cuda or cuda:N"),
+            )),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Running one program: all or nothing.
+
+use std::sync::Arc;
+
+use super::{
+    eager,
+    fit::{Fitter, Grant},
+    plans::{Compiled, Key, Plans},
+    transfer::require_data,
+};
+use crate::{
+    backend::{Backend, Queue},
+    compile::{Home, Program, Source, Target},
+    error::{Error, Result},
+    graph::{Data, Work},
+    memory::{Pool, Ranges, Span, Storage},
+    settings,
+};
+
+pub(crate) struct Runner {
+    // Before the queue, so that captures are dropped while their back end lives.
+    plans: Plans,
+    pub queue: Queue,
+}
+
+pub(crate) struct Job<'a> {
+    pub program: Program,
+    /// By slot. Copied inputs are on this device or the host. Spent arena blocks are taken out.
+    pub inputs: &'a mut [Data],
+    /// The device's own, or a rehearsal's.
+    pub pool: &'a Arc<Pool>,
+    /// Whether it is a step's, and so worth remembering.
+    pub may_recur: bool,
+    /// Results up to this size are computed at fixed addresses and copied out.
+    pub staged_bytes: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Done {
+    /// The slots that outlast the program.
+    pub results: Vec<(usize, Storage)>,
+    /// Work to queue again, for saved values that were not kept.
+    pub redo: Vec<Work>,
+    /// A bad index that the device has reported, and whether this program changed state before it.
+    pub fault: Option<(Error, bool)>,
+}
+
+impl Runner {
+    pub(super) fn new(backend: Box<dyn Backend>, pool: Arc<Pool>) -> Self {
+        Runner {
+            plans: Plans::default(),
+            queue: Queue::new(backend, pool),
+        }
+    }
+
+    pub(super) fn forget_plans(&mut self) {
+        self.plans = Plans::default();
+    }
+
+    pub fn run(&mut self, job: Job) -> Result<Done> {
+        let Job {
+            program,
+            inputs,
+            pool,
+            may_recur,
+            staged_bytes,
+        } = job;
+        let real = pool.is_backed();
+        if real {
+            inputs
+                .iter()
+                .filter_map(Data::storage)
+                .try_for_each(require_data)?;
+        }
+        let key = Key::new(program);
+        let mut done = if real && *settings::EAGER {
+            eager::run(&mut self.queue, pool, &key.program, inputs)?
+        } else {
+            let workspace = |launch: &_| self.queue.workspace(launch);
+            let target = Target {
+                alignment: pool.allocator().alignment(),
+                staged_bytes,
+                workspace: &workspace,
+            };
+            let fitter = Fitter {
+                program: &key.program,
+                inputs,
+                pool,
+                target,
+            };
+            let remembered = real && may_recur;
+            let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {
+                Some(compiled) => fitter.refit(compiled)?,
+                None => fitter.fit()?,
+            };
+            pool.allocator()
+                .note_peak(Some(&compiled.schedule.footprint));
+            if real {
+                self.launch(&key.program, &mut compiled, inputs, &grant)?;
+            }
+            let done = collect(&key.program, &compiled, inputs, grant);
+            if remembered {
+                let fault = self.fault(&key.program);
+                self.plans.put(key, compiled);
+                return Ok(Done { fault, ..done });
+            }
+            done
+        };
+        done.fault = real.then(|| self.fault(&key.program)).flatten();
+        Ok(done)
+    }
+
+    fn fault(&mut self, program: &Program) -> Option<(Error, bool)> {
+        // Other programs leave an earlier one's fault for its step, or for a read.
+        program.works.iter().find(|work| work.checks_indices())?;
+        let (error, site) = self.queue.take_fault()?;
+        let faulty = program
+            .works
+            .iter()
+            .position(|work| work.site == site)
+            .unwrap_or(0);
+        Some((
+            error,
+            program.works[..faulty].iter().any(Work::writes_state),
+        ))
+    }
+
+    fn launch(
+        &mut self,
+        program: &Program,
+        compiled: &mut Compiled,
+        inputs: &[Data],
+        grant: &Grant,
+    ) -> Result<()> {
+        if *settings::POISON {
+            let mut occupied = Ranges::default();
+            compiled
+                .surroundings
+                .occupied
+                .iter()
+                .for_each(|run| occupied.insert(run.clone()));
+            for gap in occupied.gaps(0..compiled.extent()) {
+                self.queue
+                    .poison(grant.lease.span(gap.start, gap.len()), gap.len())?;
+            }
+        }
+        let Compiled {
+            schedule,
+            placement,
+            binding,
+            ..
+        } = compiled;
+        let storage = |slot: usize| inputs[slot].storage().expect("the slot was given storage");
+        let spans: Vec<Span> = (schedule
+            .buffers
+            .iter()
+            .zip(&placement.offsets)
+            .zip(&grant.exports))
+        .map(|((buffer, offset), export)| match buffer.home {
+            Home::Arena => grant.lease.span(*offset, buffer.bytes),
+            Home::Input(slot) => storage(slot).span(),
+            Home::Export => export.as_ref().expect("exports are granted").span(),
+        })
+        .collect();
+        if let Some(buffer) = schedule.literal_buffer {
+            let mut numbers = vec![0; schedule.buffers[buffer].bytes];
+            for &(slot, offset) in &schedule.literals {
+                let Data::Literal(bytes) = &inputs[slot] else {
+                    unreachable!("the slot is a literal")
+                };
+                numbers[offset..offset + bytes.len()].copy_from_slice(bytes);
+            }
+            self.queue.upload(spans[buffer], &numbers)?;
+        }
+        for &(slot, buffer) in &schedule.copied_in {
+            debug_assert!(program.slots[slot].source == Source::Copied);
+            self.queue.fill(spans[buffer], storage(slot))?;
+        }
+        self.queue.run(&schedule.launches, &spans, binding, None)?;
+        for outcome in schedule
+            .outcomes
+            .iter()
+            .filter(|outcome| outcome.copied_out)
+        {
+            let block = grant.exports[outcome.buffer]
+                .as_ref()
+                .expect("exports are granted");
+            self.queue
+                .copy(block.span(), spans[outcome.buffer], block.len())?;
+        }
+        Ok(())
+    }
+}
+
+/// Frees what the program has spent, and takes ownership of what it leaves.
+fn collect(program: &Program, compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
+    let schedule = &compiled.schedule;
+    schedule
+        .spent
+        .iter()
+        .for_each(|slot| inputs[*slot] = Data::Pending);
+    let results = schedule.outcomes.iter().map(|outcome| {
+        let buffer = &schedule.buffers[outcome.buffer];
+        let storage = match (grant.exports[outcome.buffer].take(), buffer.home) {
+            (Some(block), _) => Arc::new(block),
+            (None, Home::Input(slot)) if !buffer.in_arena() => {
+                inputs[slot].storage().expect("it was donated").clone()
+            }
+            (None, _) => Arc::new(grant.lease.keep(
+                compiled.placement.offsets[outcome.buffer],
+                buffer.bytes,
+                buffer.stay.site,
+            )),
+        };
+        (outcome.slot, storage)
+    });
+    let redo = schedule
+        .redo
+        .iter()
+        .map(|position| program.works[*position].clone());
+    Done {
+        results: results.collect(),
+        redo: redo.collect(),
+        fault: None,
+    }
+}

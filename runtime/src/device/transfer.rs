@@ -1,0 +1,73 @@
+//! Moving bytes between the host and devices.
+
+use std::sync::Arc;
+
+use super::{Device, Rehearsal};
+use crate::{
+    error::{Error, ErrorKind, Result, Site},
+    memory::{Place, Storage},
+};
+
+/// New storage that holds `bytes`.
+pub(crate) fn write_bytes(place: Place, bytes: &[u8], site: Site) -> Result<Storage> {
+    if let Some(rehearsal) = Rehearsal::current() {
+        return rehearsal
+            .pool(place)?
+            .allocate(bytes.len(), site)
+            .map(Arc::new);
+    }
+    let open = Device::at(place).open()?;
+    let mut block = open.pool.allocate(bytes.len(), site)?;
+    match block.host_bytes_mut() {
+        Some(memory) => memory.copy_from_slice(bytes),
+        None => open.runner.lock().queue.upload(block.span(), bytes)?,
+    }
+    Ok(Arc::new(block))
+}
+
+/// Copies storage to the host, once the work that computes it has finished.
+pub(crate) fn read_bytes(storage: &Storage, bytes: &mut [u8]) -> Result<()> {
+    if let Some(memory) = storage.host_bytes() {
+        bytes.copy_from_slice(memory);
+        return Ok(());
+    }
+    require_data(storage)?;
+    let open = Device::at(storage.pool.place).open()?;
+    let queue = &mut open.runner.lock().queue;
+    queue.download(storage.span(), bytes)?;
+    queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+}
+
+pub(super) fn require_data(storage: &Storage) -> Result<()> {
+    let message =
+        "a tensor or module that was made inside `plan` has no data, so it cannot be used outside";
+    if storage.pool.is_backed() {
+        Ok(())
+    } else {
+        Err(Error::new(ErrorKind::Usage, message))
+    }
+}
+
+/// The same bytes on `place`: the storage itself if it is there already.
+pub(crate) fn moved(storage: &Storage, place: Place, site: Site) -> Result<Storage> {
+    if storage.pool.place == place {
+        return Ok(storage.clone());
+    }
+    if let Some(rehearsal) = Rehearsal::current() {
+        return rehearsal
+            .pool(place)?
+            .allocate(storage.len(), site)
+            .map(Arc::new);
+    }
+    if let Some(bytes) = storage.host_bytes() {
+        return write_bytes(place, bytes, site);
+    }
+    let mut block = Device::cpu().open()?.pool.allocate(storage.len(), site)?;
+    read_bytes(
+        storage,
+        block
+            .host_bytes_mut()
+            .expect("the CPU's memory is the host's"),
+    )?;
+    moved(&Arc::new(block), place, site)
+}

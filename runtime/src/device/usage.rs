@@ -1,0 +1,81 @@
+//! How much of a device's memory is in use.
+
+use std::fmt;
+
+use super::Device;
+use crate::{
+    backend::cuda,
+    memory::{Bytes, Place},
+};
+
+/// A device's memory, in bytes. It prints as a table.
+///
+/// ```
+/// let memory = stepscope::Device::cpu().memory();
+/// assert!(memory.allocated <= memory.reserved);
+/// println!("{memory}");
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// What live values occupy.
+    pub allocated: usize,
+    /// What has been taken from the system, the cache included.
+    pub reserved: usize,
+    /// The most bytes that were ever live at once, inside steps too.
+    pub peak_allocated: usize,
+    /// The most that was ever reserved.
+    pub peak_reserved: usize,
+    /// How often memory has been asked of the system. A warm training loop adds none.
+    pub driver_allocations: usize,
+}
+
+impl Device {
+    /// The memory in use now, and its peaks since the device was opened or [`Device::reset_peak`].
+    pub fn memory(&self) -> Memory {
+        let statistics = self
+            .if_open()
+            .map(|open| open.pool.allocator().statistics())
+            .unwrap_or_default();
+        Memory {
+            allocated: statistics.allocated,
+            reserved: statistics.reserved,
+            peak_allocated: statistics.peak_allocated,
+            peak_reserved: statistics.peak_reserved,
+            driver_allocations: statistics.driver_allocations,
+        }
+    }
+
+    /// Lowers the peaks to the present figures.
+    pub fn reset_peak(&self) {
+        if let Some(open) = self.if_open() {
+            open.pool.allocator().reset_peak();
+        }
+    }
+
+    /// The free and total bytes of an open GPU, counting every process.
+    pub(super) fn card_memory(&self) -> Option<(usize, usize)> {
+        match self.place() {
+            Place::Cpu => None,
+            Place::Cuda(ordinal) => cuda::card_memory(ordinal),
+        }
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{:9} {:>11} {:>11}", "memory", "now", "peak")?;
+        writeln!(
+            f,
+            "allocated {:>11} {:>11}",
+            Bytes(self.allocated),
+            Bytes(self.peak_allocated)
+        )?;
+        write!(
+            f,
+            "reserved  {:>11} {:>11}",
+            Bytes(self.reserved),
+            Bytes(self.peak_reserved)
+        )
+    }
+}

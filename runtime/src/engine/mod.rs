@@ -1,0 +1,103 @@
+//! A step's graph together with what waits on it, and running its work.
+//!
+//! The engine sits behind a mutex that is never held across user code, nor while another engine's is
+//! taken. Pending tensors and state point to it weakly, so any thread can have it run.
+
+mod lower;
+mod promise;
+mod record;
+mod run;
+mod state;
+mod store;
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+pub(crate) use promise::Promise;
+pub(crate) use record::{Context, Input, Op, Recording, Role};
+pub(crate) use state::Written;
+pub(crate) use store::Store;
+
+use crate::{
+    autodiff::Recorder,
+    device::{Device, Rehearsal},
+    error::{Error, Site},
+    graph::ValueId,
+    memory::Place,
+    random::Draws,
+};
+
+pub(crate) struct Core(Mutex<Engine>);
+
+struct Engine {
+    me: Weak<Core>,
+    recorder: Recorder,
+    /// Whether this is a step's engine, rather than one tensor op's.
+    is_step: bool,
+    /// Where the work runs: with the parameters, or else with the first input that is on a GPU.
+    device: Device,
+    /// The first parameter used, which fixes the device.
+    anchor: Option<Arc<Store>>,
+    rehearsal: Option<Arc<Rehearsal>>,
+    /// The pending values that tensors wait for, held once each.
+    promises: FxHashMap<ValueId, Weak<Promise>>,
+    /// The state that this step has used, by its store's id.
+    uses: FxHashMap<u64, state::Use>,
+    /// The ids of the uses that have something to write back.
+    unsaved: Vec<u64>,
+    /// Every parameter that has been given history.
+    tracked: FxHashMap<u64, Arc<Store>>,
+    draws: Draws,
+    /// The last failure.
+    failure: Option<Error>,
+    /// A parameter has been changed for good.
+    updated: bool,
+    /// Queued kernels may yet find a bad index.
+    unchecked_indices: bool,
+    finished: bool,
+}
+
+impl Core {
+    pub fn new(is_step: bool, site: Site) -> Arc<Core> {
+        Arc::new_cyclic(|me| {
+            Core(Mutex::new(Engine {
+                me: me.clone(),
+                recorder: Recorder::new(site),
+                is_step,
+                device: Device::cpu(),
+                anchor: None,
+                rehearsal: Rehearsal::current(),
+                promises: FxHashMap::default(),
+                uses: FxHashMap::default(),
+                unsaved: Vec::new(),
+                tracked: FxHashMap::default(),
+                draws: Draws::default(),
+                failure: None,
+                updated: false,
+                unchecked_indices: false,
+                finished: false,
+            }))
+        })
+    }
+
+    /// Where the work would run if it ran now.
+    pub fn device(&self) -> Device {
+        self.0.lock().device.clone()
+    }
+}
+
+impl Engine {
+    /// Moves the work to a GPU that holds one of its inputs, unless its place is already decided.
+    fn lean_toward(&mut self, place: Place) {
+        if place != Place::Cpu && self.anchor.is_none() && !self.device.is_cuda() {
+            self.device = Device::at(place);
+        }
+    }
+
+    /// The failure that the user's code has yet to hear of.
+    fn unreported(&self) -> Option<&Error> {
+        self.failure.as_ref().filter(|error| !error.is_delivered())
+    }
+}

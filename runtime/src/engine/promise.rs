@@ -1,0 +1,68 @@
+//! A tensor's data, which its step may not have computed yet.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Core;
+use crate::{
+    device::Device,
+    error::{Error, ErrorKind, Result},
+    graph::ValueId,
+    memory::Storage,
+};
+
+pub(crate) struct Promise(Mutex<Progress>);
+
+// It only ever moves from pending to settled, in one assignment.
+impl std::panic::RefUnwindSafe for Promise {}
+
+#[derive(Clone)]
+pub(super) enum Progress {
+    Pending(Weak<Core>, ValueId),
+    Settled(Result<Storage>),
+}
+
+impl Promise {
+    pub fn settled(outcome: Result<Storage>) -> Arc<Self> {
+        Arc::new(Promise(Mutex::new(Progress::Settled(outcome))))
+    }
+
+    pub(super) fn pending(core: Weak<Core>, value: ValueId) -> Arc<Self> {
+        Arc::new(Promise(Mutex::new(Progress::Pending(core, value))))
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        self.0.lock().clone()
+    }
+
+    pub(super) fn settle(&self, outcome: Result<Storage>) {
+        *self.0.lock() = Progress::Settled(outcome);
+    }
+
+    /// The data, after running what it needs. No engine may be locked.
+    pub fn force(&self) -> Result<Storage> {
+        if let Progress::Pending(core, _) = self.progress()
+            && let Some(core) = core.upgrade()
+        {
+            core.fulfil(self);
+        }
+        match self.progress() {
+            Progress::Settled(outcome) => outcome,
+            Progress::Pending(..) => Err(Error::new(
+                ErrorKind::Usage,
+                "this tensor's step was abandoned before it ran",
+            )),
+        }
+    }
+
+    pub fn device(&self) -> Device {
+        match self.progress() {
+            Progress::Settled(Ok(storage)) => Device::at(storage.pool.place),
+            Progress::Settled(Err(_)) => Device::cpu(),
+            Progress::Pending(core, _) => core
+                .upgrade()
+                .map_or_else(Device::cpu, |core| core.device()),
+        }
+    }
+}

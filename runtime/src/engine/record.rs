@@ -1,0 +1,344 @@
+//! Recording one op: bringing its operands into the graph, and handing out its result.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::{Arc, Weak},
+};
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+
+use super::{Core, Engine, Promise, Store, promise::Progress};
+use crate::{
+    autodiff::{Expr, Node, Recorder},
+    device::Precision,
+    dtype::{DType, Literal},
+    error::{Error, ErrorKind, Site, mistake},
+    graph::{Claim, Data, Phase},
+    random::Draws,
+    shape::Meta,
+};
+
+/// Pending work runs when this much has gathered, which bounds the graph of a long step.
+const MAX_BACKLOG: usize = 4096;
+
+/// An operand.
+#[derive(Clone, Copy)]
+pub(crate) enum Input<'a> {
+    /// It takes the type of the first operand that is not a number.
+    Number(Literal),
+    Node(Node),
+    Tensor(&'a Promise, Meta),
+    State(&'a Arc<Store>, Role),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    /// Fixes the step's device. A `factor` is wanted as bf16 if products take that.
+    Param { tracked: bool, factor: bool },
+    /// Draws the step to its device, as an input does.
+    Buffer,
+    /// Goes wherever the step runs.
+    Follower,
+}
+
+/// The circumstances of an op.
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub site: Site,
+    /// The checkpoint region that it is in, or zero.
+    pub checkpoint: u32,
+}
+
+impl Context {
+    /// The caller's line, outside any checkpoint.
+    #[track_caller]
+    pub fn here() -> Self {
+        Context {
+            site: std::panic::Location::caller(),
+            checkpoint: 0,
+        }
+    }
+}
+
+/// What must run, with this engine unlocked, before an operand can be had.
+pub(super) enum Blocker<'a> {
+    Promise(&'a Promise),
+    Writer(Arc<Core>),
+}
+
+/// What an op may use while it is being recorded.
+pub(crate) struct Recording<'r> {
+    pub recorder: &'r Recorder,
+    /// Absent inside `plan`.
+    draws: Option<RefCell<&'r mut Draws>>,
+    failure: Cell<Option<Error>>,
+    unchecked_indices: Cell<bool>,
+}
+
+impl Recording<'_> {
+    pub fn random_key(&self) -> u64 {
+        self.draws
+            .as_ref()
+            .map_or(0, |draws| draws.borrow_mut().next_key())
+    }
+
+    /// Fails the step unless `indices` lie in `0..bound` or are `ignored`. Those that are not at
+    /// hand on the host are left to the kernel.
+    pub fn check_indices(&self, indices: Expr, bound: usize, ignored: Option<i64>) {
+        let graph = self.recorder.graph.borrow();
+        let Some(bytes) = graph.values[indices.node.value]
+            .data
+            .storage()
+            .and_then(|storage| storage.host_bytes())
+        else {
+            return self.unchecked_indices.set(true);
+        };
+        let is_bad =
+            |(_, index): &(usize, i64)| *index as u64 >= bound as u64 && Some(*index) != ignored;
+        let bad = match indices.dtype() {
+            DType::I64 => bytemuck::cast_slice::<_, i64>(bytes)
+                .iter()
+                .copied()
+                .enumerate()
+                .find(is_bad),
+            DType::I32 => bytemuck::cast_slice::<_, i32>(bytes)
+                .iter()
+                .map(|index| i64::from(*index))
+                .enumerate()
+                .find(is_bad),
+            DType::U8 => bytes
+                .iter()
+                .map(|index| i64::from(*index))
+                .enumerate()
+                .find(is_bad),
+            _ => None,
+        };
+        if let Some((position, index)) = bad {
+            let (site, shape) = (self.recorder.site.get(), indices.shape());
+            let message = format!(
+                "index {index} at {site} is out of range for a size of {bound}: it is element {position} of the {shape:?} indices"
+            );
+            self.failure
+                .set(Some(Error::new(ErrorKind::BadIndex, message)));
+        }
+    }
+}
+
+/// Records an op's results from its operands.
+pub(crate) type Op<'a> =
+    dyn for<'r> FnMut(&Recording<'r>, &[Expr<'r>]) -> SmallVec<[Expr<'r>; 1]> + 'a;
+
+/// A locked engine that lets go of the op's temporaries on every exit.
+pub(super) struct Session<'a>(pub MutexGuard<'a, Engine>);
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.0.recorder.release_temporaries();
+    }
+}
+
+impl Core {
+    /// Locks the engine once `prepare` finds nothing in the way.
+    pub(super) fn enter<'a, T>(
+        &self,
+        context: Context,
+        mut prepare: impl FnMut(&mut Engine) -> Result<T, Blocker<'a>>,
+    ) -> (Session<'_>, T) {
+        loop {
+            let mut session = Session(self.0.lock());
+            let engine = &mut *session.0;
+            if engine.finished {
+                mistake!("this value's step has ended");
+            }
+            engine.recorder.site.set(context.site);
+            engine.recorder.phase.set(Phase::Forward {
+                checkpoint: context.checkpoint,
+            });
+            let blocker = match prepare(engine) {
+                Ok(prepared) => return (session, prepared),
+                Err(blocker) => blocker,
+            };
+            drop(session);
+            match blocker {
+                Blocker::Promise(promise) => drop(promise.force()),
+                Blocker::Writer(writer) => writer.run_pending(),
+            }
+        }
+    }
+
+    /// Records an op, and gives its results held once each.
+    pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
+        let (mut session, operands) = self.enter(context, |engine| {
+            if engine.recorder.graph.borrow().backlog() >= MAX_BACKLOG {
+                engine.run_everything();
+            }
+            engine.admit(inputs)
+        });
+        session.0.recording(|recording| {
+            let operands: SmallVec<[Expr; 4]> = operands
+                .iter()
+                .map(|node| recording.recorder.expr(*node))
+                .collect();
+            let results = op(recording, &operands).into_iter().map(|result| Node {
+                weak: false,
+                ..result.node
+            });
+            results
+                .inspect(|node| recording.recorder.retain(node))
+                .collect()
+        })
+    }
+
+    /// Records the gradients of `loss`, and gives them held once each.
+    pub fn backward(&self, context: Context, loss: Node) -> Vec<(Arc<Store>, Node)> {
+        let (session, _) = self.enter(context, |engine| engine.admit(&[]));
+        let Engine {
+            recorder, tracked, ..
+        } = &*session.0;
+        let gradients = recorder.expr(loss).backward().into_iter();
+        gradients
+            .map(|(id, gradient)| (tracked[&id].clone(), gradient.node))
+            .inspect(|(_, node)| recorder.retain(node))
+            .collect()
+    }
+
+    /// Holds a node once more. After the step's end nothing is counted.
+    pub fn retain(&self, node: &Node) {
+        let engine = self.0.lock();
+        if !engine.finished {
+            engine.recorder.retain(node);
+        }
+    }
+
+    pub fn release(&self, node: &Node) {
+        let engine = self.0.lock();
+        if !engine.finished {
+            engine.recorder.release(node);
+        }
+    }
+
+    /// A promise of this value in storage that does not depend on the step.
+    pub fn export(&self, context: Context, node: Node) -> Arc<Promise> {
+        let (mut session, ()) = self.enter(context, |_| Ok(()));
+        let Engine {
+            recorder,
+            promises,
+            me,
+            ..
+        } = &mut *session.0;
+        let data = recorder.graph.borrow().values[node.value].data.clone();
+        let value = match data {
+            Data::Ready(storage) if !storage.in_arena() => return Promise::settled(Ok(storage)),
+            Data::Failed(error) => return Promise::settled(Err(error)),
+            Data::Pending => node.value,
+            Data::Ready(_) | Data::Literal(_) => {
+                recorder
+                    .expr(node)
+                    .untracked()
+                    .convert(node.meta)
+                    .node
+                    .value
+            }
+        };
+        let waiting = promises.entry(value).or_insert_with(|| {
+            recorder.graph.borrow_mut().retain(value, Claim::Hold);
+            Weak::new()
+        });
+        waiting.upgrade().unwrap_or_else(|| {
+            let promise = Promise::pending(me.clone(), value);
+            *waiting = Arc::downgrade(&promise);
+            promise
+        })
+    }
+}
+
+impl Engine {
+    pub(super) fn takes_bf16(&self) -> bool {
+        self.is_step && self.device.precision() == Precision::Bf16
+    }
+
+    /// The operands as nodes, valid until the session ends.
+    pub(super) fn admit<'a>(
+        &mut self,
+        inputs: &[Input<'a>],
+    ) -> Result<SmallVec<[Node; 4]>, Blocker<'a>> {
+        let mut nodes = SmallVec::<[Option<Node>; 4]>::with_capacity(inputs.len());
+        for input in inputs {
+            nodes.push(match *input {
+                Input::Number(_) => None,
+                Input::Node(node) => Some(node),
+                Input::Tensor(promise, meta) => Some(self.admit_tensor(promise, meta)?),
+                Input::State(store, role) => Some(self.admit_state(store, role)?),
+            });
+        }
+        self.recorder.bf16_products.set(self.takes_bf16());
+        let beside = nodes
+            .iter()
+            .flatten()
+            .map(|node| node.meta.dtype)
+            .reduce(DType::promote)
+            .unwrap_or(DType::I64);
+        let node = |(node, input): (Option<Node>, &Input)| match (node, input) {
+            (Some(node), _) => node,
+            (None, Input::Number(number)) => self.recorder.number(*number, beside).node,
+            (None, _) => unreachable!("only numbers wait for the others"),
+        };
+        Ok(nodes.into_iter().zip(inputs).map(node).collect())
+    }
+
+    fn admit_tensor<'a>(&mut self, promise: &'a Promise, meta: Meta) -> Result<Node, Blocker<'a>> {
+        let data = match promise.progress() {
+            Progress::Pending(core, value) if core.ptr_eq(&self.me) => {
+                return Ok(self
+                    .recorder
+                    .borrow(Node {
+                        value,
+                        tape: None,
+                        meta,
+                        weak: false,
+                    })
+                    .node);
+            }
+            Progress::Pending(..) => return Err(Blocker::Promise(promise)),
+            Progress::Settled(Ok(storage)) => {
+                self.lean_toward(storage.pool.place);
+                Data::Ready(storage)
+            }
+            Progress::Settled(Err(error)) => self.inherit_failure(&error),
+        };
+        Ok(self.recorder.value(data, meta).node)
+    }
+
+    /// The data of an operand that holds an error. If that is from elsewhere, a step fails too, or it
+    /// would skip its updates in silence.
+    pub(super) fn inherit_failure(&mut self, error: &Error) -> Data {
+        if !self.is_step || self.failure.as_ref().is_some_and(|own| own.is(error)) {
+            return Data::Failed(error.clone());
+        }
+        let site = self.recorder.site.get();
+        let error = error.noting(format_args!(
+            "A tensor that holds this failure was used at {site}."
+        ));
+        self.fail(error.clone());
+        Data::Failed(error)
+    }
+
+    pub(super) fn recording<T>(&mut self, action: impl FnOnce(&Recording) -> T) -> T {
+        let recording = Recording {
+            recorder: &self.recorder,
+            draws: self
+                .rehearsal
+                .is_none()
+                .then(|| RefCell::new(&mut self.draws)),
+            failure: Cell::new(None),
+            unchecked_indices: Cell::new(false),
+        };
+        let result = action(&recording);
+        self.unchecked_indices |= recording.unchecked_indices.get();
+        if let Some(error) = recording.failure.take() {
+            self.fail(error);
+        }
+        result
+    }
+}

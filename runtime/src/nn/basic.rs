@@ -1,0 +1,166 @@
+//! Linear maps, embeddings, dropout and activations.
+
+use stepscope_macros::Module;
+
+use super::init;
+use crate::{dtype::Number, ops::Ops, step::Var, tensor::Param};
+
+/// `x · weightᵀ + bias` over the last dimension.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn project(layer: &nn::Linear, x: &Tensor) -> Tensor {
+///     layer.forward(&step.input(x)).detach()
+/// }
+/// assert_eq!(project(&nn::Linear::new(3, 5), &Tensor::ones([2, 3])).shape(), [2, 5]);
+/// ```
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct Linear {
+    /// `[outputs, inputs]`.
+    pub weight: Param,
+    /// `[outputs]`.
+    pub bias: Option<Param>,
+}
+
+impl Linear {
+    /// Weights and biases uniform within `1 / sqrt(inputs)`.
+    #[track_caller]
+    pub fn new(inputs: usize, outputs: usize) -> Self {
+        let bound = (inputs.max(1) as f64).sqrt().recip();
+        Linear::from_params(
+            Param::new(init::uniform([outputs, inputs], bound)),
+            Some(Param::new(init::uniform([outputs], bound))),
+        )
+    }
+
+    /// A layer with these parameters, such as an embedding's [shared](Param::share) weight.
+    pub fn from_params(weight: Param, bias: Option<Param>) -> Self {
+        Linear { weight, bias }
+    }
+
+    /// The same layer with no bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Linear { bias: None, ..self }
+    }
+
+    /// From `[.., inputs]` to `[.., outputs]`.
+    #[track_caller]
+    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
+        match &self.bias {
+            Some(bias) => x.affine(&self.weight, bias),
+            None => x.linear(&self.weight),
+        }
+    }
+}
+
+/// A table with one trained row for each index.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn embed(table: &nn::Embedding, tokens: &Tensor) -> Tensor {
+///     table.forward(&step.input(tokens)).detach()
+/// }
+/// assert_eq!(embed(&nn::Embedding::new(256, 8), &Tensor::arange(5)).shape(), [5, 8]);
+/// ```
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// `[count, width]`.
+    pub weight: Param,
+}
+
+impl Embedding {
+    /// Standard normal rows.
+    #[track_caller]
+    pub fn new(count: usize, width: usize) -> Self {
+        Embedding::from_param(Param::new(init::normal([count, width], 1.0)))
+    }
+
+    /// A table with this parameter.
+    pub fn from_param(weight: Param) -> Self {
+        Embedding { weight }
+    }
+
+    /// From integer `[..]` to `[.., width]`.
+    #[track_caller]
+    pub fn forward<'s>(&self, indices: &Var<'s>) -> Var<'s> {
+        indices.embedding(&self.weight)
+    }
+}
+
+/// [`Ops::dropout`] as a layer. The step's mode turns it on and off.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn total(dropout: &nn::Dropout) -> Result<f32> {
+///     dropout.forward(&step.ones([100])).sum().item()
+/// }
+/// assert_eq!(total(&nn::Dropout::new(0.5))?, 100.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Module)]
+pub struct Dropout {
+    rate: f64,
+}
+
+impl Dropout {
+    /// Drops this share of the elements.
+    pub fn new(rate: impl Number) -> Self {
+        Dropout {
+            rate: rate.literal().float(),
+        }
+    }
+
+    /// Keeps the shape.
+    #[track_caller]
+    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
+        x.dropout(self.rate)
+    }
+}
+
+/// [`Ops::gelu`] or [`Ops::gelu_tanh`] as a layer.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn at_zero(gelu: nn::Gelu) -> Result<f32> {
+///     gelu.forward(&step.scalar(0.0)).item()
+/// }
+/// assert_eq!(at_zero(nn::Gelu::tanh())?, 0.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, Module)]
+pub struct Gelu {
+    approximate: bool,
+}
+
+impl Gelu {
+    /// The exact function.
+    pub fn new() -> Self {
+        Gelu::default()
+    }
+
+    /// The tanh approximation.
+    pub fn tanh() -> Self {
+        Gelu { approximate: true }
+    }
+
+    /// Keeps the shape.
+    #[track_caller]
+    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
+        if self.approximate {
+            x.gelu_tanh()
+        } else {
+            x.gelu()
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Modules and layers. Their parameters have PyTorch's names, layouts and initial distributions.
+
+mod attention;
+mod basic;
+mod containers;
+mod copy;
+pub mod init;
+mod module;
+mod norm;
+mod state;
+
+pub use attention::MultiheadAttention;
+pub use basic::{Dropout, Embedding, Gelu, Linear};
+pub use copy::{Copier, DeepCopy};
+pub use module::{Module, Visitor};
+pub use norm::LayerNorm;
+pub use state::State;
+pub(crate) use state::fill;

@@ -1,0 +1,256 @@
+//! Walking a model's parameters and buffers.
+
+use std::{
+    fmt::{Display, Write},
+    sync::Arc,
+};
+
+use rustc_hash::FxHashSet;
+
+use super::{Copier, DeepCopy, State, state};
+use crate::{
+    device::Device,
+    dtype::Number,
+    engine::{Context, Core, Input, Role, Store},
+    error::Result,
+    ops,
+    step::{Grads, Var},
+    tensor::{Buffer, Param, Tensor},
+};
+
+/// A parameter or buffer, under the first name by which its module reaches it.
+pub(crate) struct Member {
+    pub name: String,
+    pub store: Arc<Store>,
+    pub is_param: bool,
+}
+
+/// Collects a module's parameters and buffers. Only a hand-written [`Module`] meets it.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// struct Scaled(nn::Linear);
+///
+/// impl Module for Scaled {
+///     fn visit(&self, visitor: &mut nn::Visitor<'_>) {
+///         visitor.child("inner", &self.0);
+///     }
+/// }
+/// assert_eq!(Scaled(nn::Linear::new(2, 2)).named_params()[0].0, "inner.weight");
+/// ```
+pub struct Visitor<'a> {
+    path: String,
+    seen: FxHashSet<u64>,
+    members: &'a mut Vec<Member>,
+}
+
+impl Visitor<'_> {
+    /// Visits a part of the module under `name`.
+    pub fn child<M: Module + ?Sized>(&mut self, name: impl Display, module: &M) {
+        let length = self.path.len();
+        let _ = write!(self.path, "{}{name}", if length > 0 { "." } else { "" });
+        module.visit(self);
+        self.path.truncate(length);
+    }
+
+    fn member(&mut self, store: &Arc<Store>, is_param: bool) {
+        if self.seen.insert(store.id) {
+            let unnamed = if is_param { "param" } else { "buffer" };
+            let name = if self.path.is_empty() {
+                unnamed.to_owned()
+            } else {
+                self.path.clone()
+            };
+            store.offer_name(&self.path);
+            self.members.push(Member {
+                name,
+                store: store.clone(),
+                is_param,
+            });
+        }
+    }
+}
+
+pub(crate) fn members<M: Module + ?Sized>(module: &M) -> Vec<Member> {
+    let mut members = Vec::new();
+    module.visit(&mut Visitor {
+        path: String::new(),
+        seen: FxHashSet::default(),
+        members: &mut members,
+    });
+    members
+}
+
+/// Anything with parameters or buffers. Derive it: every field is then visited, so no layer can be
+/// hidden from an optimizer, unless it is marked `#[module(skip)]`.
+///
+/// [`Param`] and [`Buffer`] are modules, and so are references, boxes, arrays, `Vec`s, options, tuples
+/// and maps of modules. Numbers and strings are modules with nothing in them.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[derive(Module)]
+/// struct Mlp { hidden: nn::Linear, out: nn::Linear }
+///
+/// let model = Mlp { hidden: nn::Linear::new(4, 8), out: nn::Linear::new(8, 1) };
+/// model.to(&Device::best())?;
+/// assert_eq!(model.named_params()[0].0, "hidden.weight");
+/// assert_eq!(model.num_params(), 49);
+/// # Ok::<(), Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module, so its weights would not be trained, moved or saved",
+    note = "put `#[derive(Module)]` on it; hold a `Tensor` in a `Param` or a `Buffer`; or mark the field `#[module(skip)]` if it has no weights"
+)]
+pub trait Module {
+    /// Shows each part to the visitor.
+    fn visit(&self, visitor: &mut Visitor<'_>);
+
+    /// Each parameter once, with a name such as `blocks.0.norm.weight`, in the order of the fields.
+    fn named_params(&self) -> Vec<(String, Param)> {
+        let params = members(self).into_iter().filter(|member| member.is_param);
+        params
+            .map(|member| (member.name, Param(member.store)))
+            .collect()
+    }
+
+    /// How many numbers the parameters hold.
+    fn num_params(&self) -> usize {
+        self.named_params()
+            .iter()
+            .map(|(_, param)| param.0.meta.shape.numel())
+            .sum()
+    }
+
+    /// Moves the parameters and buffers. Steps then run there, and optimizer state follows at its
+    /// next update. If they do not fit, all stay where they were.
+    fn to(&self, device: &Device) -> Result<()> {
+        let members = members(self);
+        let moved = members
+            .iter()
+            .map(|member| member.store.copy_on(device.place()))
+            .collect::<Result<Vec<_>>>();
+        for (member, storage) in members
+            .iter()
+            .zip(moved.map_err(|error| error.delivered())?)
+        {
+            storage
+                .into_iter()
+                .for_each(|storage| member.store.set(Some(storage)));
+        }
+        device.take_parked()
+    }
+
+    /// Snapshots of the parameters and buffers. They cost memory only once training moves on.
+    #[track_caller]
+    fn state(&self) -> State {
+        let mut state = State::new();
+        for member in members(self) {
+            state.insert(member.name, Tensor::snapshot_of(&member.store));
+        }
+        state
+    }
+
+    /// Sets the parameters and buffers, keeping their types and devices. If any name is missing or
+    /// left over, or a shape differs, the error lists them and nothing changes.
+    #[track_caller]
+    fn load_state(&self, state: impl AsRef<State>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let (members, state) = (members(self), state.as_ref());
+        state.require(
+            members
+                .iter()
+                .map(|member| (member.name.as_str(), &*member.store.meta.shape)),
+        )?;
+        state::fill(&Vec::from_iter(members.iter().map(|member| {
+            (&member.store, &state[&member.name], member.store.place())
+        })))
+    }
+
+    /// A module with the same values that trains independently. Tied weights stay tied.
+    #[must_use]
+    #[track_caller]
+    fn deep_copy(&self) -> Self
+    where
+        Self: DeepCopy,
+    {
+        self.copy_with(&mut Copier::new())
+    }
+
+    /// Moves each parameter and buffer this share of the way to `other`'s, as an exponential moving
+    /// average does with `1 - decay`. Integer buffers are copied. The two must have the same names
+    /// and shapes.
+    #[track_caller]
+    fn lerp_from(&self, other: &impl Module, weight: impl Number) -> Result<()>
+    where
+        Self: Sized,
+    {
+        lerp(members(self), other.state(), weight.literal().float())
+    }
+}
+
+#[track_caller]
+fn lerp(members: Vec<Member>, target: State, weight: f64) -> Result<()> {
+    target.require(
+        members
+            .iter()
+            .map(|member| (member.name.as_str(), &*member.store.meta.shape)),
+    )?;
+    let context = Context::here();
+    let core = Core::new(false, context.site);
+    let recorded = members.iter().try_for_each(|member| {
+        let inputs: [Input; 1] = [target[&member.name].input()];
+        core.assign(
+            context,
+            &member.store,
+            Role::Buffer,
+            &inputs,
+            &mut |own, other| {
+                if own.dtype().is_float() {
+                    ops::lerp(own, other[0], own.number(weight))
+                } else {
+                    other[0]
+                }
+            },
+        )
+    });
+    let failure = recorded
+        .err()
+        .inspect(|_| core.discard())
+        .or_else(|| core.finish());
+    failure.map_or(Ok(()), |error| Err(error.delivered()))
+}
+
+impl Module for Param {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.member(&self.0, true);
+    }
+}
+
+impl Module for Buffer {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.member(&self.0, false);
+    }
+}
+
+impl<'s> Var<'s> {
+    /// As [`Var::grad`], by each of a module's parameters that this scalar reaches. Unlike those of
+    /// [`Var::backward`], these gradients have history and spend none, as meta-learning needs.
+    ///
+    /// # Panics
+    /// If this is not a single float, or reaches none of them.
+    #[track_caller]
+    pub fn grads(&self, module: &(impl Module + ?Sized)) -> Grads<'s> {
+        self.grads_of(
+            module
+                .named_params()
+                .into_iter()
+                .map(|(_, param)| param)
+                .collect(),
+        )
+    }
+}

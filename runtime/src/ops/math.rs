@@ -1,0 +1,146 @@
+//! Elementwise functions and reductions that are composed of primitives.
+
+use crate::{
+    autodiff::Expr,
+    dtype::{DType, Literal},
+    error::mistake,
+    kernel::{Binary, Reduction, Unary},
+    shape::Shape,
+};
+
+/// Small powers are products: exact, cheap, and differentiable any number of times at zero.
+pub(super) fn pow<'r>(x: Expr<'r>, exponent: Expr<'r>, known: Option<Literal>) -> Expr<'r> {
+    let keeps_type = x.dtype().is_float() || matches!(known, Some(Literal::Int(0..)));
+    match known.map(Literal::float).filter(|_| keeps_type) {
+        Some(1.0) => x,
+        Some(2.0) => x * x,
+        Some(3.0) => x * x * x,
+        Some(4.0) => (x * x) * (x * x),
+        Some(power) if !x.dtype().is_float() => {
+            let bits = (0..64 - (power as u64).leading_zeros())
+                .rev()
+                .map(|bit| power as u64 >> bit & 1 == 1);
+            bits.fold(x.integer(1).convert(x.meta()), |y, odd| {
+                if odd { y * y * x } else { y * y }
+            })
+        }
+        _ => x.binary(Binary::Pow, exponent),
+    }
+}
+
+/// `ln(1 + exp(x))`, which never overflows. Each branch is smooth, so derivatives hold at zero.
+pub(super) fn softplus(x: Expr) -> Expr {
+    let x = x.to_float();
+    let positive = x.number(0.0).below(x);
+    positive.select(x, x.number(0.0)) + positive.select(-x, x).exp().unary(Unary::Ln1p)
+}
+
+pub(super) fn leaky_relu(x: Expr, slope: f64) -> Expr {
+    x.number(0.0).below(x).select(x, x * slope)
+}
+
+pub(super) fn elu(x: Expr, alpha: f64) -> Expr {
+    let positive = x.number(0.0).below(x);
+    positive.select(x, x.unless(positive, 0.0).unary(Unary::Expm1) * alpha)
+}
+
+/// The gradient goes to `x` wherever it is within bounds, the bounds themselves included.
+pub(super) fn clamp<'r>(x: Expr<'r>, low: Option<Expr<'r>>, high: Option<Expr<'r>>) -> Expr<'r> {
+    let x = low.map_or(x, |low| x.below(low).select(low, x));
+    high.map_or(x, |high| high.below(x).select(high, x))
+}
+
+/// Exact at both ends.
+pub(crate) fn lerp<'r>(start: Expr<'r>, end: Expr<'r>, weight: Expr<'r>) -> Expr<'r> {
+    let gap = end - start;
+    let from_start = start + gap * weight;
+    weight.below(weight.number(0.5)).select(
+        from_start,
+        (end - gap * (1.0 - weight)).cast(from_start.dtype()),
+    )
+}
+
+/// The distinct positions of `dims`, in order. A scalar counts as having one dimension.
+fn positions(shape: Shape, dims: &[i64]) -> Vec<usize> {
+    let mut positions = Vec::from_iter(dims.iter().map(|dim| shape.dim(*dim)));
+    positions.sort_unstable();
+    if positions.windows(2).any(|pair| pair[0] == pair[1]) {
+        mistake!("{dims:?} names a dimension of shape {shape:?} twice");
+    }
+    positions
+}
+
+/// Applies a reduction that keeps its dimensions, and drops them unless `keepdim`.
+pub(super) fn over<'r>(
+    x: Expr<'r>,
+    dims: &[i64],
+    keepdim: bool,
+    reduce: impl FnOnce(Expr<'r>, &[usize]) -> Expr<'r>,
+) -> Expr<'r> {
+    if x.shape().is_empty() {
+        return over(x.flat(), dims, false, reduce).reshape(Shape::SCALAR);
+    }
+    let dims = positions(x.shape(), dims);
+    let reduced = reduce(x, &dims);
+    let kept = (0..x.shape().len()).filter(|dim| keepdim || !dims.contains(dim));
+    reduced.reshape(kept.map(|dim| reduced.shape()[dim]).collect())
+}
+
+/// Applies a reduction to all the elements.
+pub(super) fn overall<'r>(
+    x: Expr<'r>,
+    reduce: impl FnOnce(Expr<'r>, &[usize]) -> Expr<'r>,
+) -> Expr<'r> {
+    reduce(x.flat(), &[0]).reshape(Shape::SCALAR)
+}
+
+pub(super) fn extreme(reduction: Reduction) -> impl for<'r> Fn(Expr<'r>, &[usize]) -> Expr<'r> {
+    move |x, dims| x.reduce(reduction, dims)
+}
+
+/// The sum of squared deviations, over the count less `correction`.
+pub(crate) fn variance<'r>(x: Expr<'r>, dims: &[usize], correction: usize) -> Expr<'r> {
+    let count: usize = dims.iter().map(|dim| x.shape()[*dim]).product();
+    let deviation = x.widened() - x.mean(dims);
+    (deviation * deviation).sum(dims) / count.saturating_sub(correction) as f64
+}
+
+/// A square root whose slope at zero is zero, as PyTorch's norms have it.
+pub(super) fn gentle_sqrt(x: Expr) -> Expr {
+    let zero = x.equals(x.number(0.0));
+    x.unless(zero, 1.0).unary(Unary::Sqrt).unless(zero, 0.0)
+}
+
+pub(super) fn norm<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {
+    let x = x.widened();
+    gentle_sqrt((x * x).sum(dims))
+}
+
+pub(super) fn logsumexp<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {
+    let x = x.widened();
+    if x.numel() == 0 {
+        return x.sum(dims).unary(Unary::Ln);
+    }
+    let top = x.untracked().reduce(Reduction::Max, dims);
+    let shift = top.unless(top.unary(Unary::Abs).equals(top.number(f64::INFINITY)), 0.0);
+    (x - shift).exp().sum(dims).unary(Unary::Ln) + shift
+}
+
+pub(super) fn truth(x: Expr) -> Expr {
+    x.cast(DType::Bool)
+}
+
+pub(super) fn any<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {
+    truth(truth(x).sum(dims))
+}
+
+pub(super) fn all<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {
+    any(truth(x).unary(Unary::Not), dims).unary(Unary::Not)
+}
+
+pub(super) fn softmax(x: Expr, dim: i64, log: bool) -> Expr {
+    if x.shape().is_empty() {
+        return softmax(x.flat(), dim, log).reshape(Shape::SCALAR);
+    }
+    x.along(x.shape().dim(dim), |x| x.softmax(log))
+}

@@ -1,0 +1,182 @@
+//! Gradient accumulation.
+
+use std::{collections::BTreeMap, fmt, panic::Location, sync::Arc};
+
+use smallvec::smallvec;
+
+use crate::{
+    dtype::{DType, Number},
+    engine::{Input, Role, Store},
+    error::{Error, ErrorKind, Result, blame},
+    memory::MemoryKind,
+    shape::Meta,
+    step::{Grads, Step, Var},
+    tensor::Param,
+};
+
+/// Sums gradients across steps, to train on a batch that does not fit at once.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[train_step]
+/// fn fit(model: &nn::Linear, opt: &mut Sgd, data: &[(Tensor, Tensor)]) -> Result<()> {
+///     let mut sum = GradSum::default();
+///     for (i, (x, y)) in data.iter().enumerate() {
+///         sum.add(model.forward(&step.input(x)).mse(y).backward(), x.shape()[0])?;
+///         if i % 4 == 3 || i + 1 == data.len() {
+///             opt.step(sum.take(step))?;
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
+pub struct GradSum {
+    /// By the parameters' ids.
+    sums: BTreeMap<u64, Sum>,
+    /// The sum of the weights. It is beside the sums, so that a failed step changes neither.
+    total: Arc<Store>,
+}
+
+struct Sum {
+    param: Param,
+    store: Arc<Store>,
+    /// Whether anything has been added since the last `take`.
+    active: bool,
+}
+
+impl GradSum {
+    /// A sum of nothing yet.
+    #[track_caller]
+    pub fn new() -> Self {
+        GradSum {
+            sums: BTreeMap::new(),
+            total: Store::new(
+                MemoryKind::Optimizer,
+                Meta::new(&[], DType::F64),
+                None,
+                Location::caller(),
+            ),
+        }
+    }
+
+    /// Adds gradients with a weight, such as the number of tokens that their loss is the mean of.
+    /// It is an error if there are none, or the weight is negative or not finite.
+    #[track_caller]
+    pub fn add(&mut self, grads: Grads<'_>, weight: impl Number) -> Result<()> {
+        self.add_weighted(&grads, weight.literal().float())
+    }
+
+    #[track_caller]
+    fn add_weighted(&mut self, grads: &Grads, weight: f64) -> Result<()> {
+        let (step, context) = (grads.step(), grads.step().context());
+        let refuse = |reason: &str| {
+            Err(Error::new(
+                ErrorKind::Usage,
+                format!("`GradSum::add` at {}: {reason}", context.site),
+            ))
+        };
+        if !(0.0..f64::INFINITY).contains(&weight) {
+            return refuse(&format!(
+                "the weight must be finite and not negative, but is {weight}"
+            ));
+        } else if grads.is_empty() {
+            return refuse(
+                "no parameter has a gradient. Is this an eval step, or does `detach()` cut the loss off from them?",
+            );
+        } else if weight == 0.0 {
+            return Ok(());
+        }
+        for (param, gradient) in grads.iter() {
+            let sum = self.sums.entry(param.0.id).or_insert_with(|| {
+                let store = Store::new(
+                    MemoryKind::Optimizer,
+                    param.0.meta,
+                    None,
+                    self.total.label.site,
+                );
+                Sum {
+                    param: param.share(),
+                    store,
+                    active: false,
+                }
+            });
+            let gradient = [Input::Node(gradient.node)];
+            blame("add", || {
+                step.core.assign(
+                    context,
+                    &sum.store,
+                    Role::Follower,
+                    &gradient,
+                    &mut |sum, gradient| sum + gradient[0] * weight,
+                )
+            })?;
+            sum.active = true;
+        }
+        blame("add", || {
+            step.core.assign(
+                context,
+                &self.total,
+                Role::Follower,
+                &[],
+                &mut |total, _| total + weight,
+            )
+        })
+    }
+
+    /// The weighted mean of what has been added, after which the sum starts again. If nothing has
+    /// been added there are no gradients, which an optimizer refuses.
+    #[track_caller]
+    pub fn take<'s>(&mut self, step: &'s Step) -> Grads<'s> {
+        let context = step.context();
+        let mut pairs = Vec::new();
+        // Zeroing cannot be refused, as it depends on no value that could have failed.
+        let zero = |store| {
+            drop(
+                step.core
+                    .assign(context, store, Role::Follower, &[], &mut |old, _| {
+                        old.recorder.zeros(old.meta())
+                    }),
+            )
+        };
+        blame("take", || {
+            for sum in self.sums.values_mut().filter(|sum| sum.active) {
+                let inputs = [
+                    Input::State(&sum.store, Role::Buffer),
+                    Input::State(&self.total, Role::Follower),
+                ];
+                let mean = step.core.record(context, &inputs, &mut |_, x| {
+                    // The total is zero if every step that added to it has failed.
+                    smallvec![
+                        x[0] / x[1]
+                            .unless(x[1].equals(x[1].number(0.0)), 1.0)
+                            .cast(x[0].dtype())
+                    ]
+                });
+                pairs.push((sum.param.share(), Var::adopt(step, mean[0])));
+                sum.active = false;
+                zero(&sum.store);
+            }
+            zero(&self.total);
+        });
+        Grads::new(step, pairs)
+    }
+
+    /// Whether nothing has been added since the last [`GradSum::take`].
+    pub fn is_empty(&self) -> bool {
+        !self.sums.values().any(|sum| sum.active)
+    }
+}
+
+impl Default for GradSum {
+    #[track_caller]
+    fn default() -> Self {
+        GradSum::new()
+    }
+}
+
+impl fmt::Debug for GradSum {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("GradSum").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,282 @@
+//! What the optimizers share: their state, and recording one kernel that updates all of it.
+
+use std::{panic::Location, sync::Arc};
+
+use super::Group;
+use crate::{
+    autodiff::Expr,
+    dtype::DType,
+    engine::{Recording, Role, Store, Written},
+    error::{Error, ErrorKind, Result, blame},
+    kernel::{Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
+    memory::{MemoryKind, Place},
+    nn::{self, Module, State},
+    ops::Ops,
+    shape::Meta,
+    step::Grads,
+    tensor::{Param, Tensor},
+};
+
+struct Trained {
+    name: String,
+    param: Param,
+    /// As many as any rule has. They take no memory until they are used.
+    moments: [Arc<Store>; 2],
+    group: usize,
+}
+
+pub(super) struct Updater {
+    pub rule: UpdateRule,
+    /// Before the groups' changes.
+    pub hyper: Hyper,
+    pub skip_non_finite: bool,
+    groups: Vec<Group>,
+    trained: Vec<Trained>,
+    /// How often each parameter has been updated. It is on the device, which may cancel an update.
+    counts: Arc<Store>,
+}
+
+/// PyTorch's names.
+fn moment_names(rule: UpdateRule) -> &'static [&'static str] {
+    match rule {
+        UpdateRule::Sgd => &[],
+        UpdateRule::Momentum { .. } => &["momentum_buffer"],
+        UpdateRule::AdamW => &["exp_avg", "exp_avg_sq"],
+    }
+}
+
+impl Updater {
+    #[track_caller]
+    pub fn new(params: Vec<(String, Param)>, rule: UpdateRule, hyper: Hyper) -> Self {
+        let site = Location::caller();
+        let store = |name: &str, meta| {
+            let store = Store::new(MemoryKind::Optimizer, meta, None, site);
+            store.offer_name(name);
+            store
+        };
+        let trained = Vec::from_iter(params.into_iter().map(|(name, param)| {
+            let moments = [(); 2].map(|()| store(&name, param.0.meta));
+            Trained {
+                name,
+                param,
+                moments,
+                group: 0,
+            }
+        }));
+        let counts = store("update counts", Meta::new(&[trained.len()], DType::F32));
+        Updater {
+            rule,
+            hyper,
+            skip_non_finite: false,
+            groups: vec![Group::new()],
+            trained,
+            counts,
+        }
+    }
+
+    pub fn group(&mut self, mut belongs: impl FnMut(&str, &Param) -> bool, group: Group) {
+        for trained in self
+            .trained
+            .iter_mut()
+            .filter(|trained| belongs(&trained.name, &trained.param))
+        {
+            trained.group = self.groups.len();
+        }
+        self.groups.push(group);
+    }
+
+    fn moments<'a>(&self, trained: &'a Trained) -> &'a [Arc<Store>] {
+        &trained.moments[..self.rule.moments()]
+    }
+
+    #[track_caller]
+    pub fn step(&self, grads: &Grads) -> Result<()> {
+        let (step, site) = (grads.step(), Location::caller());
+        step.require_training("the optimizer's `step`")?;
+        let (mut chosen, mut gradients, mut stores) =
+            (Vec::new(), Vec::new(), vec![(&self.counts, Role::Follower)]);
+        for (position, trained) in self.trained.iter().enumerate() {
+            let Some(gradient) = grads.get(&trained.param) else {
+                continue;
+            };
+            if trained.param.dtype() == DType::Bf16 {
+                let message = format!(
+                    "`{}` is bf16, which is too coarse to update. Keep weights in f32, and use `set_precision(Precision::Bf16)`",
+                    trained.name
+                );
+                return Err(Error::new(ErrorKind::Usage, message));
+            }
+            chosen.push(position);
+            gradients.push(gradient.node);
+            stores.push((
+                &trained.param.0,
+                Role::Param {
+                    tracked: false,
+                    factor: false,
+                },
+            ));
+            stores.extend(
+                self.moments(trained)
+                    .iter()
+                    .map(|moment| (moment, Role::Follower)),
+            );
+        }
+        if chosen.is_empty() {
+            let message = format!(
+                "the update at {site} would change nothing: none of this optimizer's {} parameters is among the {} that have a gradient. \
+                 Was it made for another module, are they frozen, or does `detach()` or `stop_grad()` cut the loss off from them?",
+                self.trained.len(),
+                grads.len()
+            );
+            return Err(Error::new(ErrorKind::Usage, message));
+        }
+        let context = step.context();
+        blame("step", || {
+            step.core.update(
+                context,
+                &stores,
+                &gradients,
+                &mut |recording, old, gradients| self.record(recording, &chosen, old, gradients),
+            )
+        })
+    }
+
+    /// `old` is the counts, and then each chosen parameter followed by its moments.
+    fn record<'r>(
+        &self,
+        recording: &Recording<'r>,
+        chosen: &[usize],
+        old: &[Written<'r>],
+        gradients: &[Expr<'r>],
+    ) -> Vec<Written<'r>> {
+        let recorder = recording.recorder;
+        let states = old[1..].chunks(1 + self.rule.moments());
+        let gradients = Vec::from_iter(
+            gradients
+                .iter()
+                .zip(states.clone())
+                .map(|(gradient, state)| gradient.cast(state[0].value.dtype())),
+        );
+        let hyper = Vec::from_iter(self.groups.iter().map(|group| Hyper {
+            rate: self.hyper.rate * group.lr_scale,
+            decay: group.weight_decay.unwrap_or(self.hyper.decay),
+            ..self.hyper
+        }));
+        let numbers: &[f64] = bytemuck::cast_slice(&hyper);
+        let mut inputs = vec![
+            old[0].value,
+            recorder.literal(
+                bytemuck::cast_slice(numbers),
+                Meta::new(&[numbers.len()], DType::F64),
+            ),
+        ];
+        let measured = self.skip_non_finite || self.hyper.max_norm.is_finite();
+        inputs.extend(measured.then(|| recorder.square_sum(&gradients)));
+        let (mut weights, mut outputs) =
+            (Vec::with_capacity(chosen.len()), vec![old[0].value.meta()]);
+        for ((position, gradient), state) in chosen.iter().zip(gradients).zip(states) {
+            let written = state.iter().map(|part| part.value).chain(state[0].mirror);
+            inputs.extend(std::iter::once(gradient).chain(written.clone()));
+            outputs.extend(written.map(|value| value.meta()));
+            let group = self.trained[*position].group as u32;
+            weights.push(UpdatedWeight {
+                group,
+                count: *position as u32,
+                mirrored: state[0].mirror.is_some(),
+            });
+        }
+        let update = Update {
+            rule: self.rule,
+            measured,
+            skip_non_finite: self.skip_non_finite,
+            weights,
+        };
+        let mut results = recorder
+            .launch(Kernel::Update(Arc::new(update)), &inputs, &outputs)
+            .into_iter();
+        let mut next = || {
+            results
+                .next()
+                .expect("there is an output for each value written")
+        };
+        let mut new = vec![Written {
+            value: next(),
+            mirror: None,
+        }];
+        for state in old[1..].chunks(1 + self.rule.moments()) {
+            let weight = new.len();
+            new.extend(state.iter().map(|_| Written {
+                value: next(),
+                mirror: None,
+            }));
+            new[weight].mirror = state[0].mirror.map(|_| next());
+        }
+        new
+    }
+
+    fn named_moments(&self) -> impl Iterator<Item = (String, &Arc<Store>, &Param)> {
+        self.trained.iter().flat_map(|trained| {
+            let moments = moment_names(self.rule).iter().zip(&trained.moments);
+            moments.map(|(moment, store)| {
+                (format!("{}.{moment}", trained.name), store, &trained.param)
+            })
+        })
+    }
+
+    fn count_names(&self) -> Vec<String> {
+        self.trained
+            .iter()
+            .map(|trained| format!("{}.step", trained.name))
+            .collect()
+    }
+
+    pub fn state(&self) -> State {
+        let moments = self
+            .named_moments()
+            .map(|(name, store, _)| (name, Tensor::snapshot_of(store)));
+        let counts = self
+            .count_names()
+            .into_iter()
+            .zip(Tensor::snapshot_of(&self.counts).unbind(0));
+        moments
+            .chain(counts)
+            .chain([("lr".to_owned(), Tensor::from_vec(vec![self.hyper.rate], []))])
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn load_state(&mut self, state: &State) -> Result<()> {
+        let (moments, count_names) = (Vec::from_iter(self.named_moments()), self.count_names());
+        let scalars = count_names
+            .iter()
+            .map(String::as_str)
+            .chain(["lr"])
+            .map(|name| (name, &[][..]));
+        state.require(
+            moments
+                .iter()
+                .map(|(name, store, _)| (name.as_str(), &*store.meta.shape))
+                .chain(scalars),
+        )?;
+        let rate = state["lr"].to_vec::<f64>()?[0];
+        let counts = count_names
+            .iter()
+            .map(|name| state[name].item())
+            .collect::<Result<Vec<_>>>()?;
+        let counts = Tensor::from_slice(&counts, [counts.len()]);
+        let place = self
+            .trained
+            .first()
+            .map_or(Place::Cpu, |trained| trained.param.0.place());
+        let stores = moments
+            .iter()
+            .map(|(name, store, param)| (*store, &state[name], param.0.place()));
+        nn::fill(&Vec::from_iter(stores.chain([(
+            &self.counts,
+            &counts,
+            place,
+        )])))?;
+        self.hyper.rate = rate;
+        Ok(())
+    }
+}

@@ -1,0 +1,19 @@
+//! Switches that are read once from the environment.
+
+use std::sync::LazyLock;
+
+fn is_on(variable: &str) -> bool {
+    let value = std::env::var(variable)
+        .unwrap_or_default()
+        .to_ascii_lowercase();
+    !matches!(value.trim(), "" | "0" | "false" | "off" | "no")
+}
+
+/// Run op by op, with no fusion, reuse or replay.
+pub(crate) static EAGER: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_EAGER"));
+
+/// Fill free arena memory with NaN before each program, so that reading it shows.
+pub(crate) static POISON: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_POISON"));
+
+/// Time every kernel.
+pub(crate) static PROFILE: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_PROFILE"));

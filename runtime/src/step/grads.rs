@@ -1,0 +1,138 @@
+//! The gradients of one loss.
+
+use std::{fmt, rc::Rc};
+
+use smallvec::smallvec;
+
+use super::{Step, ToArgument, Var};
+use crate::{
+    autodiff::Expr,
+    dtype::DType,
+    error::{blame, mistake},
+    kernel::Unary,
+    tensor::Param,
+};
+
+/// Gradients by parameter, from [`Var::backward`]. They belong to step `'s`; nothing is stored on
+/// the parameters, so there is nothing to zero.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[train_step]
+/// fn descend(w: &Param) {
+///     for (param, grad) in step.param(w).sqr().sum().backward().iter() {
+///         step.assign(param, step.param(param) - grad * 0.25);
+///     }
+/// }
+///
+/// let w = Param::new(Tensor::scalar(2.0));
+/// descend(&w);
+/// assert_eq!(w.snapshot().item()?, 1.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use = "gradients change nothing until an optimizer takes them: `opt.step(grads)?`"]
+#[derive(Clone)]
+pub struct Grads<'s> {
+    step: &'s Step,
+    /// Sorted by the parameters' ids, which is the order of their creation.
+    pairs: Rc<[(Param, Var<'s>)]>,
+}
+
+impl<'s> Grads<'s> {
+    pub(crate) fn new(step: &'s Step, mut pairs: Vec<(Param, Var<'s>)>) -> Self {
+        pairs.sort_by_key(|(param, _)| param.0.id);
+        Grads {
+            step,
+            pairs: pairs.into(),
+        }
+    }
+
+    pub(crate) fn get(&self, param: &Param) -> Option<&Var<'s>> {
+        let position = self
+            .pairs
+            .binary_search_by_key(&param.0.id, |(param, _)| param.0.id)
+            .ok()?;
+        Some(&self.pairs[position].1)
+    }
+
+    /// The step that they belong to.
+    pub fn step(&self) -> &'s Step {
+        self.step
+    }
+
+    /// The gradient for `param`, unless the loss does not depend on it or it is frozen.
+    pub fn of(&self, param: &Param) -> Option<Var<'s>> {
+        self.get(param).cloned()
+    }
+
+    /// Each parameter with its gradient, in the order in which the parameters were made.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Param, Var<'s>)> + Clone {
+        self.pairs
+            .iter()
+            .map(|(param, gradient)| (param, gradient.clone()))
+    }
+
+    /// How many parameters have a gradient.
+    pub fn len(&self) -> usize {
+        self.pairs.len()
+    }
+
+    /// Whether none has.
+    pub fn is_empty(&self) -> bool {
+        self.pairs.is_empty()
+    }
+
+    /// The Euclidean norm of all the gradients together, with no history.
+    #[track_caller]
+    pub fn norm(&self) -> Var<'s> {
+        let arguments = Vec::from_iter(self.pairs.iter().map(|(_, gradient)| gradient.argument()));
+        let norm = self
+            .step
+            .record("norm", &arguments, &mut |recording, gradients| {
+                let dtype = gradients
+                    .iter()
+                    .map(Expr::dtype)
+                    .fold(DType::F32, DType::promote);
+                smallvec![
+                    recording
+                        .recorder
+                        .square_sum(gradients)
+                        .unary(Unary::Sqrt)
+                        .cast(dtype)
+                ]
+            });
+        { norm }.remove(0)
+    }
+
+    /// These gradients, each replaced by what `change` makes of it.
+    ///
+    /// # Panics
+    /// If that has another shape.
+    #[track_caller]
+    pub fn map(&self, mut change: impl FnMut(&Param, Var<'s>) -> Var<'s>) -> Self {
+        let pairs = Vec::from_iter(
+            self.iter()
+                .map(|(param, gradient)| (param.share(), change(param, gradient))),
+        );
+        blame("map", || {
+            for (param, gradient) in &pairs {
+                self.step.own(gradient.step(), gradient.node);
+                if gradient.shape() != param.shape() {
+                    mistake!(
+                        "a gradient of shape {:?} does not fit a parameter of shape {:?}",
+                        gradient.shape(),
+                        param.shape()
+                    );
+                }
+            }
+        });
+        Grads::new(self.step, pairs)
+    }
+}
+
+impl fmt::Debug for Grads<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Grads(of {} parameters)", self.len())
+    }
+}

@@ -1,0 +1,264 @@
+//! Steps, and the values that cannot outlive them.
+
+mod argument;
+mod create;
+mod grads;
+mod mean;
+mod scope;
+mod var;
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    panic::Location,
+    sync::Arc,
+};
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+pub(crate) use argument::{Argument, ToArgument};
+pub use argument::{Assignable, Operand};
+pub use grads::Grads;
+pub use mean::{Mean, Sample};
+pub use scope::Substitute;
+pub use var::Var;
+
+use crate::{
+    autodiff::Node,
+    device::Device,
+    engine::{Context, Core, Input, Op, Role},
+    error::{Error, ErrorKind, Result, blame, mistake},
+    tensor::{Buffer, Param, Tensor},
+};
+
+/// The handle `step` that `#[train_step]` and `#[eval_step]` put in scope. It owns the step's graph.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn slope(x: &Tensor) -> Result<f32> {
+///     let x = step.watch(x);
+///     x.sqr().sum().grad(&x).item()
+/// }
+/// assert_eq!(slope(&Tensor::scalar(3.0))?, 6.0);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Step {
+    pub(crate) core: Arc<Core>,
+    /// Whether parameters have history and may change.
+    trains: bool,
+    /// The mode that layers see.
+    training: Cell<bool>,
+    /// What stands in for parameters, by their ids. Each node is held once.
+    substitutes: RefCell<FxHashMap<u64, Node>>,
+    /// The checkpoint region being recorded, or zero; and how many there have been.
+    checkpoint: Cell<(u32, u32)>,
+}
+
+// Scoped changes are undone on unwinding, so a caught panic leaves the step whole.
+impl std::panic::RefUnwindSafe for Step {}
+
+impl Step {
+    #[track_caller]
+    pub(crate) fn begin(training: bool) -> Step {
+        Step {
+            core: Core::new(true, Location::caller()),
+            trains: training,
+            training: Cell::new(training),
+            substitutes: RefCell::default(),
+            checkpoint: Cell::new((0, 0)),
+        }
+    }
+
+    /// Runs what must outlast the step and frees the rest, whatever `Var`s are still alive.
+    pub(crate) fn finish(&self) -> Result<()> {
+        match self.core.finish() {
+            Some(error) => Err(error.delivered()),
+            None => self.device().take_parked(),
+        }
+    }
+
+    /// As `finish`, when the body's own error is already on its way out.
+    pub(crate) fn finish_after_failure(&self) {
+        if let Some(error) = self.core.finish() {
+            self.device().park(error);
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn context(&self) -> Context {
+        Context {
+            site: Location::caller(),
+            checkpoint: self.checkpoint.get().0,
+        }
+    }
+
+    /// The node of a `Var`, after checking that it is this step's.
+    pub(crate) fn own(&self, owner: &Step, node: Node) -> Node {
+        if !std::ptr::eq(self, owner) {
+            mistake!(
+                "these values belong to two different steps. Bring the outer one into the inner step with `step.input(value.detach())`"
+            );
+        }
+        node
+    }
+
+    fn inputs<'a>(&self, arguments: &[Argument<'a>]) -> SmallVec<[Input<'a>; 4]> {
+        let input = |argument: &Argument<'a>| match *argument {
+            Argument::Number(number) => Input::Number(number),
+            Argument::Tensor(tensor) => tensor.input(),
+            Argument::Var(owner, node) => Input::Node(self.own(owner, *node)),
+            Argument::Buffer(buffer) => Input::State(&buffer.0, Role::Buffer),
+            Argument::Param { param, factor } => match self.substitutes.borrow().get(&param.0.id) {
+                Some(node) => Input::Node(*node),
+                None => Input::State(
+                    &param.0,
+                    Role::Param {
+                        tracked: self.trains,
+                        factor,
+                    },
+                ),
+            },
+        };
+        arguments.iter().map(input).collect()
+    }
+
+    /// Records an op.
+    #[track_caller]
+    pub(crate) fn record(
+        &self,
+        name: &str,
+        arguments: &[Argument],
+        op: &mut Op,
+    ) -> SmallVec<[Var<'_>; 1]> {
+        let context = self.context();
+        let nodes = blame(name, || {
+            self.core.record(context, &self.inputs(arguments), op)
+        });
+        nodes
+            .into_iter()
+            .map(|node| Var::adopt(self, node))
+            .collect()
+    }
+
+    #[track_caller]
+    fn admit(&self, name: &str, argument: Argument) -> Var<'_> {
+        self.record(name, &[argument], &mut |_, x| smallvec![x[0]])
+            .remove(0)
+    }
+
+    /// Brings a tensor in. If the step runs on a GPU, it is copied there without blocking.
+    #[track_caller]
+    pub fn input(&self, tensor: impl AsRef<Tensor>) -> Var<'_> {
+        self.admit("input", Argument::Tensor(tensor.as_ref()))
+    }
+
+    /// Brings in a float tensor to differentiate by with [`Var::grad`], in eval steps too.
+    #[track_caller]
+    pub fn watch(&self, tensor: impl AsRef<Tensor>) -> Var<'_> {
+        self.input(tensor).watched()
+    }
+
+    /// The value that layers use for this parameter.
+    #[track_caller]
+    pub fn param(&self, param: &Param) -> Var<'_> {
+        self.admit("param", param.argument())
+    }
+
+    /// The present value of a buffer.
+    #[track_caller]
+    pub fn buffer(&self, buffer: &Buffer) -> Var<'_> {
+        self.admit("buffer", buffer.argument())
+    }
+
+    /// Gives a [`Param`] or [`Buffer`] a new value, without its history. Later ops see it, and it
+    /// lasts if the step succeeds. Assigning a parameter in an eval step fails that step.
+    ///
+    /// # Panics
+    /// If the shape differs.
+    #[track_caller]
+    pub fn assign<'s>(&'s self, target: &impl Assignable, value: impl Operand<Var<'s>>) {
+        self.assign_argument(target.argument(), value.argument());
+    }
+
+    #[track_caller]
+    fn assign_argument(&self, target: Argument, value: Argument) {
+        let (store, role) = match target {
+            Argument::Param { param, .. } => (
+                &param.0,
+                Role::Param {
+                    tracked: false,
+                    factor: false,
+                },
+            ),
+            Argument::Buffer(buffer) => (&buffer.0, Role::Buffer),
+            _ => unreachable!("only parameters and buffers are assignable"),
+        };
+        if let (Role::Param { .. }, Err(error)) = (role, self.require_training("assign")) {
+            return self.core.refuse(error);
+        }
+        let context = self.context();
+        // A value that has failed changes nothing, and the step has already reported why.
+        let _ = blame("assign", || {
+            self.core.assign(
+                context,
+                store,
+                role,
+                &self.inputs(&[value]),
+                &mut |old, new| {
+                    if new[0].node.weak {
+                        new[0].convert(old.meta())
+                    } else {
+                        new[0]
+                    }
+                },
+            )
+        });
+    }
+
+    #[track_caller]
+    pub(crate) fn require_training(&self, action: &str) -> Result<()> {
+        if self.trains {
+            return Ok(());
+        }
+        let message = format!(
+            "{action} at {} would change parameters in an eval step. Use `#[train_step]`, or under `#[train_step(if train)]` update only when `train` holds",
+            Location::caller()
+        );
+        Err(Error::new(ErrorKind::Usage, message))
+    }
+
+    /// Whether layers are in training mode.
+    pub fn is_training(&self) -> bool {
+        self.training.get()
+    }
+
+    /// Where the step runs, as far as is known: with its parameters.
+    pub fn device(&self) -> Device {
+        self.core.device()
+    }
+
+    /// Runs the pending work now, and returns the step's failure if it has one. The step's end then
+    /// reports that failure no more, so a loop can skip the batch and go on.
+    pub fn flush(&self) -> Result<()> {
+        self.core.flush()?;
+        self.device().take_parked()
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        self.core.discard();
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Step")
+            .field("training", &self.is_training())
+            .field("device", &self.device())
+            .finish()
+    }
+}
