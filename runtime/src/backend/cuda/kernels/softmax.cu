@@ -128,9 +128,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
     Row<T> row(rows);
     bool writes = row.exists && row.team.lane() == 0;
     i64 target = writes ? targets.classes[row.number] : 0;
-    bool counts = writes && !targets.skips(target) &&
-                  check_index(target, rows.width, targets.signals, targets.tag);
-    W chosen = counts ? widen(logits[row.number * rows.width + target]) : W(0);
+    bool counts = writes && !targets.skips(target);
+    bool valid = counts && check_index(target, rows.width, targets.signals, targets.tag);
+    W chosen = valid ? widen(logits[row.number * rows.width + target]) : W(0);
     auto summary = row.summarize(logits);
     if (!writes) return;
     W log_sum = log(summary.exp_sum), smoothing = targets.smoothing;
@@ -153,13 +153,15 @@ __global__ void __launch_bounds__(MAX_THREADS)
     i64 target = targets.classes[row.number];
     W shift = log_sum_exp[row.number], scale = dlosses[row.number];
     W smoothing = targets.smoothing, spread = smoothing / W(rows.width);
-    if (targets.skips(target) || !check_index(target, rows.width, targets.signals, targets.tag)) {
+    if (targets.skips(target)) {
         W zeros[N] = {};
         for (u64 at = row.team.lane() * N; at < row.end; at += row.team.lanes * N) {
             row.store(dlogits, zeros, at);
         }
         return;
     }
+    // A bad target lies outside the row, where nothing is stored.
+    check_index(target, rows.width, targets.signals, targets.tag);
     row.each(logits, [&](W(&values)[N], u64 at) {
         UNROLL for (W& value : values) value = quick_exp(value - shift) - spread;
         if (u64 hit = row.start + target - at; hit < N) {
