@@ -45,11 +45,7 @@ impl Failure {
             Failure::Returned(declared) => {
                 let new = new(quote!(#policy.can_fail()));
                 quote! {
-                    let #policy = {
-                        #[allow(unused_imports)]
-                        use #support::{Converting as _, Foreign as _, Infallible as _};
-                        (&&#support::Slot::<#declared>::unknown().returned()).policy()
-                    };
+                    let #policy = (&&#support::Slot::<#declared>::unknown().returned()).chosen_policy();
                     if false {
                         return #policy.value();
                     }

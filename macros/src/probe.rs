@@ -15,7 +15,8 @@ use crate::wording::Wording;
 #[derive(Default)]
 pub struct Probes {
     slots: Vec<Ident>,
-    checks: Vec<TokenStream>,
+    /// The statements that may fail, grouped by what they would say.
+    checks: Vec<(Wording, TokenStream)>,
 }
 
 impl Probes {
@@ -35,45 +36,47 @@ impl Probes {
     }
 
     /// The judgements, to follow a `return`.
+    ///
+    /// Each trait is local so that its message can name the user's variables.
     pub fn checks(&self) -> TokenStream {
-        let (support, checks) = (support(), &self.checks);
-        quote! {
-            #[allow(unreachable_code, unused_imports, dead_code)]
-            {
-                use #support::{Inspected as _, Uninspected as _};
-                #(#checks)*
-            };
-        }
+        let blocks = self.checks.iter().map(|(wording, checks)| {
+            let escape = |text: &String| text.replace('{', "{{").replace('}', "}}");
+            let (message, label) = (escape(&wording.message), escape(&wording.label));
+            let notes = wording.notes.iter().map(escape);
+            quote! {{
+                #[diagnostic::on_unimplemented(message = #message, label = #label #(, note = #notes)*)]
+                trait Detached {
+                    fn check(&self) {}
+                }
+                #[diagnostic::do_not_recommend]
+                impl Detached for () {}
+                #checks
+            }}
+        });
+        quote!(#[allow(unreachable_code, dead_code)] { #(#blocks)* };)
     }
 
     /// Reports one error over `extent` if any of the verdicts is a `Var`.
     ///
-    /// The trait is local so that its message can name the user's variables, and it is called
-    /// directly so that no note names a function of ours. Identical errors are printed once.
+    /// The trait is called directly, so that no note names a function of ours. Identical errors
+    /// are printed once.
     pub fn refuse(&mut self, verdicts: Vec<TokenStream>, extent: (Span, Span), wording: Wording) {
         let (first, last) = extent;
-        let escape = |text: &String| text.replace('{', "{{").replace('}', "}}");
-        let (message, label) = (escape(&wording.message), escape(&wording.label));
-        let notes = wording.notes.iter().map(escape);
-        let verdict = hidden("verdict");
-        let argument = names::delimited(Delimiter::Parenthesis, verdict.to_token_stream(), last);
         let method = Ident::new("check", last);
-        let check = quote_spanned!(first=> Detached::#method(&#argument));
-        self.checks.push(quote! {{
-            #[diagnostic::on_unimplemented(message = #message, label = #label #(, note = #notes)*)]
-            trait Detached {
-                fn check(&self) {}
-            }
-            #[diagnostic::do_not_recommend]
-            impl Detached for () {}
-            #(let #verdict = #verdicts.value(); #check;)*
-        }});
+        let checks = verdicts.into_iter().map(|verdict| {
+            let value = names::delimited(Delimiter::Parenthesis, quote!(#verdict.value()), last);
+            quote_spanned!(first=> Detached::#method(&#value);)
+        });
+        match self.checks.iter_mut().find(|(known, _)| *known == wording) {
+            Some((_, known)) => known.extend(checks),
+            None => self.checks.push((wording, checks.collect())),
+        }
     }
 }
 
 /// The verdict on a value of type `value` that is put into a `destination`. Both are slots.
 pub fn verdict(destination: &impl ToTokens, value: &impl ToTokens) -> TokenStream {
-    quote!((&#destination.receiving(#value)).verdict())
+    quote!((&#destination.receiving(#value)).chosen_verdict())
 }
 
 /// The verdict on everything that `destination` holds.
@@ -107,25 +110,20 @@ pub fn observed(expr: &Expr, statements: impl FnOnce(&Ident) -> TokenStream) -> 
 
 /// `expr`, with its type tied to `slot`. A `Var` where another type is expected passes as that
 /// type and marks the slot, so that our error takes the place of "mismatched types".
-pub fn leaving(expr: &Expr, slot: &Ident) -> Expr {
+pub fn leaving(expr: &Expr, slot: &Ident, other_ties: TokenStream) -> Expr {
     let (support, expected) = (support(), hidden("expected"));
     Expr::Verbatim(with_value(expr, |value| {
         let fit = Ident::new("fit", value.span());
-        let record = types_only(quote!(#fit.record(#slot, &#value);));
-        let pass = quote_spanned!(value.span()=> {
-            let #fit = {
-                #[allow(unused_imports)]
-                use #support::{Coerced as _, Misfitting as _, Same as _};
-                (&&#expected.given(&#value)).fit()
-            };
-            #record
-            #fit.pass(#value)
-        });
+        let ties = types_only(quote!(#other_ties #fit.record(#slot, &#value);));
         // The first arm never runs. It learns the type that the context expects.
         quote_spanned! {value.span()=>
             match #support::Slot::unknown() {
                 #expected if false => #expected.value(),
-                #expected => #pass
+                #expected => {
+                    let #fit = (&&#expected.given(&#value)).chosen_fit();
+                    #ties
+                    #fit.pass(#value)
+                }
             }
         }
     }))

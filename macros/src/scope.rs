@@ -46,7 +46,8 @@ const LENDING: &[&str] = &[
 
 #[derive(Clone)]
 pub struct Binding {
-    name: Ident,
+    /// As text, since comparing identifiers converts both each time.
+    name: String,
     depth: usize,
     /// The depth of what it points to, if it is a mutable borrow.
     target: Option<usize>,
@@ -122,7 +123,8 @@ impl Scope {
 
     /// The position of the binding that `name` means here.
     pub fn resolve(&self, name: &Ident) -> Option<usize> {
-        self.bindings.iter().rposition(|it| it.name == *name)
+        let name = name.to_string();
+        self.bindings.iter().rposition(|it| it.name == name)
     }
 
     pub fn binding(&self, name: &Ident) -> Option<&Binding> {
@@ -186,7 +188,7 @@ impl Scope {
 
     fn fresh(&self, name: Ident) -> Binding {
         Binding {
-            name,
+            name: name.to_string(),
             depth: self.depth(),
             target: None,
             source: 0,

@@ -1,6 +1,7 @@
 //! What the compiler says when a probe finds a mistake.
 
 /// The parts of an error, as `#[diagnostic::on_unimplemented]` takes them.
+#[derive(PartialEq)]
 pub struct Wording {
     pub message: String,
     pub label: String,

@@ -66,7 +66,7 @@ impl Rewriter<'_> {
                 let part = hidden(&format!("part_{i}")).into_token_stream();
                 let mut value = Expr::Verbatim(part.clone());
                 if escaping[i] {
-                    value = self.leaf(&value, &mut slots);
+                    value = self.leaf(&value, TokenStream::new(), &mut slots);
                 }
                 parts.push(part);
                 assignments.push(quote!(#place = #value;));
@@ -74,10 +74,13 @@ impl Rewriter<'_> {
             let right = &it.right;
             *expr = Expr::Verbatim(quote!({ let (#(#parts,)*) = #right; #(#assignments)* }));
         } else {
+            let is_one_leaf = self.is_leaf(&it.right, home);
             slots = self.leaves(&mut it.right, home);
-            let (slot, place) = (self.frame.probes.slot(), &it.left);
-            *it.right = preceded(quote!(#slot.tie(&raw const #place);), &it.right);
-            slots.push(slot);
+            if !is_one_leaf {
+                let (slot, place) = (self.frame.probes.slot(), &it.left);
+                *it.right = preceded(quote!(#slot.tie(&raw const #place);), &it.right);
+                slots.push(slot);
+            }
         }
         self.refuse(leaving_verdicts(&slots), extent, wording);
     }
@@ -133,17 +136,22 @@ impl Rewriter<'_> {
         let (extent, wording) = (syntax::extent(it), self.stored_wording(&it.receiver, false));
         self.visit_expr_mut(&mut it.receiver);
         let (container, address) = (self.frame.probes.slot(), syntax::address_of(&it.receiver));
-        let mut verdicts = vec![probe::verdict_on_contents(&container)];
-        let last = it.args.len() - 1;
-        for (i, argument) in it.args.iter_mut().enumerate() {
-            if i == last && keeps {
-                let leaves = self.leaves(argument, home);
-                verdicts.extend(leaves.iter().map(|leaf| probe::verdict(&container, leaf)));
-            } else {
-                self.visit_expr_mut(argument);
+        let tie = quote!(#container.tie(#address););
+        let mut arguments = it.args.iter_mut();
+        let value = arguments.next_back().expect("the source is an argument");
+        arguments.for_each(|it| self.visit_expr_mut(it));
+        let (mut slots, mut verdicts) = (Vec::new(), Vec::new());
+        if keeps && self.is_leaf(value, home) {
+            self.visit_leaf(value, tie, &mut slots);
+        } else {
+            match keeps {
+                true => self.collect_leaves(value, home, &mut slots),
+                false => self.visit_expr_mut(value),
             }
+            *value = preceded(tie, value);
+            verdicts.push(probe::verdict_on_contents(&container));
         }
-        it.args[last] = preceded(quote!(#container.tie(#address);), &it.args[last]);
+        verdicts.extend(slots.iter().map(|slot| probe::verdict(&container, slot)));
         self.refuse(verdicts, extent, wording);
     }
 
@@ -199,13 +207,19 @@ impl Rewriter<'_> {
         slots
     }
 
-    fn collect_leaves(&mut self, value: &mut Expr, depth: usize, slots: &mut Vec<Ident>) {
-        let is_conditional = self.has_cfg && has_word(value, "cfg");
+    fn may_hold_leaves(&self, value: &Expr, depth: usize) -> bool {
         // A probe would move a mutable borrow that the plain code only lends.
-        if is_conditional
-            || self.scope.lent_from(value).is_some()
-            || self.scope.source(value) <= depth
-        {
+        self.scope.source(value) > depth
+            && self.scope.lent_from(value).is_none()
+            && !(self.has_cfg && has_word(value, "cfg"))
+    }
+
+    fn is_leaf(&self, value: &Expr, depth: usize) -> bool {
+        needs_no_hint(value) && self.may_hold_leaves(value, depth)
+    }
+
+    fn collect_leaves(&mut self, value: &mut Expr, depth: usize, slots: &mut Vec<Ident>) {
+        if !self.may_hold_leaves(value, depth) {
             return self.visit_expr_mut(value);
         }
         match value {
@@ -246,22 +260,21 @@ impl Rewriter<'_> {
                 self.collect_from_block(&mut it.block, depth, slots);
             }
             Expr::Match(it) => self.arms(it, |this, body| this.collect_leaves(body, depth, slots)),
-            _ if needs_no_hint(value) => {
-                let fields = self.field_probes(value, slots);
-                self.visit_expr_mut(value);
-                *value = self.leaf(value, slots);
-                if !fields.is_empty() {
-                    *value = preceded(fields, value);
-                }
-            }
+            _ if needs_no_hint(value) => self.visit_leaf(value, TokenStream::new(), slots),
             _ => self.visit_expr_mut(value),
         }
     }
 
-    fn leaf(&mut self, value: &Expr, slots: &mut Vec<Ident>) -> Expr {
+    fn visit_leaf(&mut self, value: &mut Expr, mut ties: TokenStream, slots: &mut Vec<Ident>) {
+        ties.extend(self.field_probes(value, slots));
+        self.visit_expr_mut(value);
+        *value = self.leaf(value, ties, slots);
+    }
+
+    fn leaf(&mut self, value: &Expr, ties: TokenStream, slots: &mut Vec<Ident>) -> Expr {
         let slot = self.frame.probes.slot();
         slots.push(slot.clone());
-        probe::leaving(value, &slot)
+        probe::leaving(value, &slot, ties)
     }
 
     /// Types cannot be taken apart, but a variable that was written as a struct literal can.

@@ -71,7 +71,9 @@ impl Rewriter<'_> {
         };
         statements = probed(&self.frame.probes, statements);
         let (condition, declarations) = (plan.condition, self.frame.failure.declarations(at));
-        *body = block_like(body, quote!(#condition #declarations #statements));
+        let support = support();
+        let choices = quote!(#[allow(unused_imports)] use #support::choices::*;);
+        *body = block_like(body, quote!(#choices #condition #declarations #statements));
     }
 
     pub(super) fn closure(&mut self, closure: &mut ExprClosure) {

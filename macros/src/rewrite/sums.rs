@@ -7,7 +7,7 @@ use syn::{Expr, ExprBinary, UnOp};
 
 use super::Rewriter;
 use super::escapes::preceded;
-use crate::names::{self, hidden, support, types_only};
+use crate::names::{hidden, support, types_only};
 use crate::{probe, scope, syntax, wording};
 
 /// An outer sum that has been added to in this step.
@@ -15,7 +15,7 @@ pub struct DetachedSum {
     place: String,
     /// The binding that the place starts from, which tells it from another of the same name.
     binding: Option<usize>,
-    /// Holds a `Var` if that is what was added.
+    /// The slot for the types of both sides.
     added: Ident,
 }
 
@@ -73,7 +73,7 @@ impl Rewriter<'_> {
                 binding,
                 added,
             }),
-            Some(added) => self.refuse(vec![quote!(#added)], extent, wording::inner_sum(&shown)),
+            Some(added) => self.refuse(vec![was_var(&added)], extent, wording::inner_sum(&shown)),
             None => {}
         }
     }
@@ -116,6 +116,7 @@ impl Rewriter<'_> {
         let verdicts = feedback
             .added
             .iter()
+            .map(was_var)
             .map(|added| quote!(#added.and(#verdict)));
         let wording = wording::fed_back(&feedback.place);
         self.refuse(verdicts.collect(), feedback.extent, wording);
@@ -149,6 +150,11 @@ impl Rewriter<'_> {
     }
 }
 
+/// The verdict on what a sum added: a `Var` if it detached one.
+fn was_var(added: &Ident) -> TokenStream {
+    quote!((&#added.value()).chosen_route().verdict(#added))
+}
+
 /// `expr` without the operators that take one operand.
 fn bare(expr: &Expr) -> &Expr {
     match syntax::peel(expr) {
@@ -164,19 +170,14 @@ fn bare(expr: &Expr) -> &Expr {
 /// Only a sum of two numbers evaluates its right side first, so `v[0] += var - v[0]` needs help.
 fn routed(sum: &ExprBinary, added: Option<&Ident>, right_first: bool) -> Expr {
     let (support, left, op) = (support(), &sum.left, sum.op);
-    let (total, route) = (hidden("total"), hidden("route"));
+    let total = hidden("total");
     let pass = |value: &Ident| -> TokenStream {
-        let tie = types_only(quote!(#total.tie(&raw const #left);));
-        let record = added.map(|slot| types_only(quote!(#route.record(#slot, &#value);)));
-        let call = names::method_at("pass", quote!(#value), value.span());
+        let record = added.map(|slot| quote!(#slot.tie(&#total.given(&#value));));
+        let ties = types_only(quote!(#total.tie(&raw const #left); #record));
         quote_spanned! {value.span()=> {
-            #[allow(unused_imports)]
-            use #support::{Detaching as _, Unchanged as _};
             let #total = #support::Slot::unknown();
-            #tie
-            let #route = (&#total.given(&#value)).route();
-            #record
-            #route #call
+            #ties
+            (&#total.given(&#value)).chosen_route().pass(#value)
         }}
     };
     if right_first {
