@@ -33,6 +33,9 @@ mod engine;
 mod error;
 mod graph;
 mod kernel;
+#[doc(hidden)]
+#[path = "macro_support/mod.rs"]
+pub mod __private;
 mod memory;
 pub mod nn;
 mod ops;
@@ -43,6 +46,8 @@ mod shape;
 mod step;
 mod tensor;
 
+#[doc(hidden)]
+pub use __private::Detached;
 pub use device::{Device, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue, Precision};
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,22 @@
+//! What the macros' expansions call. Nothing here is part of the public interface.
+//!
+//! Several choices depend on types that the macros cannot see. They are made by method lookup:
+//! of two traits with the same method, the one that needs fewer `&` wins if its bounds can hold.
+
+mod exit;
+mod probe;
+mod slot;
+mod sum;
+
+pub use exit::{Exits, Policy, handle};
+pub use probe::{CONTENTS, OUTSIDE};
+pub use slot::{Slot, second, unreached};
+pub use sum::Detached;
+
+/// The traits that make those choices. They have no names here, so they shadow nothing.
+pub mod choices {
+    pub use super::exit::{Converting as _, Foreign as _, Infallible as _};
+    pub use super::probe::{Coerced as _, Misfitting as _, Same as _};
+    pub use super::probe::{Inspected as _, Uninspected as _};
+    pub use super::sum::{Detaching as _, Unchanged as _};
+}
