@@ -1,0 +1,64 @@
+//! The flags that every training example takes.
+
+use std::path::PathBuf;
+
+use stepscope::prelude::*;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The file to learn from
+    #[arg(long, value_name = "PATH")]
+    pub data: Option<PathBuf>,
+    /// How many training steps to take
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub steps: Option<usize>,
+    /// How many examples each step takes
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub batch: Option<usize>,
+    /// Seeds the weights, the batches and dropout
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// cpu, cuda or cuda:N [default: the best present]
+    #[arg(long)]
+    pub device: Option<String>,
+    /// The arithmetic of matrix products
+    #[arg(long, ignore_case = true)]
+    pub precision: Option<Arithmetic>,
+    /// End the output with one line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Arithmetic {
+    F32,
+    Bf16,
+}
+
+/// Counts beyond this are typing mistakes, and could overflow a size.
+const MAX_COUNT: usize = 1_000_000_000;
+
+pub fn positive(text: &str) -> Result<usize, String> {
+    let count = text
+        .parse()
+        .ok()
+        .filter(|count| (1..=MAX_COUNT).contains(count));
+    count.ok_or(format!("expected a whole number from 1 to {MAX_COUNT}"))
+}
+
+impl Flags {
+    /// Opens and seeds the device. Without `--precision`, a GPU takes `on_gpu` and the CPU f32.
+    pub fn open_device(&self, on_gpu: Precision) -> Result<Device> {
+        let device = self
+            .device
+            .as_deref()
+            .map_or_else(|| Ok(Device::best()), str::parse)?;
+        device.set_precision(match self.precision {
+            Some(Arithmetic::Bf16) => Precision::Bf16,
+            None if device.is_cuda() => on_gpu,
+            _ => Precision::F32,
+        });
+        device.seed(self.seed);
+        Ok(device)
+    }
+}

@@ -1,0 +1,195 @@
+//! Trains a byte-level GPT on a text file, and prints a sample of what it has learned.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod corpus;
+mod model;
+
+use std::{ops::Range, process::ExitCode};
+
+use common::{Flags, Meter, Outcome};
+use corpus::Corpus;
+use model::{Config, Gpt};
+use stepscope::prelude::*;
+
+const DEFAULT_STEPS: usize = 250;
+const VALIDATE_EVERY: usize = 250;
+const REPORT_EVERY: usize = 50;
+
+/// Trains a byte-level GPT. Without --data it learns from this project's own text.
+#[derive(clap::Parser)]
+struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    /// The model: 0.8, 11 or 124 million parameters
+    #[arg(long, default_value = "small", ignore_case = true)]
+    size: Size,
+    /// Read the loss before or after every update, as many programs do, to see what that costs
+    #[arg(long, value_name = "WHEN", ignore_case = true)]
+    read_loss: Option<When>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Size {
+    Small,
+    Baby,
+    Gpt2,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum When {
+    Before,
+    After,
+}
+
+impl Size {
+    /// The model, the rows of a batch, and the peak learning rate.
+    fn recipe(self) -> (Config, usize, f64) {
+        let config = |layers, heads, width, context, vocabulary, dropout| Config {
+            layers,
+            heads,
+            width,
+            context,
+            vocabulary,
+            dropout,
+        };
+        match self {
+            Size::Small => (config(4, 4, 128, 64, 256, 0.0), 32, 3e-3),
+            Size::Baby => (config(6, 6, 384, 256, 256, 0.2), 64, 1e-3),
+            Size::Gpt2 => (config(12, 12, 768, 1024, 50_304, 0.0), 16, 6e-4),
+        }
+    }
+}
+
+struct Trainer {
+    model: Gpt,
+    opt: AdamW,
+    schedule: Schedule,
+    corpus: Corpus,
+    meter: Meter,
+    read_loss: Option<When>,
+}
+
+impl Trainer {
+    /// Takes these steps, and gives their mean loss.
+    // The loop's body names `step`, so each pass through it is one step. There is no `zero_grad`,
+    // no `model.train()`, and no moving of batches to the device.
+    #[train_step]
+    fn train(&mut self, numbers: Range<usize>) -> Result<f32> {
+        let mut total = Mean::default();
+        for number in numbers {
+            self.meter.step()?;
+            self.opt.set_lr(self.schedule.at(number));
+            let batch = self.corpus.random_batch()?;
+            let loss = self
+                .model
+                .forward(&step.input(&batch.tokens))
+                .cross_entropy(&batch.next);
+            if self.read_loss == Some(When::Before) {
+                loss.item()?;
+            }
+            self.opt.step(loss.backward())?;
+            if self.read_loss == Some(When::After) {
+                loss.item()?;
+            }
+            // This adds the value alone. Keeping `loss` itself would not compile.
+            total += &loss;
+        } // The step runs here, as one planned program, and all that it made is gone.
+        total.value()
+    }
+
+    /// The loss on the held-out text, in nats a byte.
+    // An eval step records no history and turns dropout off.
+    #[eval_step]
+    fn validate(&self) -> Result<f32> {
+        let mut total = Mean::default();
+        for batch in self.corpus.held_out_batches() {
+            let loss = self
+                .model
+                .forward(&step.input(&batch.tokens))
+                .cross_entropy(&batch.next);
+            total.add(loss, batch.next.numel());
+        }
+        total.value()
+    }
+}
+
+/// Continues from a line break, one byte a step.
+#[eval_step]
+fn sample(model: &Gpt, length: usize) -> Result<String> {
+    const TEMPERATURE: f32 = 0.8;
+    let mut text = vec![b'\n'];
+    for _ in 0..length {
+        let recent = &text[text.len().saturating_sub(model.context())..];
+        let logits = model.forward(&step.input(Tensor::from_slice(recent, [1, recent.len()])));
+        let of_bytes = logits.select(1, -1).narrow(-1, 0, 256);
+        let next = (of_bytes / TEMPERATURE).softmax(-1).multinomial();
+        text.extend(next.to_vec::<u8>()?);
+    }
+    // An untrained model writes any bytes, and a terminal would obey some of them.
+    Ok(String::from_utf8_lossy(&text).replace(|c: char| c.is_control() && c != '\n', " "))
+}
+
+fn run(
+    Arguments {
+        flags,
+        size,
+        read_loss,
+    }: Arguments,
+) -> Outcome<()> {
+    let (config, rows, rate) = size.recipe();
+    let (steps, rows) = (
+        flags.steps.unwrap_or(DEFAULT_STEPS),
+        flags.batch.unwrap_or(rows),
+    );
+    let corpus = Corpus::load(flags.data.as_deref(), config.context, rows)?;
+    let device = flags.open_device(Precision::Bf16)?;
+    let model = Gpt::new(config);
+    model.to(&device)?;
+    println!("training {} parameters on {device}", model.num_params());
+
+    let opt = AdamW::new(&model, rate)
+        .betas(0.9, 0.99)
+        .weight_decay(0.1)
+        .group(
+            |_, param| param.shape().len() < 2,
+            Group::new().weight_decay(0.0),
+        )
+        .clip_norm(1.0);
+    let schedule = Schedule::cosine(rate, rate / 10.0, steps).warmup(100.min(steps / 5));
+    let mut trainer = Trainer {
+        model,
+        opt,
+        schedule,
+        corpus,
+        meter: Meter::new(&device, steps),
+        read_loss,
+    };
+
+    let (mut train_loss, mut val_loss, mut best_val_loss) = (f32::NAN, f32::NAN, f32::NAN);
+    for start in (0..steps).step_by(REPORT_EVERY) {
+        let end = steps.min(start + REPORT_EVERY);
+        train_loss = trainer.train(start..end)?;
+        trainer.meter.pause()?;
+        let mut line = format!("step {end:5}: train loss {train_loss:.4}");
+        if end % VALIDATE_EVERY == 0 || end == steps {
+            val_loss = trainer.validate()?;
+            best_val_loss = best_val_loss.min(val_loss);
+            line += &format!(", validation loss {val_loss:.4}");
+        }
+        trainer.meter.say(line);
+    }
+    trainer.meter.say(sample(&trainer.model, 200)?);
+
+    let results = serde_json::json!({
+        "train_loss": train_loss,
+        "val_loss": val_loss,
+        "best_val_loss": best_val_loss,
+        "tokens_per_s": (rows * config.context) as f64 * 1e3 / trainer.meter.step_ms(),
+    });
+    Ok(trainer.meter.finish(flags.json, results)?)
+}
+
+fn main() -> ExitCode {
+    common::main(run)
+}
