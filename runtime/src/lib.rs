@@ -27,6 +27,7 @@ extern crate self as stepscope;
 mod autodiff;
 mod backend;
 mod compile;
+pub mod data;
 mod device;
 mod dtype;
 mod engine;

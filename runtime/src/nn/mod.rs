@@ -8,6 +8,7 @@ pub mod init;
 mod module;
 mod norm;
 mod state;
+mod transformer;
 
 pub use attention::MultiheadAttention;
 pub use basic::{Dropout, Embedding, Gelu, Linear};
@@ -16,3 +17,4 @@ pub use module::{Module, Visitor};
 pub use norm::LayerNorm;
 pub use state::State;
 pub(crate) use state::fill;
+pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};

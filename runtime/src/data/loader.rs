@@ -1,0 +1,261 @@
+//! The loader, and its iterator over one epoch.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+};
+
+use super::{
+    order::{Batches, Order},
+    workers::{Make, Workers},
+};
+use crate::device::Rehearsal;
+
+/// Batches of records, made on another thread while the last one trains.
+///
+/// The loader deals in record numbers, and your function turns a batch of them into tensors, a
+/// `Result` or anything else. So the records may stay on disk. It holds one number for each record
+/// and a fixed count of batches, and its order depends only on its own seed and the epoch.
+///
+/// ```
+/// use stepscope::data::{Loader, pad};
+///
+/// let sentences = vec![vec![4_i64, 7, 9], vec![5], vec![8, 8], vec![3, 6, 2, 2], vec![1]];
+/// let lengths: Vec<usize> = sentences.iter().map(Vec::len).collect();
+/// let loader = Loader::new(sentences.len(), 2, move |rows| pad(rows.iter().map(|row| &sentences[*row]), 0))
+///     .shuffle(7)
+///     .bucket_by(|row| lengths[row]);
+/// for _epoch in 0..2 {
+///     let rows: usize = loader.iter().map(|tokens| tokens.shape()[0]).sum();
+///     assert_eq!(rows, 5);
+/// }
+/// assert_eq!(loader.position(), 6);
+/// ```
+///
+/// Tensors' random numbers come from one stream for the whole process. To keep a run repeatable, draw
+/// them in the step, or make batches on your own thread with [`prefetch(0)`](Loader::prefetch).
+pub struct Loader<B> {
+    order: Order,
+    make: Make<B>,
+    threads: usize,
+    ahead: usize,
+    position: AtomicUsize,
+    /// Whether the next `iter` finishes the epoch that `seek` has entered.
+    resuming: AtomicBool,
+}
+
+impl<B: Send + 'static> Loader<B> {
+    /// Records `0..records` in order, `batch_size` at a time.
+    ///
+    /// # Panics
+    /// If `batch_size` is zero.
+    #[track_caller]
+    pub fn new(
+        records: usize,
+        batch_size: usize,
+        make: impl Fn(&[usize]) -> B + Send + Sync + 'static,
+    ) -> Self {
+        assert!(batch_size > 0, "a batch needs at least one record");
+        Loader {
+            order: Order {
+                records,
+                batch_size,
+                seed: None,
+                lengths: None,
+                drop_last: false,
+                rank: 0,
+                ranks: 1,
+            },
+            make: Arc::new(make),
+            threads: 1,
+            ahead: 2,
+            position: AtomicUsize::new(0),
+            resuming: AtomicBool::new(false),
+        }
+    }
+
+    /// Takes the records in a new order each epoch.
+    #[must_use]
+    pub fn shuffle(mut self, seed: u64) -> Self {
+        self.order.seed = Some(seed);
+        self
+    }
+
+    /// Puts records of like length together, so that little is padded. `length` is called once for
+    /// each record.
+    #[must_use]
+    pub fn bucket_by(mut self, length: impl FnMut(usize) -> usize) -> Self {
+        self.order.lengths = Some((0..self.order.records).map(length).collect());
+        self
+    }
+
+    /// Leaves out the records that would make a short batch.
+    #[must_use]
+    pub fn drop_last(mut self) -> Self {
+        self.order.drop_last = true;
+        self
+    }
+
+    /// Gives only one rank's share of the batches. Every rank gets as many: a last, partial round
+    /// repeats the epoch's first batches, or with [`drop_last`](Loader::drop_last) is left out.
+    ///
+    /// # Panics
+    /// Unless `rank` is below `ranks`.
+    #[must_use]
+    #[track_caller]
+    pub fn shard(mut self, rank: usize, ranks: usize) -> Self {
+        assert!(rank < ranks, "there is no rank {rank} among {ranks}");
+        (self.order.rank, self.order.ranks) = (rank, ranks);
+        self
+    }
+
+    /// How many batches each thread may make ahead: 2 unless set. With 0 there are no threads.
+    #[must_use]
+    pub fn prefetch(mut self, batches: usize) -> Self {
+        self.ahead = batches;
+        self
+    }
+
+    /// How many threads make batches: 1 unless set. With 0, each is made when it is asked for.
+    #[must_use]
+    pub fn workers(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// The number of batches in an epoch.
+    pub fn len(&self) -> usize {
+        self.order.batches_per_epoch()
+    }
+
+    /// Whether an epoch has no batch.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The number of the next batch, counting through all epochs. Save it with a checkpoint.
+    pub fn position(&self) -> usize {
+        self.position.load(Ordering::Relaxed)
+    }
+
+    /// Goes on from a saved [`position`](Loader::position), without making the batches before it.
+    pub fn seek(&mut self, position: usize) {
+        *self.position.get_mut() = position;
+        *self.resuming.get_mut() = true;
+    }
+
+    /// A new epoch or, after [`seek`](Loader::seek), the rest of the one that was interrupted.
+    pub fn iter(&self) -> Epoch<'_, B> {
+        if self.resuming.load(Ordering::Relaxed) {
+            self.epoch_from(self.position())
+        } else {
+            self.epoch_from(self.position().next_multiple_of(self.len().max(1)))
+        }
+    }
+
+    /// Batches from the present position on, through one epoch after another, for loops that count
+    /// steps. It ends only if epochs are empty.
+    pub fn cycle(&self) -> impl Iterator<Item = B> {
+        let (position, len) = (self.position(), self.len());
+        let first = (len > 0).then_some(position);
+        std::iter::successors(first, move |position| Some((position / len + 1) * len))
+            .flat_map(|position| self.epoch_from(position))
+    }
+
+    fn epoch_from(&self, position: usize) -> Epoch<'_, B> {
+        let len = self.len().max(1);
+        let (batches, next) = (Arc::new(self.order.epoch(position / len)), position % len);
+        let start = || {
+            Workers::start(&self.make, &batches, next, self.threads, self.ahead)
+                .inspect_err(|reason| log::warn!("batches are not made ahead: {reason}"))
+                .ok()
+        };
+        let workers = (self.threads > 0 && self.ahead > 0).then(start).flatten();
+        Epoch {
+            loader: self,
+            start: position - next,
+            next,
+            batches,
+            workers,
+        }
+    }
+}
+
+impl<'a, B: Send + 'static> IntoIterator for &'a Loader<B> {
+    type Item = B;
+    type IntoIter = Epoch<'a, B>;
+
+    fn into_iter(self) -> Epoch<'a, B> {
+        self.iter()
+    }
+}
+
+impl<B> fmt::Debug for Loader<B> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Loader")
+            .field("records", &self.order.records)
+            .field("batch_size", &self.order.batch_size)
+            .field("position", &self.position)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One epoch's batches, from [`Loader::iter`]. Dropping it stops its threads.
+///
+/// ```
+/// let loader = stepscope::data::Loader::new(5, 2, |rows| rows.to_vec());
+/// assert_eq!(loader.iter().collect::<Vec<_>>(), [vec![0, 1], vec![2, 3], vec![4]]);
+/// ```
+pub struct Epoch<'a, B> {
+    loader: &'a Loader<B>,
+    /// The loader's position at the epoch's first batch.
+    start: usize,
+    next: usize,
+    batches: Arc<Batches>,
+    workers: Option<Workers<B>>,
+}
+
+impl<B: Send + 'static> Iterator for Epoch<'_, B> {
+    type Item = B;
+
+    fn next(&mut self) -> Option<B> {
+        if self.next == self.batches.len() {
+            return None;
+        }
+        // Taken out, so that after a caught panic the rest is made on this thread.
+        let mut workers = self.workers.take();
+        let batch = match &mut workers {
+            Some(workers) => workers.take(self.next),
+            None => (self.loader.make)(self.batches.get(self.next)),
+        };
+        self.workers = workers;
+        self.next += 1;
+        // A plan changes nothing.
+        if Rehearsal::current().is_none() {
+            self.loader
+                .position
+                .store(self.start + self.next, Ordering::Relaxed);
+            self.loader.resuming.store(false, Ordering::Relaxed);
+        }
+        Some(batch)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.batches.len() - self.next;
+        (left, Some(left))
+    }
+}
+
+impl<B: Send + 'static> ExactSizeIterator for Epoch<'_, B> {}
+
+impl<B> fmt::Debug for Epoch<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Epoch")
+            .field("next", &self.next)
+            .field("len", &self.batches.len())
+            .finish_non_exhaustive()
+    }
+}
