@@ -2,19 +2,23 @@
 
 mod attention;
 mod basic;
+mod batch_norm;
 mod containers;
 mod copy;
 pub mod init;
 mod module;
 mod norm;
+mod recurrent;
 mod state;
 mod transformer;
 
 pub use attention::MultiheadAttention;
 pub use basic::{Dropout, Embedding, Gelu, Linear};
+pub use batch_norm::BatchNorm;
 pub use copy::{Copier, DeepCopy};
 pub use module::{Module, Visitor};
 pub use norm::LayerNorm;
+pub use recurrent::{Gru, GruCell, Lstm, LstmCell, LstmState};
 pub use state::State;
 pub(crate) use state::fill;
 pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};

@@ -46,24 +46,29 @@ pub trait Optimizer {
     fn load_state(&mut self, state: &State) -> Result<()>;
 }
 
-impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
-    fn step(&mut self, grads: Grads<'_>) -> Result<()> {
-        (**self).step(grads)
-    }
+macro_rules! pointers {
+    ($($pointer:ty),*) => { $(
+        impl<O: Optimizer + ?Sized> Optimizer for $pointer {
+            fn step(&mut self, grads: Grads<'_>) -> Result<()> {
+                (**self).step(grads)
+            }
 
-    fn lr(&self) -> f32 {
-        (**self).lr()
-    }
+            fn lr(&self) -> f32 {
+                (**self).lr()
+            }
 
-    fn set_lr(&mut self, lr: f32) {
-        (**self).set_lr(lr);
-    }
+            fn set_lr(&mut self, lr: f32) {
+                (**self).set_lr(lr);
+            }
 
-    fn state(&self) -> State {
-        (**self).state()
-    }
+            fn state(&self) -> State {
+                (**self).state()
+            }
 
-    fn load_state(&mut self, state: &State) -> Result<()> {
-        (**self).load_state(state)
-    }
+            fn load_state(&mut self, state: &State) -> Result<()> {
+                (**self).load_state(state)
+            }
+        }
+    )* };
 }
+pointers!(&mut O, Box<O>);

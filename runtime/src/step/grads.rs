@@ -1,6 +1,6 @@
 //! The gradients of one loss.
 
-use std::{fmt, rc::Rc};
+use std::{fmt, rc::Rc, vec};
 
 use smallvec::smallvec;
 
@@ -128,6 +128,24 @@ impl<'s> Grads<'s> {
             }
         });
         Grads::new(self.step, pairs)
+    }
+}
+
+impl<'a, 's> IntoIterator for &'a Grads<'s> {
+    type Item = (&'a Param, Var<'s>);
+    type IntoIter = vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Vec::from_iter(self.iter()).into_iter()
+    }
+}
+
+impl<'s> IntoIterator for Grads<'s> {
+    type Item = (Param, Var<'s>);
+    type IntoIter = vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Vec::from_iter(self.iter().map(|(param, grad)| (param.share(), grad))).into_iter()
     }
 }
 

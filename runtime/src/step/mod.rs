@@ -143,8 +143,9 @@ impl Step {
             .collect()
     }
 
+    /// Any operand as a value of this step.
     #[track_caller]
-    fn admit(&self, name: &str, argument: Argument) -> Var<'_> {
+    pub(crate) fn admit(&self, name: &str, argument: Argument) -> Var<'_> {
         self.record(name, &[argument], &mut |_, x| smallvec![x[0]])
             .remove(0)
     }
@@ -228,6 +229,11 @@ impl Step {
             Location::caller()
         );
         Err(Error::new(ErrorKind::Usage, message))
+    }
+
+    /// Whether this is a train step, whatever mode its layers are in.
+    pub(crate) fn trains(&self) -> bool {
+        self.trains
     }
 
     /// Whether layers are in training mode.
