@@ -24,6 +24,9 @@
 // The derive names this crate as its users do.
 extern crate self as stepscope;
 
+#[doc(hidden)]
+#[path = "macro_support/mod.rs"]
+pub mod __private;
 mod autodiff;
 mod backend;
 mod compile;
@@ -34,9 +37,6 @@ mod engine;
 mod error;
 mod graph;
 mod kernel;
-#[doc(hidden)]
-#[path = "macro_support/mod.rs"]
-pub mod __private;
 mod memory;
 pub mod nn;
 mod ops;

@@ -2,11 +2,12 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+mod profile;
 mod queue;
 
 use std::{any::Any, time::Duration};
 
-pub(crate) use self::queue::{Binding, Queue, Timing};
+pub(crate) use self::queue::{Binding, Queue};
 use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};
 
 /// A kernel's argument. Its address is a multiple of 16, and of 256 on CUDA unless it is a number.

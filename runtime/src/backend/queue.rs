@@ -3,15 +3,16 @@
 //! What it does not check is guaranteed below it. Recording checks each kernel's geometry against
 //! its arguments, and scheduling decides which arguments may overlap.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Arg, Backend, Call, Capture};
+use super::{Arg, Backend, Call, Capture, profile};
 use crate::{
     compile::{Argument, Launch},
     error::{Error, ErrorKind, Result, Site},
     memory::{Block, Pool, Span},
+    settings,
 };
 
 /// Calls are captured when they have run this often in a row at the same addresses.
@@ -40,9 +41,6 @@ pub(crate) struct Binding {
     last_run: u64,
     capture: Option<Capture>,
 }
-
-/// Where a run's kernel times go, if they are wanted.
-pub(crate) type Timing<'a> = Option<&'a mut Vec<Duration>>;
 
 fn call(launch: &Launch, tag: u32, address: impl Fn(usize, usize) -> u64) -> Call {
     let arg = |argument: &Argument| Arg {
@@ -95,7 +93,6 @@ impl Queue {
         launches: &[Launch],
         spans: &[Span],
         binding: &mut Binding,
-        times: Timing,
     ) -> Result<()> {
         let addresses = spans.iter().map(|span| span.address_in(&self.pool, 0));
         let releases = self.pool.allocator().statistics().releases;
@@ -123,6 +120,7 @@ impl Queue {
             1
         };
         binding.last_run = self.runs;
+        let mut times = settings::PROFILE.then(Vec::new);
         // SAFETY: the calls' addresses are those of `spans`, which stay mapped during this call and
         // were checked for size. Memory is unmapped only after the queue has drained, and is handed
         // out again only to work later in this queue.
@@ -134,10 +132,16 @@ impl Queue {
                 binding.capture = self.backend.capture(&binding.calls)?;
             }
             match &binding.capture {
-                Some(capture) if times.is_none() => self.backend.replay(capture),
-                _ => self.backend.launch(&binding.calls, times),
+                Some(capture) if times.is_none() => self.backend.replay(capture)?,
+                _ => self.backend.launch(&binding.calls, times.as_mut())?,
             }
         }
+        if let Some(times) = times {
+            let timed = binding.calls.iter().zip(launches).zip(times);
+            let timed = timed.map(|((call, launch), time)| (call, launch.site, time));
+            profile::record(self.pool.place, timed);
+        }
+        Ok(())
     }
 
     /// Writes to memory that no finished value occupies.

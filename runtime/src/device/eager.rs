@@ -133,7 +133,6 @@ impl Executor<'_> {
             blocks.push(self.fresh(workspace, work.site)?);
         }
         let spans = Vec::from_iter(blocks.iter().map(|block| block.span()));
-        self.queue
-            .run(&[launch], &spans, &mut Binding::default(), None)
+        self.queue.run(&[launch], &spans, &mut Binding::default())
     }
 }

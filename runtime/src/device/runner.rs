@@ -176,7 +176,7 @@ impl Runner {
             debug_assert!(program.slots[slot].source == Source::Copied);
             self.queue.fill(spans[buffer], storage(slot))?;
         }
-        self.queue.run(&schedule.launches, &spans, binding, None)?;
+        self.queue.run(&schedule.launches, &spans, binding)?;
         for outcome in schedule
             .outcomes
             .iter()

@@ -32,6 +32,7 @@ pub(super) struct Queue {
     step_ends: [Event; 2],
     /// What the context's card can do with this compiler.
     card: Card,
+    has_captured: bool,
     context: Arc<Context>,
 }
 
@@ -47,6 +48,7 @@ impl Queue {
         }
         Ok(Queue {
             card,
+            has_captured: false,
             products: Products::new(Handle::new(blas, context.clone())?),
             attentions: Attentions::new(context.clone()),
             modules: Modules::new(context.clone(), compiler),
@@ -57,9 +59,41 @@ impl Queue {
         })
     }
 
+    fn new_plan(&self) -> Plan {
+        Plan::new(self.card, self.signals.address)
+    }
+
+    /// Runs the calls with an event after each, and with the kernels that a replay would use.
+    ///
+    /// # Safety
+    /// The context is current, and the terms of [`Backend::launch`] hold.
+    unsafe fn time(&mut self, calls: &[Call], times: &mut Vec<Duration>) -> Result<()> {
+        let mut plan = self.new_plan();
+        plan.call(0, |plan| {
+            kernels::delay::plan(plan, calls.len());
+            Ok(())
+        })?;
+        let (plan, functions) = self.prepare(plan, calls, self.has_captured)?;
+        let events = (0..=calls.len()).map(|_| Event::new(&self.context, true));
+        let events = events.collect::<Result<Vec<_>>>()?;
+        let mut unrecorded = events.iter();
+        let mark = || unrecorded.next().map_or(Ok(()), Event::record);
+        // SAFETY: by the caller's terms.
+        unsafe { plan.issue(&self.context, &functions, mark) }?;
+        self.context.synchronize()?;
+        for pair in events.windows(2) {
+            times.push(pair[1].since(&pair[0])?);
+        }
+        Ok(())
+    }
+
     /// All that can fail. `recurring` allows set-up that pays only over many runs.
-    fn prepare(&mut self, calls: &[Call], recurring: bool) -> Result<(Plan, Vec<Function>)> {
-        let mut plan = Plan::new(self.card, self.signals.address);
+    fn prepare(
+        &mut self,
+        mut plan: Plan,
+        calls: &[Call],
+        recurring: bool,
+    ) -> Result<(Plan, Vec<Function>)> {
         for call in calls {
             plan.call(call.workspace, |plan| match &call.kernel {
                 Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
@@ -90,23 +124,13 @@ impl Backend for Queue {
 
     unsafe fn launch(&mut self, calls: &[Call], times: Option<&mut Vec<Duration>>) -> Result<()> {
         let _entered = self.context.enter()?;
-        let (plan, functions) = self.prepare(calls, false)?;
-        let Some(times) = times else {
+        if let Some(times) = times {
             // SAFETY: by the caller's terms.
-            return unsafe { plan.issue(&self.context, &functions, || Ok(())) };
-        };
-        let events = (0..=calls.len()).map(|_| Event::new(&self.context, true));
-        let events = events.collect::<Result<Vec<_>>>()?;
-        let mut unrecorded = events.iter();
-        let mut mark = || unrecorded.next().map_or(Ok(()), Event::record);
-        mark()?;
-        // SAFETY: by the caller's terms.
-        unsafe { plan.issue(&self.context, &functions, mark) }?;
-        self.context.synchronize()?;
-        for pair in events.windows(2) {
-            times.push(pair[1].since(&pair[0])?);
+            return unsafe { self.time(calls, times) };
         }
-        Ok(())
+        let (plan, functions) = self.prepare(self.new_plan(), calls, false)?;
+        // SAFETY: by the caller's terms.
+        unsafe { plan.issue(&self.context, &functions, || Ok(())) }
     }
 
     fn replays(&self) -> bool {
@@ -115,7 +139,8 @@ impl Backend for Queue {
 
     unsafe fn capture(&mut self, calls: &[Call]) -> Result<Option<Capture>> {
         let _entered = self.context.enter()?;
-        let (plan, functions) = self.prepare(calls, true)?;
+        let (plan, functions) = self.prepare(self.new_plan(), calls, true)?;
+        self.has_captured = true;
         // SAFETY: by the caller's terms.
         match unsafe { Graph::capture(&self.context, plan, functions) } {
             Ok(graph) => Ok(Some(Box::new(graph))),

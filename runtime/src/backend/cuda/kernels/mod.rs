@@ -7,6 +7,7 @@ macro_rules! launch {
     };
 }
 
+pub(super) mod delay;
 mod geometry;
 mod lookup;
 mod map;

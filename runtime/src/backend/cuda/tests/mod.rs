@@ -256,6 +256,7 @@ fn nvrtc_compiles_every_kernel() {
             .iter()
             .filter(chosen)
             .for_each(|call| kernels::plan(&mut plan, call));
+        kernels::delay::plan(&mut plan, 1);
         let entries: FxHashSet<_> = plan.launches().map(|(entry, _)| entry).collect();
         assert!(entries.iter().all(|entry| entry.awaits_previous_kernel()));
         let compiler = Compiler::find(13, arch).unwrap();
