@@ -1,0 +1,313 @@
+//! Functions of each element.
+
+macro_rules! methods {
+    () => {
+        /// The absolute value.
+        #[must_use]
+        #[track_caller]
+        fn abs(&self) -> Self {
+            op1(self, "abs", |x| x.unary(Unary::Abs))
+        }
+
+        /// -1, 0 or 1.
+        #[must_use]
+        #[track_caller]
+        fn sign(&self) -> Self {
+            op1(self, "sign", |x| x.unary(Unary::Sign))
+        }
+
+        /// `e` to this power.
+        #[must_use]
+        #[track_caller]
+        fn exp(&self) -> Self {
+            op1(self, "exp", |x| x.unary(Unary::Exp))
+        }
+
+        /// `exp(x) - 1`, accurate near zero.
+        #[must_use]
+        #[track_caller]
+        fn expm1(&self) -> Self {
+            op1(self, "expm1", |x| x.unary(Unary::Expm1))
+        }
+
+        /// The natural logarithm.
+        #[must_use]
+        #[track_caller]
+        fn ln(&self) -> Self {
+            op1(self, "ln", |x| x.unary(Unary::Ln))
+        }
+
+        /// The natural logarithm, by PyTorch's name.
+        #[must_use]
+        #[track_caller]
+        fn log(&self) -> Self {
+            op1(self, "log", |x| x.unary(Unary::Ln))
+        }
+
+        /// `ln(1 + x)`, accurate near zero.
+        #[must_use]
+        #[track_caller]
+        fn log1p(&self) -> Self {
+            op1(self, "log1p", |x| x.unary(Unary::Ln1p))
+        }
+
+        /// The logarithm to base 2.
+        #[must_use]
+        #[track_caller]
+        fn log2(&self) -> Self {
+            op1(self, "log2", |x| x.unary(Unary::Ln) / LN_2)
+        }
+
+        /// The logarithm to base 10.
+        #[must_use]
+        #[track_caller]
+        fn log10(&self) -> Self {
+            op1(self, "log10", |x| x.unary(Unary::Ln) / LN_10)
+        }
+
+        /// The square.
+        #[must_use]
+        #[track_caller]
+        fn sqr(&self) -> Self {
+            op1(self, "sqr", |x| x * x)
+        }
+
+        /// The square root.
+        #[must_use]
+        #[track_caller]
+        fn sqrt(&self) -> Self {
+            op1(self, "sqrt", |x| x.unary(Unary::Sqrt))
+        }
+
+        /// `1 / sqrt(x)`.
+        #[must_use]
+        #[track_caller]
+        fn rsqrt(&self) -> Self {
+            op1(self, "rsqrt", |x| x.unary(Unary::Rsqrt))
+        }
+
+        /// `1 / x`.
+        #[must_use]
+        #[track_caller]
+        fn reciprocal(&self) -> Self {
+            op1(self, "reciprocal", |x| 1.0 / x)
+        }
+
+        /// The sine.
+        #[must_use]
+        #[track_caller]
+        fn sin(&self) -> Self {
+            op1(self, "sin", |x| x.unary(Unary::Sin))
+        }
+
+        /// The cosine.
+        #[must_use]
+        #[track_caller]
+        fn cos(&self) -> Self {
+            op1(self, "cos", |x| x.unary(Unary::Cos))
+        }
+
+        /// The tangent.
+        #[must_use]
+        #[track_caller]
+        fn tan(&self) -> Self {
+            op1(self, "tan", |x| x.unary(Unary::Sin) / x.unary(Unary::Cos))
+        }
+
+        /// The hyperbolic tangent.
+        #[must_use]
+        #[track_caller]
+        fn tanh(&self) -> Self {
+            op1(self, "tanh", |x| x.unary(Unary::Tanh))
+        }
+
+        /// `1 / (1 + exp(-x))`.
+        #[must_use]
+        #[track_caller]
+        fn sigmoid(&self) -> Self {
+            op1(self, "sigmoid", |x| x.unary(Unary::Sigmoid))
+        }
+
+        /// The error function.
+        #[must_use]
+        #[track_caller]
+        fn erf(&self) -> Self {
+            op1(self, "erf", |x| x.unary(Unary::Erf))
+        }
+
+        /// Rounds down.
+        #[must_use]
+        #[track_caller]
+        fn floor(&self) -> Self {
+            op1(self, "floor", |x| x.unary(Unary::Floor))
+        }
+
+        /// Rounds up.
+        #[must_use]
+        #[track_caller]
+        fn ceil(&self) -> Self {
+            op1(self, "ceil", |x| x.unary(Unary::Ceil))
+        }
+
+        /// Rounds to the nearest integer, and halves to the even one.
+        #[must_use]
+        #[track_caller]
+        fn round(&self) -> Self {
+            op1(self, "round", |x| x.unary(Unary::Round))
+        }
+
+        /// `max(x, 0)`.
+        #[must_use]
+        #[track_caller]
+        fn relu(&self) -> Self {
+            op1(self, "relu", |x| x.unary(Unary::Relu))
+        }
+
+        /// The exact GELU.
+        #[must_use]
+        #[track_caller]
+        fn gelu(&self) -> Self {
+            op1(self, "gelu", |x| x.unary(Unary::Gelu))
+        }
+
+        /// GELU by its tanh approximation, as in GPT-2.
+        #[must_use]
+        #[track_caller]
+        fn gelu_tanh(&self) -> Self {
+            op1(self, "gelu_tanh", |x| x.unary(Unary::GeluTanh))
+        }
+
+        /// `x * sigmoid(x)`.
+        #[must_use]
+        #[track_caller]
+        fn silu(&self) -> Self {
+            op1(self, "silu", |x| x * x.unary(Unary::Sigmoid))
+        }
+
+        /// `ln(1 + exp(x))`, without overflow.
+        #[must_use]
+        #[track_caller]
+        fn softplus(&self) -> Self {
+            op1(self, "softplus", math::softplus)
+        }
+
+        /// `ln(sigmoid(x))`, without overflow.
+        #[must_use]
+        #[track_caller]
+        fn log_sigmoid(&self) -> Self {
+            op1(self, "log_sigmoid", |x| -math::softplus(-x))
+        }
+
+        /// `x` where it is positive, and `slope * x` elsewhere.
+        #[must_use]
+        #[track_caller]
+        fn leaky_relu(&self, slope: impl Number) -> Self {
+            op1(self, "leaky_relu", |x| {
+                math::leaky_relu(x, slope.literal().float())
+            })
+        }
+
+        /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+        #[must_use]
+        #[track_caller]
+        fn elu(&self, alpha: impl Number) -> Self {
+            op1(self, "elu", |x| math::elu(x, alpha.literal().float()))
+        }
+
+        /// This to the power of `exponent`.
+        #[must_use]
+        #[track_caller]
+        fn pow(&self, exponent: impl Operand<Self>) -> Self {
+            let known = exponent.argument().number();
+            op2(self, "pow", exponent.argument(), |x, exponent| {
+                math::pow(x, exponent, known)
+            })
+        }
+
+        /// The angle of the point `(other, self)`.
+        #[must_use]
+        #[track_caller]
+        fn atan2(&self, other: impl Operand<Self>) -> Self {
+            op2(self, "atan2", other.argument(), |a, b| {
+                a.binary(Binary::Atan2, b)
+            })
+        }
+
+        /// The remainder of division, with the divisor's sign.
+        #[must_use]
+        #[track_caller]
+        fn remainder(&self, divisor: impl Operand<Self>) -> Self {
+            op2(self, "remainder", divisor.argument(), |a, b| {
+                a.binary(Binary::Remainder, b)
+            })
+        }
+
+        /// The larger of each pair, or NaN if either is.
+        #[must_use]
+        #[track_caller]
+        fn maximum(&self, other: impl Operand<Self>) -> Self {
+            op2(self, "maximum", other.argument(), |a, b| {
+                a.binary(Binary::Max, b)
+            })
+        }
+
+        /// The smaller of each pair, or NaN if either is.
+        #[must_use]
+        #[track_caller]
+        fn minimum(&self, other: impl Operand<Self>) -> Self {
+            op2(self, "minimum", other.argument(), |a, b| {
+                a.binary(Binary::Min, b)
+            })
+        }
+
+        /// Limits each element to `min..=max`.
+        #[must_use]
+        #[track_caller]
+        fn clamp(&self, min: impl Operand<Self>, max: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "clamp",
+                &[self.argument(), min.argument(), max.argument()],
+                |_, x| math::clamp(x[0], Some(x[1]), Some(x[2])),
+            )
+        }
+
+        /// Raises each element to at least `min`.
+        #[must_use]
+        #[track_caller]
+        fn clamp_min(&self, min: impl Operand<Self>) -> Self {
+            op2(self, "clamp_min", min.argument(), |x, min| {
+                math::clamp(x, Some(min), None)
+            })
+        }
+
+        /// Lowers each element to at most `max`.
+        #[must_use]
+        #[track_caller]
+        fn clamp_max(&self, max: impl Operand<Self>) -> Self {
+            op2(self, "clamp_max", max.argument(), |x, max| {
+                math::clamp(x, None, Some(max))
+            })
+        }
+
+        /// `self + weight * (end - self)`.
+        #[must_use]
+        #[track_caller]
+        fn lerp(&self, end: impl Operand<Self>, weight: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "lerp",
+                &[self.argument(), end.argument(), weight.argument()],
+                |_, x| math::lerp(x[0], x[1], x[2]),
+            )
+        }
+
+        /// The same values in another type. Floats become integers by rounding toward zero.
+        #[must_use]
+        #[track_caller]
+        fn to_dtype(&self, dtype: DType) -> Self {
+            op1(self, "to_dtype", |x| x.cast(dtype))
+        }
+    };
+}
+pub(super) use methods;

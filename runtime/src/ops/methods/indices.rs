@@ -1,0 +1,93 @@
+//! Ops that take indices. One that is out of range, or negative, is an `ErrorKind::BadIndex`.
+
+macro_rules! methods {
+    () => {
+        /// The slices at `indices` along `dim`. The indices' shape takes that dimension's place.
+        #[must_use]
+        #[track_caller]
+        fn index_select(&self, dim: impl Dim, indices: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "index_select",
+                &[self.argument(), indices.argument()],
+                |recording, x| {
+                    x[0].index_select(layout::indexed(recording, x[0], dim.signed(), x[1]), x[1])
+                },
+            )
+        }
+
+        /// One element for each of `indices`, which says where along `dim` it is.
+        #[must_use]
+        #[track_caller]
+        fn gather(&self, dim: impl Dim, indices: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "gather",
+                &[self.argument(), indices.argument()],
+                |recording, x| {
+                    layout::gather(
+                        x[0],
+                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                        x[1],
+                    )
+                },
+            )
+        }
+
+        /// This with the slices of `values` added at `indices` along `dim`.
+        #[must_use]
+        #[track_caller]
+        fn index_add(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+        ) -> Self {
+            op(
+                self,
+                "index_add",
+                &[self.argument(), indices.argument(), values.argument()],
+                |recording, x| {
+                    x[0].index_add(
+                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                        x[1],
+                        x[2],
+                    )
+                },
+            )
+        }
+
+        /// This with each of `values` added where `indices`, of the same shape, says along `dim`.
+        #[must_use]
+        #[track_caller]
+        fn scatter_add(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+        ) -> Self {
+            op(
+                self,
+                "scatter_add",
+                &[self.argument(), indices.argument(), values.argument()],
+                |recording, x| {
+                    x[0].scatter_add(
+                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                        x[1],
+                        x[2],
+                    )
+                },
+            )
+        }
+
+        /// For each of these indices, `classes` f32 values of which that one is 1.
+        #[must_use]
+        #[track_caller]
+        fn one_hot(&self, classes: usize) -> Self {
+            op(self, "one_hot", &[self.argument()], |recording, x| {
+                layout::one_hot(recording, x[0], classes)
+            })
+        }
+    };
+}
+pub(super) use methods;

@@ -1,0 +1,91 @@
+//! Products, and the ops that layers are made of.
+
+macro_rules! methods {
+    () => {
+        /// The matrix product. Vectors stand for a row or a column, and leading dimensions broadcast.
+        #[must_use]
+        #[track_caller]
+        fn matmul(&self, other: impl Operand<Self>) -> Self {
+            op2(self, "matmul", other.factor(), |a, b| a.matmul(b))
+        }
+
+        /// `self · weightᵀ`, for a weight of shape `[outputs, inputs]`.
+        #[must_use]
+        #[track_caller]
+        fn linear(&self, weight: impl Operand<Self>) -> Self {
+            op2(self, "linear", weight.factor(), |x, weight| {
+                x.linear(weight, None)
+            })
+        }
+
+        /// `self · weightᵀ + bias` in one kernel.
+        #[must_use]
+        #[track_caller]
+        fn affine(&self, weight: impl Operand<Self>, bias: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "linear",
+                &[self.argument(), weight.factor(), bias.factor()],
+                |_, x| x[0].linear(x[1], Some(x[2])),
+            )
+        }
+
+        /// The row of `table` for each of these indices.
+        #[must_use]
+        #[track_caller]
+        fn embedding(&self, table: impl Operand<Self>) -> Self {
+            op(
+                self,
+                "embedding",
+                &[table.factor(), self.argument()],
+                |recording, x| x[0].index_select(layout::indexed(recording, x[0], 0, x[1]), x[1]),
+            )
+        }
+
+        /// Normalises the last dimension to mean 0 and variance 1, then scales and shifts it.
+        #[must_use]
+        #[track_caller]
+        fn layer_norm(
+            &self,
+            weight: impl Operand<Self>,
+            bias: impl Operand<Self>,
+            eps: impl Number,
+        ) -> Self {
+            op(
+                self,
+                "layer_norm",
+                &[self.argument(), weight.argument(), bias.argument()],
+                |_, x| x[0].normalise(Some(x[1]), Some(x[2]), eps.literal().float(), true),
+            )
+        }
+
+        /// Normalises the last dimension to a mean square of 1, then scales it.
+        #[must_use]
+        #[track_caller]
+        fn rms_norm(&self, weight: impl Operand<Self>, eps: impl Number) -> Self {
+            op2(self, "rms_norm", weight.argument(), |x, weight| {
+                x.normalise(Some(weight), None, eps.literal().float(), false)
+            })
+        }
+
+        /// Scaled dot-product attention with these queries, in memory linear in the lengths.
+        ///
+        /// All three are `[batch, heads, length, head size]`. Keys and values may have fewer heads, each
+        /// serving a group of the queries' heads.
+        #[must_use]
+        #[track_caller]
+        fn attention(
+            &self,
+            keys: impl Operand<Self>,
+            values: impl Operand<Self>,
+            mask: Mask,
+        ) -> Self {
+            mask.attend(
+                self,
+                &[self.argument(), keys.argument(), values.argument()],
+                Packing::Heads,
+            )
+        }
+    };
+}
+pub(super) use methods;

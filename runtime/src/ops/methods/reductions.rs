@@ -1,0 +1,209 @@
+//! Reductions, and other ops along a dimension.
+
+macro_rules! methods {
+    () => {
+        /// The sum of all elements.
+        #[must_use]
+        #[track_caller]
+        fn sum(&self) -> Self {
+            op1(self, "sum", |x| math::overall(x, Expr::sum))
+        }
+
+        /// The sum over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn sum_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "sum_dim", |x| {
+                math::over(x, &dims, keepdim, Expr::sum)
+            })
+        }
+
+        /// The mean of all elements.
+        #[must_use]
+        #[track_caller]
+        fn mean(&self) -> Self {
+            op1(self, "mean", |x| math::overall(x, Expr::mean))
+        }
+
+        /// The mean over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn mean_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "mean_dim", |x| {
+                math::over(x, &dims, keepdim, Expr::mean)
+            })
+        }
+
+        /// The largest of all elements.
+        #[must_use]
+        #[track_caller]
+        fn max(&self) -> Self {
+            op1(self, "max", |x| math::overall(x, math::extreme(Pick::Max)))
+        }
+
+        /// The largest over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn amax(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "amax", |x| {
+                math::over(x, &dims, keepdim, math::extreme(Pick::Max))
+            })
+        }
+
+        /// The smallest of all elements.
+        #[must_use]
+        #[track_caller]
+        fn min(&self) -> Self {
+            op1(self, "min", |x| math::overall(x, math::extreme(Pick::Min)))
+        }
+
+        /// The smallest over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn amin(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "amin", |x| {
+                math::over(x, &dims, keepdim, math::extreme(Pick::Min))
+            })
+        }
+
+        /// The unbiased variance of all elements.
+        #[must_use]
+        #[track_caller]
+        fn var(&self) -> Self {
+            op1(self, "var", |x| {
+                math::overall(x, |x, dims| math::variance(x, dims, 1))
+            })
+        }
+
+        /// The unbiased variance over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn var_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "var_dim", |x| {
+                math::over(x, &dims, keepdim, |x, dims| math::variance(x, dims, 1))
+            })
+        }
+
+        /// The root of the unbiased variance of all elements.
+        #[must_use]
+        #[track_caller]
+        fn std(&self) -> Self {
+            op1(self, "std", |x| {
+                math::overall(x, |x, dims| math::gentle_sqrt(math::variance(x, dims, 1)))
+            })
+        }
+
+        /// The root of the unbiased variance over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn std_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "std_dim", |x| {
+                math::over(x, &dims, keepdim, |x, dims| {
+                    math::gentle_sqrt(math::variance(x, dims, 1))
+                })
+            })
+        }
+
+        /// The Euclidean norm of all elements.
+        #[must_use]
+        #[track_caller]
+        fn norm(&self) -> Self {
+            op1(self, "norm", |x| math::overall(x, math::norm))
+        }
+
+        /// The Euclidean norm over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn norm_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "norm_dim", |x| {
+                math::over(x, &dims, keepdim, math::norm)
+            })
+        }
+
+        /// The logarithm of the sum of exponentials over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn logsumexp(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "logsumexp", |x| {
+                math::over(x, &dims, keepdim, math::logsumexp)
+            })
+        }
+
+        /// The logical or of all elements.
+        #[must_use]
+        #[track_caller]
+        fn any(&self) -> Self {
+            op1(self, "any", |x| math::overall(x, math::any))
+        }
+
+        /// The logical or over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn any_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "any_dim", |x| {
+                math::over(x, &dims, keepdim, math::any)
+            })
+        }
+
+        /// The logical and of all elements.
+        #[must_use]
+        #[track_caller]
+        fn all(&self) -> Self {
+            op1(self, "all", |x| math::overall(x, math::all))
+        }
+
+        /// The logical and over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn all_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "all_dim", |x| {
+                math::over(x, &dims, keepdim, math::all)
+            })
+        }
+
+        /// The i64 position of the largest element along `dim`, which goes. The first of equals wins.
+        #[must_use]
+        #[track_caller]
+        fn argmax(&self, dim: impl Dim) -> Self {
+            op1(self, "argmax", |x| {
+                math::over(x, &[dim.signed()], false, math::extreme(Pick::ArgMax))
+            })
+        }
+
+        /// The i64 position of the smallest element along `dim`, which goes. The first of equals wins.
+        #[must_use]
+        #[track_caller]
+        fn argmin(&self, dim: impl Dim) -> Self {
+            op1(self, "argmin", |x| {
+                math::over(x, &[dim.signed()], false, math::extreme(Pick::ArgMin))
+            })
+        }
+
+        /// Exponentials scaled to sum to 1 along `dim`.
+        #[must_use]
+        #[track_caller]
+        fn softmax(&self, dim: impl Dim) -> Self {
+            op1(self, "softmax", |x| math::softmax(x, dim.signed(), false))
+        }
+
+        /// The logarithm of [`Ops::softmax`], without underflow.
+        #[must_use]
+        #[track_caller]
+        fn log_softmax(&self, dim: impl Dim) -> Self {
+            op1(self, "log_softmax", |x| {
+                math::softmax(x, dim.signed(), true)
+            })
+        }
+    };
+}
+pub(super) use methods;

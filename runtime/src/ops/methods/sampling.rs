@@ -1,0 +1,82 @@
+//! Random and constant values.
+
+macro_rules! methods {
+    () => {
+        /// In training mode, zeroes each element with this probability and scales the rest to keep the
+        /// mean. In eval mode, and on a `Tensor`, it changes nothing.
+        #[must_use]
+        #[track_caller]
+        fn dropout(&self, rate: impl Number) -> Self {
+            let training = self.in_training();
+            op(self, "dropout", &[self.argument()], |recording, x| {
+                random::dropout(recording, x[0], rate.literal().float(), training)
+            })
+        }
+
+        /// 1 with each of these probabilities, and otherwise 0.
+        #[must_use]
+        #[track_caller]
+        fn bernoulli(&self) -> Self {
+            op(self, "bernoulli", &[self.argument()], |recording, x| {
+                random::uniform_like(recording, x[0])
+                    .below(x[0])
+                    .cast(x[0].dtype())
+            })
+        }
+
+        /// An i64 class for each row, drawn in proportion to the weights in the last dimension.
+        #[must_use]
+        #[track_caller]
+        fn multinomial(&self) -> Self {
+            op(self, "multinomial", &[self.argument()], |recording, x| {
+                random::multinomial(recording, x[0])
+            })
+        }
+
+        /// Values uniform in `[0, 1)`, of this shape and type.
+        #[must_use]
+        #[track_caller]
+        fn rand_like(&self) -> Self {
+            op(self, "rand_like", &[self.argument()], |recording, x| {
+                Fill::Uniform
+                    .record(recording, &x[0].shape())
+                    .cast(x[0].dtype())
+            })
+        }
+
+        /// Standard normal values, of this shape and type.
+        #[must_use]
+        #[track_caller]
+        fn randn_like(&self) -> Self {
+            op(self, "randn_like", &[self.argument()], |recording, x| {
+                Fill::Normal
+                    .record(recording, &x[0].shape())
+                    .cast(x[0].dtype())
+            })
+        }
+
+        /// Copies of `value`, of this shape and type.
+        #[must_use]
+        #[track_caller]
+        fn full_like(&self, value: impl Number) -> Self {
+            op1(self, "full_like", |x| {
+                x.recorder.full(value.literal(), x.meta())
+            })
+        }
+
+        /// Zeros of this shape and type.
+        #[must_use]
+        #[track_caller]
+        fn zeros_like(&self) -> Self {
+            self.full_like(0)
+        }
+
+        /// Ones of this shape and type.
+        #[must_use]
+        #[track_caller]
+        fn ones_like(&self) -> Self {
+            self.full_like(1)
+        }
+    };
+}
+pub(super) use methods;
