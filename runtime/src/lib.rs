@@ -29,6 +29,7 @@ extern crate self as stepscope;
 pub mod __private;
 mod autodiff;
 mod backend;
+mod checkpoint;
 mod compile;
 pub mod data;
 mod device;
@@ -36,6 +37,7 @@ mod dtype;
 mod engine;
 mod error;
 mod graph;
+mod io;
 mod kernel;
 mod memory;
 pub mod nn;
@@ -49,11 +51,12 @@ mod tensor;
 
 #[doc(hidden)]
 pub use __private::Detached;
+pub use checkpoint::Checkpoint;
 pub use device::{Device, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue, Precision};
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::MemoryKind;
-pub use nn::{Module, State};
+pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{CrossEntropy, Mask, Ops, Reduction};
 pub use optim::{AdamW, GradSum, Group, Optimizer, Schedule, Sgd};
 pub use shape::{Dim, Dims};
@@ -64,8 +67,8 @@ pub use tensor::{Buffer, Param, Tensor};
 /// All that a training program usually needs: `use stepscope::prelude::*;`.
 pub mod prelude {
     pub use crate::{
-        AdamW, Buffer, CrossEntropy, DType, Device, Error, ErrorKind, GradSum, Grads, Group, Mask,
-        Mean, Module, Ops, Optimizer, Param, Precision, Reduction, Result, Schedule, Sgd, State,
-        Step, Tensor, Var, eval_step, nn, train_step,
+        AdamW, Buffer, Checkpoint, CrossEntropy, DType, Device, Error, ErrorKind, GradSum, Grads,
+        Group, Mask, Mean, Module, Ops, Optimizer, Param, Precision, Reduction, Result, Schedule,
+        Sgd, State, Step, Tensor, Var, Weights, eval_step, nn, train_step,
     };
 }

@@ -32,6 +32,14 @@ pub(crate) fn seed(seed: u64) {
     *STREAM.lock() = Position { seed, counter: 0 };
 }
 
+pub(crate) fn position() -> Position {
+    *STREAM.lock()
+}
+
+pub(crate) fn seek(position: Position) {
+    *STREAM.lock() = position;
+}
+
 /// The keys that one step has taken.
 #[derive(Default)]
 pub(crate) struct Draws {

@@ -30,19 +30,29 @@ impl Shape {
     };
 
     pub fn new(sizes: &[usize]) -> Self {
+        Shape::checked(sizes).unwrap_or_else(|fault| mistake!("{fault}"))
+    }
+
+    /// For sizes that come from a file.
+    pub fn checked(sizes: &[usize]) -> Result<Self, String> {
         if sizes.len() > MAX_RANK {
-            mistake!("shape {sizes:?} has more than {MAX_RANK} dimensions");
+            let shown = &sizes[..sizes.len().min(4 * MAX_RANK)];
+            return Err(format!(
+                "shape {shown:?} has more than {MAX_RANK} dimensions"
+            ));
         }
         let extent = sizes
             .iter()
             .fold(1_usize, |n, s| n.saturating_mul(*s.max(&1)));
         if extent > MAX_ELEMENTS {
-            mistake!("shape {sizes:?} has more than {MAX_ELEMENTS} elements");
+            return Err(format!(
+                "shape {sizes:?} has more than {MAX_ELEMENTS} elements"
+            ));
         }
         let mut shape = Shape::SCALAR;
         shape.sizes[..sizes.len()].copy_from_slice(sizes);
         shape.rank = sizes.len() as u8;
-        shape
+        Ok(shape)
     }
 
     pub fn numel(&self) -> usize {

@@ -41,13 +41,18 @@ pub fn alone() -> MutexGuard<'static, ()> {
 /// Whether each pair is equal, or within `tolerance` relative to the larger of 1 and the expected
 /// value. A NaN on either side is never close.
 pub fn are_close(actual: &[f64], expected: &[f64], tolerance: f64) -> bool {
-    let close = |(a, e): (&f64, &f64)| a == e || e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0);
+    let close = |(a, e): (&f64, &f64)| {
+        a == e || e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0)
+    };
     actual.len() == expected.len() && actual.iter().zip(expected).all(close)
 }
 
 #[track_caller]
 pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64) {
-    assert!(are_close(actual, expected, tolerance), "not within {tolerance}:\n  actual {actual:?}\nexpected {expected:?}");
+    assert!(
+        are_close(actual, expected, tolerance),
+        "not within {tolerance}:\n  actual {actual:?}\nexpected {expected:?}"
+    );
 }
 
 #[track_caller]
@@ -58,12 +63,22 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
 /// All of a module's parameters and buffers, in the order of their names.
 #[track_caller]
 pub fn weights(module: &impl Module) -> Vec<f64> {
-    module.state().iter().flat_map(|(_, tensor)| values(tensor)).collect()
+    module
+        .state()
+        .iter()
+        .flat_map(|(_, tensor)| values(tensor))
+        .collect()
 }
 
 /// The message of the panic that `body` must raise.
 #[track_caller]
 pub fn panic_message<T>(body: impl FnOnce() -> T) -> String {
-    let Err(payload) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)) else { panic!("it did not panic") };
-    payload.downcast_ref::<String>().cloned().or_else(|| payload.downcast_ref::<&str>().map(|text| text.to_string())).unwrap()
+    let Err(payload) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)) else {
+        panic!("it did not panic")
+    };
+    payload
+        .downcast_ref::<String>()
+        .cloned()
+        .or_else(|| payload.downcast_ref::<&str>().map(|text| text.to_string()))
+        .unwrap()
 }

@@ -23,7 +23,7 @@ pub use holders::{Holder, Holders};
 pub(crate) use rehearsal::Rehearsal;
 pub use rehearsal::{Plan, PlanOutcome, PlannedValue};
 pub(crate) use runner::{Done, Job, Runner};
-pub(crate) use transfer::{moved, read_bytes, write_bytes};
+pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable, write_bytes};
 pub use usage::Memory;
 
 use crate::{

@@ -5,23 +5,32 @@ use std::sync::Arc;
 use super::{Device, Rehearsal};
 use crate::{
     error::{Error, ErrorKind, Result, Site},
-    memory::{Place, Storage},
+    memory::{Block, Place, Storage},
 };
+
+/// A block with arbitrary contents. Inside `plan` it is only counted.
+pub(crate) fn allocate(place: Place, bytes: usize, site: Site) -> Result<Block> {
+    match Rehearsal::current() {
+        Some(rehearsal) => rehearsal.pool(place)?.allocate(bytes, site),
+        None => Device::at(place).open()?.pool.allocate(bytes, site),
+    }
+}
+
+/// Replaces a block's contents, after the queued work that reads them.
+pub(crate) fn overwrite(block: &mut Block, bytes: &[u8]) -> Result<()> {
+    if let Some(memory) = block.host_bytes_mut() {
+        memory.copy_from_slice(bytes);
+    } else if block.pool.is_backed() {
+        let open = Device::at(block.pool.place).open()?;
+        open.runner.lock().queue.upload(block.span(), bytes)?;
+    }
+    Ok(())
+}
 
 /// New storage that holds `bytes`.
 pub(crate) fn write_bytes(place: Place, bytes: &[u8], site: Site) -> Result<Storage> {
-    if let Some(rehearsal) = Rehearsal::current() {
-        return rehearsal
-            .pool(place)?
-            .allocate(bytes.len(), site)
-            .map(Arc::new);
-    }
-    let open = Device::at(place).open()?;
-    let mut block = open.pool.allocate(bytes.len(), site)?;
-    match block.host_bytes_mut() {
-        Some(memory) => memory.copy_from_slice(bytes),
-        None => open.runner.lock().queue.upload(block.span(), bytes)?,
-    }
+    let mut block = allocate(place, bytes.len(), site)?;
+    overwrite(&mut block, bytes)?;
     Ok(Arc::new(block))
 }
 
@@ -45,6 +54,14 @@ pub(super) fn require_data(storage: &Storage) -> Result<()> {
         Ok(())
     } else {
         Err(Error::new(ErrorKind::Usage, message))
+    }
+}
+
+/// Fails if the storage has no data, unless this is inside `plan`, where none is needed.
+pub(crate) fn require_usable(storage: &Storage) -> Result<()> {
+    match Rehearsal::current() {
+        Some(_) => Ok(()),
+        None => require_data(storage),
     }
 }
 

@@ -11,7 +11,7 @@ use super::Core;
 use crate::{
     device::{self, Rehearsal},
     error::{Result, Site},
-    memory::{Label, MemoryKind, Place, Storage},
+    memory::{Block, Label, MemoryKind, Place, Storage},
     shape::Meta,
 };
 
@@ -46,6 +46,10 @@ pub(super) struct Cell {
 impl Cell {
     pub fn storage(&self) -> Option<&Storage> {
         self.content.as_ref()?.as_ref().ok()
+    }
+
+    fn unshared(&mut self) -> Option<&mut Block> {
+        Arc::get_mut(self.content.as_mut()?.as_mut().ok()?)
     }
 
     fn relabel(&self, old: Option<&Storage>, new: Option<&Storage>) {
@@ -195,6 +199,24 @@ impl Store {
 
     pub fn set(&self, content: Option<Storage>) {
         self.settled(|cell| cell.replace(content.map(Ok), None));
+    }
+
+    /// Whether the content is on `place`, and nothing else holds it.
+    pub fn can_overwrite(&self, place: Place) -> bool {
+        self.settled(|cell| {
+            cell.unshared()
+                .is_some_and(|block| block.pool.place == place)
+        })
+    }
+
+    /// Changes the content where it lies, unless something else holds it.
+    pub fn overwrite<T>(&self, write: impl FnOnce(&mut Block) -> T) -> Option<T> {
+        self.settled(|cell| {
+            let outcome = write(cell.unshared()?);
+            cell.version += 1;
+            cell.set_mirror(None);
+            Some(outcome)
+        })
     }
 
     /// A copy of the content on `place`, unless it is there already.

@@ -2,12 +2,13 @@
 
 use std::{
     fmt::{Display, Write},
+    path::Path,
     sync::Arc,
 };
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
-use super::{Copier, DeepCopy, State, state};
+use super::{Copier, DeepCopy, State, Weights};
 use crate::{
     device::Device,
     dtype::Number,
@@ -21,6 +22,8 @@ use crate::{
 /// A parameter or buffer, under the first name by which its module reaches it.
 pub(crate) struct Member {
     pub name: String,
+    /// Its other names, if it is tied.
+    pub aliases: Vec<String>,
     pub store: Arc<Store>,
     pub is_param: bool,
 }
@@ -41,7 +44,8 @@ pub(crate) struct Member {
 /// ```
 pub struct Visitor<'a> {
     path: String,
-    seen: FxHashSet<u64>,
+    /// Each store's position among the members, by its id.
+    seen: FxHashMap<u64, usize>,
     members: &'a mut Vec<Member>,
 }
 
@@ -55,7 +59,10 @@ impl Visitor<'_> {
     }
 
     fn member(&mut self, store: &Arc<Store>, is_param: bool) {
-        if self.seen.insert(store.id) {
+        if let Some(position) = self.seen.get(&store.id) {
+            self.members[*position].aliases.push(self.path.clone());
+        } else {
+            self.seen.insert(store.id, self.members.len());
             let unnamed = if is_param { "param" } else { "buffer" };
             let name = if self.path.is_empty() {
                 unnamed.to_owned()
@@ -65,6 +72,7 @@ impl Visitor<'_> {
             store.offer_name(&self.path);
             self.members.push(Member {
                 name,
+                aliases: Vec::new(),
                 store: store.clone(),
                 is_param,
             });
@@ -76,7 +84,7 @@ pub(crate) fn members<M: Module + ?Sized>(module: &M) -> Vec<Member> {
     let mut members = Vec::new();
     module.visit(&mut Visitor {
         path: String::new(),
-        seen: FxHashSet::default(),
+        seen: FxHashMap::default(),
         members: &mut members,
     });
     members
@@ -160,15 +168,46 @@ pub trait Module {
     where
         Self: Sized,
     {
-        let (members, state) = (members(self), state.as_ref());
-        state.require(
-            members
-                .iter()
-                .map(|member| (member.name.as_str(), &*member.store.meta.shape)),
-        )?;
-        state::fill(&Vec::from_iter(members.iter().map(|member| {
-            (&member.store, &state[&member.name], member.store.place())
-        })))
+        Weights::from(state.as_ref().clone()).load_into(self)
+    }
+
+    /// Writes the parameters and buffers to a safetensors file, which PyTorch can load. The file is
+    /// replaced in one move, so a kill or a full disk leaves the old one whole.
+    #[track_caller]
+    fn save(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.state().save(path)
+    }
+
+    /// As [`Module::load_state`], from anything that [`Weights::open`] takes. Each tensor is read
+    /// straight over the old one, so the device needs no more memory. A damaged file changes nothing.
+    ///
+    /// To rename tensors or load only some, use [`Weights`].
+    #[track_caller]
+    fn load(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        Weights::open(path)?.load_into(self)
+    }
+
+    /// Freezes the parameters whose names `pick` accepts, so that they get no gradient, and says how
+    /// many it accepted.
+    fn freeze(&self, pick: impl FnMut(&str) -> bool) -> usize
+    where
+        Self: Sized,
+    {
+        set_frozen(members(self), pick, true)
+    }
+
+    /// Undoes [`Module::freeze`] for the parameters whose names `pick` accepts.
+    fn unfreeze(&self, pick: impl FnMut(&str) -> bool) -> usize
+    where
+        Self: Sized,
+    {
+        set_frozen(members(self), pick, false)
     }
 
     /// A module with the same values that trains independently. Tied weights stay tied.
@@ -191,6 +230,17 @@ pub trait Module {
     {
         lerp(members(self), other.state(), weight.literal().float())
     }
+}
+
+fn set_frozen(members: Vec<Member>, mut pick: impl FnMut(&str) -> bool, frozen: bool) -> usize {
+    let mut picked = 0;
+    for member in members.into_iter().filter(|member| member.is_param) {
+        if pick(&member.name) || member.aliases.iter().any(|alias| pick(alias)) {
+            Param(member.store).set_frozen(frozen);
+            picked += 1;
+        }
+    }
+    picked
 }
 
 #[track_caller]

@@ -3,18 +3,19 @@
 use std::{
     collections::{BTreeMap, btree_map},
     ops::Index,
-    sync::Arc,
+    path::Path,
 };
 
+use super::Weights;
 use crate::{
-    engine::Store,
+    device::Rehearsal,
     error::{Error, ErrorKind, Result},
-    memory::Place,
+    io::{self, quoted, safetensors::Notes},
     tensor::Tensor,
 };
 
-/// How many names an error lists.
-const LISTED: usize = 8;
+/// How many faults of each kind an error lists.
+const LISTED: usize = 5;
 
 /// Tensors by name, from [`Module::state`](super::Module::state) or an optimizer. Later training
 /// never changes them.
@@ -67,53 +68,77 @@ impl State {
         self.0.is_empty()
     }
 
+    /// Reads all of anything that [`Weights::open`] takes, onto the CPU.
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>) -> Result<State> {
+        Weights::open(path)?.state()
+    }
+
+    /// Writes a safetensors file, replacing any old one in one move.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(|tensors| io::safetensors::save(path.as_ref(), tensors, Notes::new(), false))
+    }
+
+    /// Writes a folder of safetensors files with their index, as `transformers` does. Each holds at
+    /// most `max_bytes`, or one tensor. They replace the folder's `model.safetensors`.
+    pub fn save_sharded(&self, folder: impl AsRef<Path>, max_bytes: usize) -> Result<()> {
+        self.write(|tensors| io::shards::save(folder.as_ref(), tensors, max_bytes))
+    }
+
+    pub(crate) fn write(&self, save: impl FnOnce(&[(&str, &Tensor)]) -> Result<()>) -> Result<()> {
+        let tensors = Vec::from_iter(self.iter().map(|(name, tensor)| (name.as_str(), tensor)));
+        for (_, tensor) in &tensors {
+            tensor.storage()?;
+        }
+        // A plan has no values, and must not replace a file that has.
+        if Rehearsal::current().is_none() {
+            save(&tensors)?;
+        }
+        // Last, so that an earlier step's failure does not cost the save.
+        tensors
+            .iter()
+            .try_for_each(|(_, tensor)| tensor.device().take_parked())
+    }
+
     /// Checks that this has exactly the `expected` names, with their shapes.
     pub(crate) fn require<'a>(
         &self,
         expected: impl Iterator<Item = (&'a str, &'a [usize])>,
     ) -> Result<()> {
         let expected = BTreeMap::from_iter(expected);
-        let mut faults = Vec::from_iter(expected.iter().filter_map(|(name, shape)| {
-            match self.get(name) {
-                None => Some(format!("`{name}` is missing")),
-                Some(tensor) => (tensor.shape() != *shape)
-                    .then(|| format!("`{name}` has shape {:?}, not {shape:?}", tensor.shape())),
+        let (mut faults, mut missing) = (Vec::new(), Vec::new());
+        for (name, shape) in &expected {
+            match self.get(name).map(Tensor::shape) {
+                None => missing.push(name.to_string()),
+                Some(found) if found == *shape => {}
+                Some(found) => faults.push(format!("`{name}` has shape {found:?}, not {shape:?}")),
             }
-        }));
+        }
         let unused = self
             .0
             .keys()
             .filter(|name| !expected.contains_key(name.as_str()));
-        faults.extend(unused.map(|name| format!("`{}` has no place here", name.escape_debug())));
-        if faults.is_empty() {
-            return Ok(());
+        match misfit(&faults, &missing, &Vec::from_iter(unused.cloned())) {
+            Some(fault) => Err(Error::new(ErrorKind::BadData, fault)),
+            None => Ok(()),
         }
-        let more = if faults.len() > LISTED {
-            format!("; and {} more", faults.len() - LISTED)
-        } else {
-            String::new()
-        };
-        faults.truncate(LISTED);
-        Err(Error::new(
-            ErrorKind::BadData,
-            format!(
-                "the state does not fit, and nothing was loaded: {}{more}",
-                faults.join("; ")
-            ),
-        ))
     }
 }
 
-/// Gives each store its tensor, on the place beside it. Nothing changes unless all can be read.
-#[track_caller]
-pub(crate) fn fill(stores: &[(&Arc<Store>, &Tensor, Place)]) -> Result<()> {
-    stores
-        .iter()
-        .try_for_each(|(_, tensor, _)| tensor.storage().map(drop))?;
-    for (store, tensor, place) in stores {
-        store.set(Some(tensor.storage_as(store.meta.dtype, *place)?));
-    }
-    Ok(())
+/// Why some tensors cannot be loaded, if there is any reason. It gives the first few of each kind.
+pub(super) fn misfit(faults: &[String], missing: &[String], unused: &[String]) -> Option<String> {
+    let mut parts = Vec::new();
+    let mut list = |items: &[String], word: fn(&str) -> String| {
+        parts.extend(items.iter().take(LISTED).map(|item| word(item)));
+        if items.len() > LISTED {
+            parts.push(format!("and {} more like that", items.len() - LISTED));
+        }
+    };
+    list(faults, str::to_owned);
+    list(missing, |name| format!("{} is missing", quoted(name)));
+    list(unused, |name| format!("{} has no place here", quoted(name)));
+    let listed = parts.join("; ");
+    (!parts.is_empty()).then(|| format!("the state does not fit, and nothing was loaded: {listed}"))
 }
 
 impl Index<&str> for State {

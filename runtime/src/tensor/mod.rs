@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 pub(crate) use create::Fill;
 pub use param::{Buffer, Param};
-pub(crate) use read::{elements, single};
+pub(crate) use read::{elements, filled, single};
 
 use crate::{
     device::{self, Device},
@@ -137,6 +137,17 @@ impl Tensor {
     /// The data, for a call that returns any failure to the user.
     pub(crate) fn storage(&self) -> Result<Storage> {
         self.promise.force().map_err(|error| error.delivered())
+    }
+
+    /// Shows the data to `read`, after copying it to the host if it is on a GPU.
+    pub(crate) fn with_bytes<T>(&self, read: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+        let storage = self.storage()?;
+        if let Some(bytes) = storage.host_bytes() {
+            return read(bytes);
+        }
+        let mut bytes = filled(0, self.meta.bytes())?;
+        device::read_bytes(&storage, &mut bytes)?;
+        read(&bytes)
     }
 
     /// The only element, as an `f32`.

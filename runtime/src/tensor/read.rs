@@ -21,7 +21,7 @@ pub(crate) fn single(meta: Meta) {
     });
 }
 
-fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
+pub(crate) fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|_| {
         let bytes = Bytes(count.saturating_mul(size_of::<T>()));

@@ -1,0 +1,35 @@
+//! File formats, and writing a file so that it is never seen half done.
+
+mod atomic;
+mod convert;
+pub(crate) mod safetensors;
+pub(crate) mod shards;
+mod stored;
+
+use std::{fmt::Display, path::Path};
+
+pub(crate) use stored::Stored;
+
+use crate::error::{Error, ErrorKind};
+
+/// The file is not what it should be.
+pub(crate) fn bad_data(path: &Path, fault: impl Display) -> Error {
+    Error::new(ErrorKind::BadData, format!("cannot load {path:?}: {fault}"))
+}
+
+fn unreadable(path: &Path, cause: impl Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot read {path:?}: {cause}"))
+}
+
+fn unwritable(path: &Path, cause: impl Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot write {path:?}: {cause}"))
+}
+
+/// A name from a file, made safe and short enough for a message.
+pub(crate) fn quoted(name: &str) -> String {
+    const LONGEST: usize = 200;
+    match name.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("`{}…`", name[..end].escape_debug()),
+        None => format!("`{}`", name.escape_debug()),
+    }
+}

@@ -1,0 +1,188 @@
+//! A tensor that is still in its file, and reading it a piece at a time.
+
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io::{Read, Seek, SeekFrom},
+    panic::Location,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use safetensors::Dtype;
+
+use super::{bad_data, convert, quoted, unreadable};
+use crate::{
+    device,
+    dtype::DType,
+    error::{Error, Result},
+    memory::Place,
+    shape::{Meta, Shape},
+    tensor::Tensor,
+};
+
+/// Elements read at once: few enough to stay in the cache.
+const PIECE: usize = 1 << 16;
+
+/// It stays open, so a save that replaces it meanwhile does not change what is read.
+pub(super) struct OpenFile {
+    pub path: PathBuf,
+    pub len: u64,
+    file: Mutex<File>,
+}
+
+impl OpenFile {
+    pub fn new(path: &Path) -> Result<Arc<Self>> {
+        let failed = |cause| unreadable(path, cause);
+        // Opening a pipe would wait for its writer.
+        if !fs::metadata(path).map_err(failed)?.is_file() {
+            return Err(unreadable(path, "it is not a regular file"));
+        }
+        let file = File::open(path).map_err(failed)?;
+        Ok(Arc::new(OpenFile {
+            path: path.to_owned(),
+            len: file.metadata().map_err(failed)?.len(),
+            file: Mutex::new(file),
+        }))
+    }
+
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(offset))?;
+        file.read_exact(bytes)
+    }
+
+    /// Up to `most` bytes from `offset`.
+    pub fn read(&self, offset: u64, most: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; most.min(self.len.saturating_sub(offset)) as usize];
+        self.read_at(offset, &mut bytes)
+            .map_err(|cause| unreadable(&self.path, cause))?;
+        Ok(bytes)
+    }
+}
+
+// Its lock guards only a position, which every read sets.
+impl std::panic::RefUnwindSafe for OpenFile {}
+
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub(super) file: Arc<OpenFile>,
+    /// As the file has it.
+    pub(super) name: String,
+    pub(super) offset: u64,
+    pub(super) encoding: Dtype,
+    pub(super) big_endian: bool,
+    /// Of the name and then the bytes.
+    pub(super) checksum: Option<u32>,
+    /// As it is read.
+    pub(super) shape: Shape,
+    pub(super) transposed: bool,
+}
+
+impl Stored {
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn fault(&self, fault: impl Display) -> Error {
+        bad_data(&self.file.path, format!("{} {fault}", quoted(&self.name)))
+    }
+
+    /// The type that it has as a tensor.
+    pub fn dtype(&self) -> Result<DType> {
+        convert::holder(self.encoding).ok_or_else(|| {
+            self.fault(format_args!(
+                "is {}, which cannot be read. Save it as f32, bf16 or f16",
+                self.encoding
+            ))
+        })
+    }
+
+    /// Swaps a matrix's rows and columns.
+    pub fn transpose(&mut self) {
+        self.shape = Shape::new(&[self.shape[1], self.shape[0]]);
+        self.transposed = !self.transposed;
+    }
+
+    /// Shows each piece to `take`, as `dtype` and with the position of its first element.
+    fn stream(&self, dtype: DType, take: &mut dyn FnMut(usize, &[u8])) -> Result<()> {
+        self.dtype()?;
+        let (count, width) = (self.shape.numel(), self.encoding.bitsize() / 8);
+        let mut raw = vec![0; count.min(PIECE) * width];
+        let mut converted = vec![0; count.min(PIECE) * dtype.size()];
+        let mut checksum = crc32c::crc32c(self.name.as_bytes());
+        for first in (0..count).step_by(PIECE) {
+            let length = PIECE.min(count - first);
+            let raw = &mut raw[..length * width];
+            let read = self.file.read_at(self.offset + (first * width) as u64, raw);
+            read.map_err(|cause| {
+                unreadable(&self.file.path, format!("{}: {cause}", quoted(&self.name)))
+            })?;
+            if self.checksum.is_some() {
+                checksum = crc32c::crc32c_append(checksum, raw);
+            }
+            if self.big_endian {
+                raw.chunks_exact_mut(width).for_each(<[u8]>::reverse);
+            }
+            let converted = &mut converted[..length * dtype.size()];
+            convert::convert(self.encoding, raw, dtype, converted).map_err(|value| {
+                self.fault(format_args!("holds {value}, which does not fit {dtype}"))
+            })?;
+            take(first, converted);
+        }
+        if self.checksum.is_some_and(|saved| saved != checksum) {
+            return Err(self.fault("is damaged: its bytes are not those that were saved"));
+        }
+        Ok(())
+    }
+
+    /// Shows the elements to `take` as `dtype`, in row-major order and a piece at a time.
+    pub fn inspect(&self, dtype: DType, take: &mut dyn FnMut(&[u8])) -> Result<()> {
+        if !self.transposed {
+            return self.stream(dtype, &mut |_, piece| take(piece));
+        }
+        let mut whole = crate::tensor::filled(0, self.shape.numel() * dtype.size())?;
+        self.read_into(dtype, &mut whole).map(|()| take(&whole))
+    }
+
+    /// Fails as [`Stored::read_into`] would, but keeps nothing.
+    pub fn verify(&self, dtype: DType) -> Result<()> {
+        self.stream(dtype, &mut |_, _| {})
+    }
+
+    pub fn read_into(&self, dtype: DType, target: &mut [u8]) -> Result<()> {
+        let size = dtype.size();
+        self.stream(dtype, &mut |first, piece| match (self.transposed, size) {
+            (false, _) => target[first * size..][..piece.len()].copy_from_slice(piece),
+            (true, 1) => self.scatter::<1>(first, piece, target),
+            (true, 2) => self.scatter::<2>(first, piece, target),
+            (true, 4) => self.scatter::<4>(first, piece, target),
+            (true, _) => self.scatter::<8>(first, piece, target),
+        })
+    }
+
+    /// Puts a piece of the stored matrix in its transpose, writing along the transpose's rows.
+    fn scatter<const SIZE: usize>(&self, first: usize, piece: &[u8], target: &mut [u8]) {
+        let (piece, target) = (piece.as_chunks::<SIZE>().0, target.as_chunks_mut().0);
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        for start in 0..rows.min(piece.len()) {
+            let (row, column) = ((first + start) % rows, (first + start) / rows);
+            let slots = target[row * columns + column..].iter_mut();
+            for (slot, element) in slots.zip(piece[start..].iter().step_by(rows)) {
+                *slot = *element;
+            }
+        }
+    }
+
+    /// The tensor, on the CPU.
+    #[track_caller]
+    pub fn read(&self) -> Result<Tensor> {
+        let meta = Meta::new(&self.shape, self.dtype()?);
+        let mut block = device::allocate(Place::Cpu, meta.bytes(), Location::caller())?;
+        if let Some(bytes) = block.host_bytes_mut() {
+            self.read_into(meta.dtype, bytes)?;
+        }
+        Ok(Tensor::from_storage(meta, Ok(Arc::new(block))))
+    }
+}

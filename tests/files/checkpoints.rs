@@ -1,0 +1,228 @@
+//! Stopping a run and going on with it.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use stepscope::prelude::*;
+
+use crate::{
+    common::{alone, values, weights},
+    support::*,
+};
+
+on_both_devices!(a_resumed_run_ends_with_the_same_bytes);
+
+/// Takes up from the checkpoint if there is one, trains until step `end`, and saves after each step.
+fn run(device: &Device, path: &Path, seed: u64, end: usize) -> Result<()> {
+    device.seed(seed);
+    let model = Mlp::on(device)?;
+    let mut opt = AdamW::new(&model, 1e-2).clip_norm(1.0);
+    let (schedule, mut start) = (Schedule::cosine(1e-2, 1e-3, 20).warmup(3), 0);
+    if path.exists() {
+        let saved = Checkpoint::load(path)?;
+        saved.restore(&model, &mut opt)?;
+        start = saved.get("step")?;
+    }
+    for number in start..end {
+        opt.set_lr(schedule.at(number));
+        update(&model, &mut opt)?;
+        Checkpoint::new(&model, &opt)
+            .with("step", number + 1)
+            .save(path)?;
+        println!("saved");
+    }
+    Ok(())
+}
+
+#[train_step]
+fn update(model: &Mlp, opt: &mut impl Optimizer) -> Result<()> {
+    let x = step.randn([8, 3]);
+    opt.step(model.forward(&x).mse(x.narrow(1, 0, 2)).backward())
+}
+
+fn a_resumed_run_ends_with_the_same_bytes(device: &Device) -> Result<()> {
+    let folder = folder();
+    let (whole, resumed) = (folder.path().join("whole"), folder.path().join("resumed"));
+    for precision in [Precision::Bf16, Precision::F32] {
+        device.set_precision(precision);
+        run(device, &whole, 1, 12)?;
+        run(device, &resumed, 1, 5)?;
+        assert_ne!(fs::read(&whole)?, fs::read(&resumed)?);
+        run(device, &resumed, 2, 12)?;
+        assert_eq!(fs::read(&whole)?, fs::read(&resumed)?);
+        fs::remove_file(&whole).and(fs::remove_file(&resumed))?;
+    }
+    Ok(())
+}
+
+const CHILD_PATH: &str = "STEPSCOPE_TEST_CHECKPOINT";
+
+/// The arguments with which this program runs one of its tests again.
+fn only(test: &str) -> [String; 3] {
+    [
+        format!("checkpoints::{test}"),
+        "--exact".into(),
+        "--nocapture".into(),
+    ]
+}
+
+#[test]
+fn a_run_that_is_killed_again_and_again_ends_with_the_same_bytes() -> Result<()> {
+    const STEPS: usize = 60;
+    let _alone = alone();
+    if let Some(path) = env::var_os(CHILD_PATH) {
+        return run(&Device::cpu(), path.as_ref(), 1, STEPS);
+    }
+    let folder = folder();
+    let (whole, killed) = (folder.path().join("whole"), folder.path().join("killed"));
+    run(&Device::cpu(), &whole, 1, STEPS)?;
+    for delay in 0..8 {
+        let mut child = Command::new(env::current_exe()?)
+            .args(only(
+                "a_run_that_is_killed_again_and_again_ends_with_the_same_bytes",
+            ))
+            .env(CHILD_PATH, &killed)
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        lines.find(|line| line.as_ref().unwrap().ends_with("saved"));
+        std::thread::sleep(Duration::from_micros(700 * delay));
+        child.kill().and(child.wait())?;
+        assert!(Checkpoint::load(&killed)?.get::<usize>("step")? > 0);
+    }
+    run(&Device::cpu(), &killed, 2, STEPS)?;
+    assert_eq!(fs::read(&whole)?, fs::read(&killed)?);
+    assert_eq!(listing(folder.path()), ["killed", "whole"]);
+    Ok(())
+}
+
+/// A limit on the size of files makes a write fail partway, as a full disk does.
+#[cfg(unix)]
+#[test]
+fn a_full_disk_leaves_the_last_checkpoint_whole() -> Result<()> {
+    let _alone = alone();
+    if let Some(path) = env::var_os(CHILD_PATH) {
+        let outcome = run(&Device::cpu(), path.as_ref(), 1, 2);
+        assert_says(outcome, ErrorKind::Io, &["cannot write", "last"]);
+        return Ok(());
+    }
+    let folder = folder();
+    let path = folder.path().join("last");
+    run(&Device::cpu(), &path, 1, 1)?;
+    let before = fs::read(&path)?;
+    let child = Command::new("sh")
+        .args(["-c", r#"trap '' XFSZ; ulimit -f 1; exec "$0" "$@""#])
+        .arg(env::current_exe()?)
+        .args(only("a_full_disk_leaves_the_last_checkpoint_whole"))
+        .env(CHILD_PATH, &path)
+        .output()?;
+    assert!(
+        String::from_utf8_lossy(&child.stdout).contains("1 passed"),
+        "{child:?}"
+    );
+    assert_eq!(fs::read(&path)?, before);
+    assert_eq!(listing(folder.path()), ["last"]);
+    Ok(())
+}
+
+#[test]
+fn any_changed_byte_is_noticed_before_anything_is_restored() -> Result<()> {
+    let (_alone, folder) = (alone(), folder());
+    let path = folder.path().join("checkpoint");
+    run(&Device::cpu(), &path, 1, 2)?;
+    let (file, model) = (fs::read(&path)?, Mlp::new());
+    let (mut opt, before) = (AdamW::new(&model, 0.5), weights(&model));
+    let mut restore_with_flip = |position: usize| {
+        let mut damaged = file.clone();
+        damaged[position] ^= 1;
+        fs::write(&path, damaged)?;
+        Checkpoint::load(&path)?.restore(&model, &mut opt)
+    };
+    for position in 0..file.len() {
+        assert_says(restore_with_flip(position), ErrorKind::BadData, &[]);
+    }
+    let said = ["`optimizer/out.weight.step` is damaged"];
+    assert_says(restore_with_flip(file.len() - 1), ErrorKind::BadData, &said);
+    assert_eq!((weights(&model), opt.lr()), (before, 0.5));
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_of_something_else_changes_nothing() -> Result<()> {
+    let (_alone, folder, model) = (alone(), folder(), Mlp::new());
+    let (path, before) = (folder.path().join("checkpoint"), weights(&model));
+    run(&Device::cpu(), &path, 1, 1)?;
+    let saved = Checkpoint::load(&path)?;
+    let mut sgd = Sgd::new(&model, 0.5).momentum(0.9);
+    assert_says(
+        saved.restore(&model, &mut sgd),
+        ErrorKind::BadData,
+        &["momentum_buffer"],
+    );
+    let mut adam = AdamW::new(&model, 0.5);
+    assert_says(
+        saved.restore(&model.out, &mut adam),
+        ErrorKind::BadData,
+        &["`weight`"],
+    );
+    assert_eq!((weights(&model), adam.lr()), (before, 0.5));
+    assert_says(
+        saved.get::<usize>("epoch"),
+        ErrorKind::BadData,
+        &["`epoch`"],
+    );
+    assert_says(
+        saved.get::<bool>("step"),
+        ErrorKind::BadData,
+        &["`step`", "bool"],
+    );
+    assert_says(saved.state("critic"), ErrorKind::BadData, &["`critic`"]);
+
+    let notes = serde_json::json!({ "__metadata__": { "stepscope.checkpoint": "2" } });
+    fs::write(&path, file_of(&notes, &[]))?;
+    assert_says(
+        Checkpoint::load(&path),
+        ErrorKind::BadData,
+        &["version `2`"],
+    );
+    model.save(&path)?;
+    assert_says(
+        Checkpoint::load(&path),
+        ErrorKind::BadData,
+        &["Module::load"],
+    );
+    Ok(())
+}
+
+/// The fixture is never written again: every later release must read it.
+#[test]
+fn version_1_still_loads() -> Result<()> {
+    let _alone = alone();
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/fixtures/v1.checkpoint");
+    Device::cpu().seed(7);
+    let second_draw = [(); 2].map(|()| values(&Tensor::rand([4])))[1].clone();
+
+    let weight = Param::new(Tensor::zeros([2]));
+    let (saved, mut opt) = (Checkpoint::load(&path)?, AdamW::new(&weight, 1.0));
+    saved.restore(&weight, &mut opt)?;
+    assert_eq!(values(&Tensor::rand([4])), second_draw);
+    assert_eq!((weights(&weight), opt.lr()), (vec![0.75, -1.75], 0.25));
+    assert_eq!(values(&opt.state()["param.exp_avg"]), [1.0, -2.0]);
+    assert_eq!(values(&opt.state()["param.exp_avg_sq"]), [1.0, 4.0]);
+    assert_eq!(values(&opt.state()["param.step"]), [1.0]);
+    assert_eq!(
+        (saved.get::<usize>("step")?, saved.get::<f32>("best")?),
+        (1, 0.1)
+    );
+    assert_eq!(saved.state("average")?["param"].item()?, 3.0);
+
+    let model_only = Param::new(Tensor::zeros([2]));
+    model_only.load(&path)?;
+    assert_eq!(weights(&model_only), [0.75, -1.75]);
+    Ok(())
+}
