@@ -305,7 +305,12 @@ fn binary_gradients(p: &mut Pullback) {
                 (Mul, _) => g * p.input(1 - side),
                 (Div, 0) => g / b(),
                 (Div, _) => -g * (a() / b() / b()),
-                (Remainder, _) => -g * (a() / b()).unary(Unary::Floor),
+                (Remainder, _) => {
+                    // A tiny negative quotient rounds to zero, but its floor is -1.
+                    let quotient = (a() / b()).unary(Unary::Floor);
+                    let wrapped = a().binary(Remainder, b()).binary(Ne, a());
+                    -g * quotient.unless(quotient.equals(zero()).binary(And, wrapped), -1.0)
+                }
                 // Both slopes are zero where the formula would give 0 * inf.
                 (Pow, 0) => {
                     let exponent = (b().cast(g.dtype().accumulator()) - 1.0)
@@ -316,8 +321,11 @@ fn binary_gradients(p: &mut Pullback) {
                     let flat = a().equals(zero()).binary(And, zero().binary(Le, b()));
                     g * (a().binary(Pow, b()) * a().unless(flat, 1.0).unary(Unary::Ln))
                 }
-                (Atan2, 0) => g * b() / (a() * a() + b() * b()),
-                (Atan2, _) => -g * a() / (a() * a() + b() * b()),
+                (Atan2, _) => {
+                    let square = a() * a() + b() * b();
+                    g * if side == 0 { b() } else { -a() }
+                        / square.unless(square.equals(zero()), 1.0)
+                }
                 // Equal operands share the gradient.
                 (Max | Min, _) => {
                     let (own, other) = (p.input(side), p.input(1 - side));

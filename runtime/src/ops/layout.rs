@@ -1,8 +1,6 @@
 //! Shape arguments as users write them, and rearrangements composed of primitives.
 
-use crate::{
-    autodiff::Expr, dtype::DType, engine::Recording, error::mistake, kernel::Binary, shape::Shape,
-};
+use crate::{autodiff::Expr, error::mistake, kernel::Binary, shape::Shape};
 
 /// One size may be -1, and is then whatever the others leave.
 pub(super) fn reshape<'r>(x: Expr<'r>, sizes: &[i64]) -> Expr<'r> {
@@ -47,6 +45,9 @@ pub(super) fn flatten_from(x: Expr, dim: i64) -> Expr {
 }
 
 pub(super) fn squeeze(x: Expr, dim: i64) -> Expr {
+    if x.shape().is_empty() {
+        return squeeze(x.flat(), dim);
+    }
     let dim = x.shape().dim(dim);
     if x.shape()[dim] == 1 {
         x.reshape(x.shape().splice(dim, 1, &[]))
@@ -130,36 +131,4 @@ pub(super) fn triangle(x: Expr, diagonal: i64, lower: bool) -> Expr {
         edge.binary(Binary::Le, columns)
     };
     kept.select(x, x.integer(0)).cast(x.dtype())
-}
-
-/// The position of `dim`, after arranging for `indices` to be checked against its size.
-pub(super) fn indexed(recording: &Recording, x: Expr, dim: i64, indices: Expr) -> usize {
-    let dim = x.shape().dim(dim);
-    recording.check_indices(indices, x.shape()[dim], None);
-    dim
-}
-
-/// PyTorch lets the indices cover less than the whole of the other dimensions.
-pub(super) fn gather<'r>(x: Expr<'r>, dim: usize, indices: Expr<'r>) -> Expr<'r> {
-    let (own, picked) = (x.shape(), indices.shape());
-    let others = (0..own.len())
-        .filter(|other| *other != dim && picked.len() == own.len() && picked[*other] < own[*other]);
-    others
-        .fold(x, |x, other| x.narrow(other, 0, picked[other]))
-        .gather(dim, indices)
-}
-
-/// A scatter rather than a comparison, so that a class out of range is found.
-pub(super) fn one_hot<'r>(
-    recording: &Recording<'r>,
-    indices: Expr<'r>,
-    classes: usize,
-) -> Expr<'r> {
-    recording.check_indices(indices, classes, None);
-    let (last, column) = (indices.shape().len(), unsqueeze(indices, -1));
-    let zeros = column.number(0.0).convert(crate::shape::Meta {
-        shape: column.shape().with(last, classes),
-        dtype: DType::F32,
-    });
-    zeros.scatter_add(last, column, zeros.number(1.0))
 }

@@ -24,6 +24,10 @@ pub(super) fn pow<'r>(x: Expr<'r>, exponent: Expr<'r>, known: Option<Literal>) -
                 if odd { y * y * x } else { y * y }
             })
         }
+        None if known.is_none() && !x.dtype().is_float() && !exponent.dtype().is_float() => {
+            let power = x.cast(DType::F64).binary(Binary::Pow, exponent);
+            power.unary(Unary::Round).cast((x * exponent).dtype())
+        }
         _ => x.binary(Binary::Pow, exponent),
     }
 }
@@ -46,8 +50,13 @@ pub(super) fn elu(x: Expr, alpha: f64) -> Expr {
 
 /// The gradient goes to `x` wherever it is within bounds, the bounds themselves included.
 pub(super) fn clamp<'r>(x: Expr<'r>, low: Option<Expr<'r>>, high: Option<Expr<'r>>) -> Expr<'r> {
-    let x = low.map_or(x, |low| x.below(low).select(low, x));
-    high.map_or(x, |high| high.below(x).select(high, x))
+    let limit = |x, bound: Expr<'r>, beyond: Expr<'r>| {
+        beyond
+            .binary(Binary::Or, bound.binary(Binary::Ne, bound))
+            .select(bound, x)
+    };
+    let x = low.map_or(x, |low| limit(x, low, x.below(low)));
+    high.map_or(x, |high| limit(x, high, high.below(x)))
 }
 
 /// Exact at both ends.

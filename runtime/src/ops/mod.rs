@@ -3,6 +3,7 @@
 mod apply;
 mod arithmetic;
 mod attention;
+mod index;
 mod layout;
 mod loss;
 mod math;

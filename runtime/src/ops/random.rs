@@ -3,9 +3,11 @@
 use super::math;
 use crate::{
     autodiff::Expr,
+    dtype::DType,
     engine::Recording,
     error::mistake,
-    kernel::{Reduction, Unary},
+    kernel::{Binary, Reduction, Unary},
+    shape::Shape,
 };
 
 pub(crate) fn checked_rate(rate: f64) -> f64 {
@@ -19,6 +21,25 @@ pub(super) fn uniform_like<'r>(recording: &Recording<'r>, x: Expr<'r>) -> Expr<'
     recording
         .recorder
         .uniform(recording.random_key(), x.shape())
+}
+
+pub(super) fn float_type(x: Expr) -> DType {
+    if !x.dtype().is_float() {
+        mistake!(
+            "this needs floats, not {:?}. Draw integers with `randint`",
+            x.meta()
+        );
+    }
+    x.dtype()
+}
+
+pub(super) fn rand_like<'r>(recording: &Recording<'r>, x: Expr<'r>) -> Expr<'r> {
+    let draw = uniform_like(recording, x);
+    match float_type(x) {
+        // Rounding to the nearest bf16 could give 1.
+        DType::Bf16 => ((draw * 256.0).unary(Unary::Floor) / 256.0).cast(DType::Bf16),
+        dtype => draw.cast(dtype),
+    }
 }
 
 pub(super) fn dropout<'r>(
@@ -43,10 +64,20 @@ pub(super) fn dropout<'r>(
 pub(super) fn multinomial<'r>(recording: &Recording<'r>, weights: Expr<'r>) -> Expr<'r> {
     // Half a step of the 24-bit draw keeps every wait above zero.
     let wait = -(-(uniform_like(recording, weights) * (1.0 - 2e-7) + 3e-8)).unary(Unary::Ln1p);
-    math::over(
-        weights.untracked().widened() / wait,
-        &[-1],
-        false,
-        math::extreme(Reduction::ArgMax),
-    )
+    let weights = weights.untracked().widened();
+    let pick = |x, reduction| math::over(x, &[-1], false, math::extreme(reduction));
+    let (drawn, zero) = (pick(weights / wait, Reduction::ArgMax), weights.number(0.0));
+    let valid = zero
+        .binary(Binary::Le, pick(weights, Reduction::Min))
+        .binary(Binary::And, zero.below(pick(weights, Reduction::Max)));
+    // A lookup is the one way for the device to report bad weights without being waited for.
+    let (drawn, classes) = (
+        valid.select(drawn, drawn.integer(-1)),
+        weights.shape().size_from_end(0),
+    );
+    recording.check_indices(drawn, classes, None);
+    recording
+        .recorder
+        .positions(Shape::new(&[classes]))
+        .index_select(0, drawn)
 }

@@ -11,7 +11,7 @@ macro_rules! methods {
                 "index_select",
                 &[self.argument(), indices.argument()],
                 |recording, x| {
-                    x[0].index_select(layout::indexed(recording, x[0], dim.signed(), x[1]), x[1])
+                    x[0].index_select(index::checked(recording, x[0], dim.signed(), x[1]), x[1])
                 },
             )
         }
@@ -25,9 +25,9 @@ macro_rules! methods {
                 "gather",
                 &[self.argument(), indices.argument()],
                 |recording, x| {
-                    layout::gather(
+                    index::gather(
                         x[0],
-                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                        index::checked(recording, x[0], dim.signed(), x[1]),
                         x[1],
                     )
                 },
@@ -49,7 +49,7 @@ macro_rules! methods {
                 &[self.argument(), indices.argument(), values.argument()],
                 |recording, x| {
                     x[0].index_add(
-                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                        index::checked(recording, x[0], dim.signed(), x[1]),
                         x[1],
                         x[2],
                     )
@@ -71,8 +71,9 @@ macro_rules! methods {
                 "scatter_add",
                 &[self.argument(), indices.argument(), values.argument()],
                 |recording, x| {
-                    x[0].scatter_add(
-                        layout::indexed(recording, x[0], dim.signed(), x[1]),
+                    index::scatter_add(
+                        x[0],
+                        index::checked(recording, x[0], dim.signed(), x[1]),
                         x[1],
                         x[2],
                     )
@@ -80,12 +81,31 @@ macro_rules! methods {
             )
         }
 
+        /// This with each of `values` written where `indices` says along `dim`. Values that meet at
+        /// one place give their mean.
+        #[must_use]
+        #[track_caller]
+        fn scatter(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+        ) -> Self {
+            let (dim, arguments) = (
+                dim.signed(),
+                [self.argument(), indices.argument(), values.argument()],
+            );
+            op(self, "scatter", &arguments, |recording, x| {
+                index::scatter(x[0], index::checked(recording, x[0], dim, x[1]), x[1], x[2])
+            })
+        }
+
         /// For each of these indices, `classes` f32 values of which that one is 1.
         #[must_use]
         #[track_caller]
         fn one_hot(&self, classes: usize) -> Self {
             op(self, "one_hot", &[self.argument()], |recording, x| {
-                layout::one_hot(recording, x[0], classes)
+                index::one_hot(recording, x[0], classes)
             })
         }
     };

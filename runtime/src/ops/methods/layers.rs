@@ -38,7 +38,7 @@ macro_rules! methods {
                 self,
                 "embedding",
                 &[table.factor(), self.argument()],
-                |recording, x| x[0].index_select(layout::indexed(recording, x[0], 0, x[1]), x[1]),
+                |recording, x| x[0].index_select(index::checked(recording, x[0], 0, x[1]), x[1]),
             )
         }
 

@@ -17,7 +17,7 @@ use std::{
 use super::{
     CrossEntropy, Mask, Packing,
     apply::{Value, join, op, op1, op2, parts},
-    layout, loss, math, random,
+    index, layout, loss, math, random,
 };
 use crate::{
     autodiff::Expr,

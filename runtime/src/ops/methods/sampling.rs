@@ -25,6 +25,7 @@ macro_rules! methods {
         }
 
         /// An i64 class for each row, drawn in proportion to the weights in the last dimension.
+        /// A row that is all zeros, or has a negative weight or NaN, is an `ErrorKind::BadIndex`.
         #[must_use]
         #[track_caller]
         fn multinomial(&self) -> Self {
@@ -38,9 +39,7 @@ macro_rules! methods {
         #[track_caller]
         fn rand_like(&self) -> Self {
             op(self, "rand_like", &[self.argument()], |recording, x| {
-                Fill::Uniform
-                    .record(recording, &x[0].shape())
-                    .cast(x[0].dtype())
+                random::rand_like(recording, x[0])
             })
         }
 
@@ -51,7 +50,7 @@ macro_rules! methods {
             op(self, "randn_like", &[self.argument()], |recording, x| {
                 Fill::Normal
                     .record(recording, &x[0].shape())
-                    .cast(x[0].dtype())
+                    .cast(random::float_type(x[0]))
             })
         }
 

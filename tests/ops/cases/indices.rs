@@ -1,0 +1,31 @@
+use stepscope::prelude::*;
+
+use crate::inputs::*;
+
+cases! {
+    [smooth([real(&[3, 5, 2]), indices(5, &[7])]), smooth([real(&[2, 1]), indices(1, &[0])])],
+        |x, i| x.index_select(1, i) => "x.index_select(1, i)";
+    [smooth([real(&[5, 3]), indices(5, &[2, 4])]), smooth([real(&[5]), indices(5, &[])])],
+        |x, i| x.index_select(0, i) => "x[i]";
+    [
+        smooth([real(&[3, 5, 2]), indices(5, &[3, 7, 2])]),
+        smooth([real(&[3, 5]), indices(5, &[2, 1])]),
+        smooth([real(&[3, 5]), indices(5, &[3, 0])]),
+    ], |x, i| x.gather(1, i) => "x.gather(1, i)";
+    [smooth([real(&[3, 5]), indices(5, &[7]), real(&[3, 7])]), smooth([real(&[2]), indices(2, &[0]), real(&[0])])],
+        |x, i, y| x.index_add(-1, i, y) => "x.index_add(-1, i, y)";
+    [
+        smooth([real(&[3, 5]), indices(3, &[7, 5]), real(&[7, 5])]),
+        smooth([real(&[3, 5]), indices(3, &[2, 3]), real(&[2, 3])]),
+        smooth([real(&[1]), indices(1, &[9]), real(&[9])]),
+    ], |x, i, y| x.scatter_add(0, i, y) => "x.scatter_add(0, i, y)";
+    [
+        smooth([real(&[2, 4]), given(&[3_i64, 0, 1, 2], &[2, 2]), real(&[2, 2])]),
+        edge([indices(9, &[2, 4]), given(&[3_i64, 0], &[1, 2]), indices(9, &[2, 3])]),
+    ], |x, i, y| x.scatter(1, i, y) => "x.scatter(1, i, y)";
+    [smooth([real(&[3, 4]), indices(4, &[3, 5])])], |x, i| x.scatter(1, i, 0.5) => "x.scatter(1, i, 0.5)";
+    [smooth([indices(5, &[2, 3])]), smooth([indices(5, &[])]), smooth([indices(5, &[0])])],
+        |i| i.one_hot(5) => "F.one_hot(i, 5).float()";
+    [smooth([indices(5, &[2, 7]), real(&[5, 3])]), smooth([indices(5, &[0]), real(&[5, 3])])],
+        |i, table| i.embedding(table) => "F.embedding(i, table)";
+}

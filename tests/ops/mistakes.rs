@@ -1,0 +1,99 @@
+//! A mistake in shapes names the op, the shapes and the user's line.
+
+use stepscope::prelude::*;
+
+use crate::common::{alone, panic_message};
+
+/// Each row is a call, the op that its panic must start with, and what else it must say.
+macro_rules! refused {
+    ($($call:expr => $op:literal $(, $detail:literal)*;)*) => { $(
+        let message = panic_message(|| $call);
+        let row = include_str!("mistakes.rs").lines().position(|line| {
+            let squeezed = |text: &str| String::from_iter(text.split_whitespace());
+            squeezed(line).starts_with(&squeezed(concat!(stringify!($call), "=>")))
+        });
+        let start = format!("{} at {}:{}:", $op, file!(), row.unwrap() + 1);
+        assert!(message.starts_with(&start), "{message:?} does not start with {start:?}");
+        $(assert!(message.contains($detail), "{message:?} lacks {:?}", $detail);)*
+    )* };
+}
+
+#[train_step]
+fn misuse_ops() {
+    let (x, y) = (step.zeros([2, 3]), step.zeros([4, 5]));
+    let (ids, heads) = (step.arange(4), step.zeros([1, 2, 3, 4]));
+    refused! {
+        &x + &y => "add", "[2, 3]", "[4, 5]";
+        &x / &y => "div", "[2, 3]", "[4, 5]";
+        Tensor::ones([2]) * Tensor::ones([3]) => "mul", "[2]", "[3]";
+        x.maximum(&y) => "maximum", "[2, 3]", "[4, 5]";
+        x.lt(&y) => "lt", "[2, 3]", "[4, 5]";
+        x.where_(y.gt(0), 0) => "where_", "[2, 3]", "[4, 5]";
+        x.masked_fill(&x, 0) => "masked_fill", "bool";
+        x.matmul(&y) => "matmul", "[2, 3]", "[4, 5]";
+        x.linear(&y) => "linear", "[2, 3]", "[4, 5]";
+        x.layer_norm(&ids, &ids, 1e-5) => "layer_norm", "[2, 3]", "[4]";
+        heads.attention(&x, &y, Mask::none()) => "attention", "[1, 2, 3, 4]", "[2, 3]", "[4, 5]";
+        x.mse(x.select(0, 0)) => "mse", "[2, 3]", "[3]", "never broadcasts";
+        x.cross_entropy(&ids) => "cross_entropy", "[2, 3]", "[4]";
+        x.nll(&ids) => "nll", "[2, 3]", "[4]";
+        x.reshape([4, 5]) => "reshape", "[2, 3]", "[4, 5]";
+        x.expand([4, 3]) => "expand", "[2, 3]", "[4, 3]";
+        x.permute([0, 0]) => "permute", "[2, 3]", "[0, 0]";
+        x.narrow(1, 2, 2) => "narrow", "[2, 3]";
+        x.sum_dim(2, false) => "sum_dim", "dimension 2", "[2, 3]";
+        x.sum_dim([1, -1], false) => "sum_dim", "twice";
+        Var::cat(&[&x, &y], 0) => "cat", "[2, 3]", "[4, 5]";
+        Var::stack(&[&x, &y], 0) => "stack", "[2, 3]", "[4, 5]";
+        x.gather(1, &ids) => "gather", "[2, 3]", "[4]";
+        x.index_select(0, &y) => "index_select", "integers";
+        x.index_add(0, &ids, &y) => "index_add", "[4, 3]", "[4, 5]";
+    }
+}
+
+#[test]
+fn ops_name_themselves_the_shapes_and_the_line() {
+    let _alone = alone();
+    misuse_ops();
+}
+
+#[train_step]
+fn misuse_layers() {
+    let x = step.zeros([2, 3, 5]);
+    refused! {
+        nn::Linear::new(4, 7).forward(&x) => "linear", "[2, 3, 5]", "[7, 4]";
+        nn::LayerNorm::new(4).forward(&x) => "layer_norm", "[2, 3, 5]", "[4]";
+        nn::MultiheadAttention::new(4, 2).forward(&x, Mask::none()) => "linear", "[2, 3, 5]", "[12, 4]";
+    }
+}
+
+#[test]
+fn layers_name_the_shapes_and_the_line() {
+    let _alone = alone();
+    misuse_layers();
+}
+
+fn an_index_out_of_range_is_an_error(device: &Device) -> Result<()> {
+    let x = Tensor::zeros([2, 3]).to(device)?;
+    for index in [3_i64, -1] {
+        let ids = Tensor::from_vec(vec![0, index], [2]).to(device)?;
+        let column = ids.unsqueeze(1);
+        let calls: [&dyn Fn() -> Tensor; 6] = [
+            &|| x.index_select(1, &ids),
+            &|| x.gather(1, &column),
+            &|| x.scatter_add(1, &column, 1.0),
+            &|| x.cross_entropy(&ids),
+            &|| x.nll(&ids),
+            &|| ids.one_hot(3),
+        ];
+        for call in calls {
+            assert_eq!(
+                call().to_vec::<f32>().unwrap_err().kind(),
+                ErrorKind::BadIndex
+            );
+        }
+    }
+    Ok(())
+}
+
+on_both_devices!(an_index_out_of_range_is_an_error);
