@@ -48,6 +48,8 @@ mod settings;
 mod shape;
 mod step;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 #[doc(hidden)]
 pub use __private::Detached;

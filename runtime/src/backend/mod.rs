@@ -2,6 +2,8 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+#[cfg(test)]
+pub(crate) mod fake;
 mod profile;
 mod queue;
 

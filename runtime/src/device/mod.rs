@@ -138,6 +138,16 @@ impl Device {
         })
     }
 
+    /// A device that queues and replays work as a GPU does.
+    #[cfg(test)]
+    pub(crate) fn fake() -> Device {
+        let start = |place| {
+            let (driver, backend) = backend::fake::open();
+            Ok(Open::new(Pool::device(place, driver)?, backend))
+        };
+        Device::registered(Place::Cuda(usize::MAX), start).unwrap()
+    }
+
     fn registered(place: Place, start: impl FnOnce(Place) -> Result<Arc<Open>>) -> Result<Device> {
         let mut gpus = GPUS.lock();
         if let Some(state) = gpus.iter().find(|state| state.place == place) {

@@ -14,7 +14,7 @@ use crate::{
     device::Precision,
     dtype::{DType, Literal},
     error::{Error, ErrorKind, Site, mistake},
-    graph::{Claim, Data, Phase},
+    graph::{Claim, Data, Goal, Phase, ValueId},
     random::Draws,
     shape::Meta,
 };
@@ -221,39 +221,44 @@ impl Core {
     /// A promise of this value in storage that does not depend on the step.
     pub fn export(&self, context: Context, node: Node) -> Arc<Promise> {
         let (mut session, ()) = self.enter(context, |_| Ok(()));
-        let Engine {
-            recorder,
-            promises,
-            me,
-            ..
-        } = &mut *session.0;
-        let data = recorder.graph.borrow().values[node.value].data.clone();
-        let value = match data {
-            Data::Ready(storage) if !storage.in_arena() => return Promise::settled(Ok(storage)),
-            Data::Failed(error) => return Promise::settled(Err(error)),
-            Data::Pending => node.value,
+        let engine = &mut *session.0;
+        let data = engine.recorder.graph.borrow().values[node.value]
+            .data
+            .clone();
+        match data {
+            Data::Ready(storage) if !storage.in_arena() => Promise::settled(Ok(storage)),
+            Data::Failed(error) => Promise::settled(Err(error)),
+            Data::Pending => engine.promise(node.value),
             Data::Ready(_) | Data::Literal(_) => {
-                recorder
-                    .expr(node)
-                    .untracked()
-                    .convert(node.meta)
-                    .node
-                    .value
+                let copy = engine.recorder.expr(node).untracked().convert(node.meta);
+                let copy = copy.node.value;
+                let promise = engine.promise(copy);
+                // A value that has been computed is not lost if the step later fails.
+                if matches!(data, Data::Ready(_)) {
+                    engine.run(Goal::Value(copy));
+                }
+                promise
             }
-        };
-        let waiting = promises.entry(value).or_insert_with(|| {
-            recorder.graph.borrow_mut().retain(value, Claim::Hold);
-            Weak::new()
-        });
-        waiting.upgrade().unwrap_or_else(|| {
-            let promise = Promise::pending(me.clone(), value);
-            *waiting = Arc::downgrade(&promise);
-            promise
-        })
+        }
     }
 }
 
 impl Engine {
+    fn promise(&mut self, pending: ValueId) -> Arc<Promise> {
+        let waiting = self.promises.entry(pending).or_insert_with(|| {
+            self.recorder
+                .graph
+                .borrow_mut()
+                .retain(pending, Claim::Hold);
+            Weak::new()
+        });
+        waiting.upgrade().unwrap_or_else(|| {
+            let promise = Promise::pending(self.me.clone(), pending);
+            *waiting = Arc::downgrade(&promise);
+            promise
+        })
+    }
+
     pub(super) fn takes_bf16(&self) -> bool {
         self.is_step && self.device.precision() == Precision::Bf16
     }

@@ -32,7 +32,7 @@ impl Engine {
         });
     }
 
-    fn run(&mut self, goal: Goal) {
+    pub(super) fn run(&mut self, goal: Goal) {
         let works = self.recorder.graph.borrow_mut().select(goal);
         if works.is_empty() {
             return;

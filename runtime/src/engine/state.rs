@@ -245,8 +245,8 @@ impl Engine {
                 let value = recorder.launch(Kernel::Assign, &inputs, &[base.meta])[0].node;
                 // It is the same version, so derivatives by it must still find its history.
                 let leaf = current.leaf.take();
-                let mirror = current.mirror;
-                current.advance(recorder, value, mirror, Change::Queued);
+                // A fault may cancel the kernel, and a bf16 copy of the new value would then be wrong.
+                current.advance(recorder, value, None, Change::Queued);
                 current.leaf = leaf.map(|leaf| recorder.rebase(leaf, value.value));
             }
         }

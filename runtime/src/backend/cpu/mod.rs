@@ -52,6 +52,12 @@ impl Cpu {
         }
     }
 
+    /// The raised fault, which stays raised.
+    #[cfg(test)]
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
     /// Raises the fault for the first of the call's indices that is out of range. The kernels skip
     /// such indices themselves; looking here keeps the one reported independent of timing.
     ///
