@@ -134,7 +134,7 @@ tuples! {
 
 /// Settings that can hold no weights, so a field of these types needs no `#[module(skip)]`.
 macro_rules! empty {
-    ($($(<$parameter:ident>)? $setting:path),*) => { $(
+    ($($setting:ty $(where $parameter:ident)?),*) => { $(
         impl$(<$parameter>)? Module for $setting {
             fn visit(&self, _: &mut Visitor<'_>) {}
         }
@@ -146,4 +146,17 @@ macro_rules! empty {
         }
     )* };
 }
-empty!(bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64, String, DType, Device, <T> PhantomData<T>);
+empty!(
+    bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64
+);
+empty!((), char, String, DType, Device, PhantomData<T> where T);
+
+impl Module for str {
+    fn visit(&self, _: &mut Visitor<'_>) {}
+}
+
+impl DeepCopy for &str {
+    fn copy_with(&self, _: &mut Copier) -> Self {
+        self
+    }
+}

@@ -221,14 +221,17 @@ pub trait Module {
     }
 
     /// Moves each parameter and buffer this share of the way to `other`'s, as an exponential moving
-    /// average does with `1 - decay`. Integer buffers are copied. The two must have the same names
-    /// and shapes.
+    /// average does with `1 - decay`. Integer buffers are copied. If that fails, the old values stay
+    /// and the device's next fallible call returns the error.
+    ///
+    /// # Panics
+    /// If the two differ in their names or shapes.
     #[track_caller]
-    fn lerp_from(&self, other: &impl Module, weight: impl Number) -> Result<()>
+    fn lerp_from(&self, other: &(impl Module + ?Sized), weight: impl Number)
     where
         Self: Sized,
     {
-        lerp(members(self), other.state(), weight.literal().float())
+        lerp(members(self), other.state(), weight.literal().float());
     }
 }
 
@@ -244,13 +247,14 @@ fn set_frozen(members: Vec<Member>, mut pick: impl FnMut(&str) -> bool, frozen: 
 }
 
 #[track_caller]
-fn lerp(members: Vec<Member>, target: State, weight: f64) -> Result<()> {
-    target.require(
-        members
-            .iter()
-            .map(|member| (member.name.as_str(), &*member.store.meta.shape)),
-    )?;
+fn lerp(members: Vec<Member>, target: State, weight: f64) {
     let context = Context::here();
+    let shapes = members
+        .iter()
+        .map(|member| (member.name.as_str(), &*member.store.meta.shape));
+    if let Err(error) = target.require(shapes) {
+        panic!("lerp_from at {}: {error}", context.site);
+    }
     let core = Core::new(false, context.site);
     let recorded = members.iter().try_for_each(|member| {
         let inputs: [Input; 1] = [target[&member.name].input()];
@@ -272,7 +276,10 @@ fn lerp(members: Vec<Member>, target: State, weight: f64) -> Result<()> {
         .err()
         .inspect(|_| core.discard())
         .or_else(|| core.finish());
-    failure.map_or(Ok(()), |error| Err(error.delivered()))
+    if let Some((error, member)) = failure.zip(members.first()) {
+        let note = format_args!("`lerp_from` at {} has changed nothing.", context.site);
+        Device::at(member.store.place()).park(error.noting(note));
+    }
 }
 
 impl Module for Param {

@@ -1,6 +1,10 @@
 //! `+ - * /` and negation.
 
-use std::ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign};
+use std::{
+    borrow::Borrow,
+    iter::Sum,
+    ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign},
+};
 
 use super::apply::{Value, op, op1};
 use crate::{
@@ -29,15 +33,17 @@ macro_rules! operator {
     };
 }
 
-// Only `f32` stands on the left: with `f64` too, the type of `(2.0 * x)` could not be inferred.
+// Only `f32` and `i32` stand on the left: with `f64` too, the type of `(2.0 * x)` could not be inferred.
 macro_rules! operators {
     ($($operator:ident $method:ident $assign:ident $assign_method:ident),*) => { $(
         operator!($operator $method, ['s, R: Operand<Var<'s>>] Var<'s>, R => Var<'s>, 0);
         operator!($operator $method, ['s, R: Operand<Var<'s>>] &Var<'s>, R => Var<'s>, 0);
         operators!(@tensor $operator $method, Tensor, &Tensor);
-        operators!(@var $operator $method, f32, Tensor, &Tensor, &Param, &Buffer);
+        operators!(@var $operator $method, f32, i32, Tensor, &Tensor, &Param, &Buffer);
         operator!($operator $method, [] f32, Tensor => Tensor, 1);
         operator!($operator $method, [] f32, &Tensor => Tensor, 1);
+        operator!($operator $method, [] i32, Tensor => Tensor, 1);
+        operator!($operator $method, [] i32, &Tensor => Tensor, 1);
 
         impl<'s, R: Operand<Var<'s>>> $assign<R> for Var<'s> {
             #[track_caller]
@@ -77,3 +83,30 @@ macro_rules! negation {
     )* };
 }
 negation!(Var<'s> => Var<'s>, &Var<'s> => Var<'s>, Tensor => Tensor, &Tensor => Tensor);
+
+/// # Panics
+/// If there are no terms, since only a term can say which step the sum belongs to.
+impl<'s, V: Borrow<Var<'s>>> Sum<V> for Var<'s> {
+    #[track_caller]
+    fn sum<I: Iterator<Item = V>>(mut terms: I) -> Self {
+        let first = terms.next().expect("a sum of `Var`s needs at least one");
+        let mut total = first.borrow().clone();
+        for term in terms {
+            total += term.borrow();
+        }
+        total
+    }
+}
+
+/// The sum of no tensors is the scalar zero.
+impl<T: Borrow<Tensor>> Sum<T> for Tensor {
+    #[track_caller]
+    fn sum<I: Iterator<Item = T>>(mut terms: I) -> Self {
+        let first = terms.next().map(|first| first.borrow().clone());
+        let mut total = first.unwrap_or_default();
+        for term in terms {
+            total += term.borrow();
+        }
+        total
+    }
+}
