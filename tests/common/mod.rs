@@ -3,6 +3,8 @@
 // Each test binary uses a part of this.
 #![allow(dead_code, unused_macros)]
 
+pub mod example;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stepscope::prelude::*;

@@ -39,7 +39,7 @@ fn check(pool: &Arc<Pool>, ledger: &Ledger, blocks: &[Block]) {
     let statistics = pool.allocator().statistics();
     assert_eq!(
         statistics.allocated,
-        taken.iter().map(|run| run.len()).sum()
+        taken.iter().map(|run| run.len()).sum::<usize>()
     );
     assert_eq!(statistics.reserved, ledger.mapped_bytes());
     assert!(statistics.peak_allocated >= statistics.allocated);
