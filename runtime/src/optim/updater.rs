@@ -45,6 +45,16 @@ fn moment_names(rule: UpdateRule) -> &'static [&'static str] {
     }
 }
 
+/// A stored rate or count. A bad one would turn every weight into NaN.
+fn amount(state: &State, name: &str) -> Result<f64> {
+    let value = state[name].to_vec::<f64>()?[0];
+    if (0.0..f64::INFINITY).contains(&value) {
+        return Ok(value);
+    }
+    let message = format!("`{name}` must be zero or more, not {value}, so nothing was loaded");
+    Err(Error::new(ErrorKind::BadData, message))
+}
+
 impl Updater {
     #[track_caller]
     pub fn new(params: Vec<(String, Param)>, rule: UpdateRule, hyper: Hyper) -> Self {
@@ -258,10 +268,10 @@ impl Updater {
                 .map(|(name, store, _)| (name.as_str(), &*store.meta.shape))
                 .chain(scalars),
         )?;
-        let rate = state["lr"].to_vec::<f64>()?[0];
+        let rate = amount(state, "lr")?;
         let counts = count_names
             .iter()
-            .map(|name| state[name].item())
+            .map(|name| amount(state, name).map(|count| count as f32))
             .collect::<Result<Vec<_>>>()?;
         let counts = Tensor::from_slice(&counts, [counts.len()]);
         let place = self
