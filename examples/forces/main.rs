@@ -158,7 +158,7 @@ fn run(Arguments { flags }: Arguments) -> Outcome<()> {
         }
     };
     trainer.meter.say(format_args!(
-        "predicting zero would give {:.4} eV/Å\npeak bytes: {} in training, {} in validation",
+        "predicting zero would give {:.4} eV/Å\npeak bytes: {} in training, {} in validation, which the table shows",
         data.zero_force_error(),
         training.allocated,
         validation.allocated
