@@ -5,6 +5,7 @@ use std::fmt;
 use super::Device;
 use crate::{
     backend::cuda,
+    error::Result,
     memory::{Bytes, Place},
 };
 
@@ -51,6 +52,16 @@ impl Device {
         if let Some(open) = self.if_open() {
             open.pool.allocator().reset_peak();
         }
+    }
+
+    /// How many more bytes could be reserved now, given the limit and, on a GPU, what every process
+    /// holds. It opens the device.
+    pub fn available_memory(&self) -> Result<usize> {
+        let open = self.open()?;
+        let allocator = open.pool.allocator();
+        Ok(allocator
+            .ceiling()
+            .saturating_sub(allocator.statistics().reserved))
     }
 
     /// The free and total bytes of an open GPU, counting every process.
