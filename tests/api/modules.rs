@@ -8,6 +8,7 @@ on_both_devices!(
     buffers_are_saved_and_moved_but_never_trained,
     a_state_that_does_not_fit_changes_nothing,
     a_deep_copy_is_independent_and_stays_tied,
+    a_failed_lerp_changes_nothing_and_is_reported,
     trait_objects_and_slices_are_modules_too,
 );
 
@@ -168,5 +169,22 @@ fn trait_objects_and_slices_are_modules_too(device: &Device) -> Result<()> {
     Module::load_state(&slice, slice.state())?;
     assert_eq!(names(slice), ["0.weight", "0.bias"]);
     assert_eq!(Sgd::new(object, 0.5).lr(), AdamW::new(slice, 0.5_f32).lr());
+    Ok(())
+}
+
+fn a_failed_lerp_changes_nothing_and_is_reported(device: &Device) -> Result<()> {
+    let param = |value| Tensor::full([1 << 24], value).to(device).map(Param::new);
+    let (teacher, student) = (param(1)?, param(3)?);
+    // While this is held, the teacher cannot change in place.
+    let _before = teacher.snapshot();
+    device.empty_cache();
+    device.set_memory_limit(Some(device.memory().reserved));
+    teacher.lerp_from(&student, 0.5);
+    device.set_memory_limit(None);
+    assert_eq!(
+        device.synchronize().unwrap_err().kind(),
+        ErrorKind::OutOfMemory
+    );
+    assert_eq!(teacher.snapshot().select(0, -1).item()?, 1.0);
     Ok(())
 }

@@ -9,6 +9,7 @@ on_both_devices!(
     the_update_may_be_a_step_of_its_own,
     a_parameter_that_sits_out_counts_as_zero,
     a_failed_batch_adds_nothing,
+    a_failed_update_can_be_tried_again,
 );
 
 type Bigram = (nn::Embedding, nn::Linear);
@@ -92,5 +93,25 @@ fn a_failed_batch_adds_nothing(device: &Device) -> Result<()> {
     }
     assert_eq!(failures, [ErrorKind::BadIndex; 5]);
     assert_as_pytorch("accumulation", &model.state());
+    Ok(())
+}
+
+#[train_step]
+fn a_failed_update_can_be_tried_again(device: &Device) -> Result<()> {
+    let w = scalar_param(0.0, device)?;
+    let (mut sum, mut opt, mut log) = (GradSum::new(), Sgd::new(&w, 1.0), Vec::new());
+    for (adds, fails) in [(true, true), (true, false), (false, true), (false, false)] {
+        if adds {
+            sum.add((step.param(&w) * 8.0).backward(), 2)?;
+        } else {
+            opt.step(sum.take(step))?;
+        }
+        let _lookup = step
+            .ones([1])
+            .index_select(0, Tensor::from_vec(vec![i64::from(fails)], [1]));
+        assert_eq!(step.flush().is_err(), fails);
+        log.push((sum.is_empty(), w.snapshot().item()?));
+    }
+    assert_eq!(log, [(true, 0.0), (false, 0.0), (false, 0.0), (true, -8.0)]);
     Ok(())
 }

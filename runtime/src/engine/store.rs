@@ -190,6 +190,13 @@ impl Store {
         self.content().transpose()
     }
 
+    /// How many changes have been made, and whether another is pending. This runs nothing.
+    pub fn progress(&self) -> (u64, bool) {
+        let cell = self.cell();
+        let cell = cell.lock();
+        (cell.version, cell.writer.strong_count() > 0)
+    }
+
     pub fn place(&self) -> Place {
         self.cell()
             .lock()

@@ -14,7 +14,8 @@ use crate::{
     tensor::Param,
 };
 
-/// Sums gradients across steps, to train on a batch that does not fit at once.
+/// Sums gradients across steps, to train on a batch that does not fit at once. A step that fails
+/// neither adds nor takes anything, so it can be skipped or tried again.
 ///
 /// ```
 /// use stepscope::prelude::*;
@@ -36,6 +37,8 @@ pub struct GradSum {
     sums: BTreeMap<u64, Sum>,
     /// The sum of the weights. It is beside the sums, so that a failed step changes neither.
     total: Arc<Store>,
+    /// The total's version when a change was last asked for, until it is known whether that ran.
+    asked_at: Option<u64>,
 }
 
 struct Sum {
@@ -43,6 +46,8 @@ struct Sum {
     store: Arc<Store>,
     /// Whether anything has been added since the last `take`.
     active: bool,
+    /// The same, as of the last change that is known to have run.
+    was_active: bool,
 }
 
 impl GradSum {
@@ -51,6 +56,7 @@ impl GradSum {
     pub fn new() -> Self {
         GradSum {
             sums: BTreeMap::new(),
+            asked_at: None,
             total: Store::new(
                 MemoryKind::Optimizer,
                 Meta::new(&[], DType::F64),
@@ -87,6 +93,7 @@ impl GradSum {
         } else if weight == 0.0 {
             return Ok(());
         }
+        self.catch_up();
         for (param, gradient) in grads.iter() {
             let sum = self.sums.entry(param.0.id).or_insert_with(|| {
                 let store = Store::new(
@@ -99,6 +106,7 @@ impl GradSum {
                     param: param.share(),
                     store,
                     active: false,
+                    was_active: false,
                 }
             });
             let gradient = [Input::Node(gradient.node)];
@@ -124,14 +132,33 @@ impl GradSum {
         })
     }
 
+    /// Whether the last change ran or was dropped, unless it is still pending.
+    fn last_change_ran(&self) -> Option<bool> {
+        let (version, pending) = self.total.progress();
+        let asked_at = self.asked_at.filter(|_| !pending)?;
+        Some(version != asked_at)
+    }
+
+    /// Undoes what a failed step has said of the sums, before asking for another change.
+    fn catch_up(&mut self) {
+        if let Some(ran) = self.last_change_ran() {
+            for sum in self.sums.values_mut() {
+                sum.active = if ran { sum.active } else { sum.was_active };
+                sum.was_active = sum.active;
+            }
+        }
+        self.asked_at = Some(self.total.progress().0);
+    }
+
     /// The weighted mean of what has been added, after which the sum starts again. If nothing has
     /// been added there are no gradients, which an optimizer refuses.
     #[track_caller]
     pub fn take<'s>(&mut self, step: &'s Step) -> Grads<'s> {
         let context = step.context();
         let mut pairs = Vec::new();
+        self.catch_up();
         // Zeroing cannot be refused, as it depends on no value that could have failed.
-        let zero = |store| {
+        let zero = |store: &Arc<Store>| {
             drop(
                 step.core
                     .assign(context, store, Role::Follower, &[], &mut |old, _| {
@@ -155,8 +182,9 @@ impl GradSum {
                 });
                 pairs.push((sum.param.share(), Var::adopt(step, mean[0])));
                 sum.active = false;
-                zero(&sum.store);
             }
+            // All of them, since a GPU may have cancelled the last `take` after its step had ended.
+            self.sums.values().for_each(|sum| zero(&sum.store));
             zero(&self.total);
         });
         Grads::new(step, pairs)
@@ -164,7 +192,9 @@ impl GradSum {
 
     /// Whether nothing has been added since the last [`GradSum::take`].
     pub fn is_empty(&self) -> bool {
-        !self.sums.values().any(|sum| sum.active)
+        let dropped = self.last_change_ran() == Some(false);
+        let is_active = |sum: &Sum| if dropped { sum.was_active } else { sum.active };
+        !self.sums.values().any(is_active)
     }
 }
 
