@@ -63,6 +63,13 @@ impl Recorder {
         }
     }
 
+    /// Makes room for so many ops.
+    pub fn reserve(&mut self, ops: usize) {
+        self.graph.get_mut().reserve(ops);
+        self.tape.get_mut().entries.reserve(ops);
+        self.temporaries.get_mut().reserve(4 * ops);
+    }
+
     pub fn expr(&self, node: Node) -> Expr<'_> {
         Expr {
             recorder: self,
@@ -90,6 +97,7 @@ impl Recorder {
     }
 
     /// Holds a node until the temporaries are released.
+    #[inline]
     pub fn borrow(&self, node: Node) -> Expr<'_> {
         self.retain(&node);
         self.temporaries.borrow_mut().push((node.value, node.tape));
@@ -116,6 +124,7 @@ impl Recorder {
     }
 
     /// A value with no history.
+    #[inline]
     pub fn value(&self, data: Data, meta: Meta) -> Expr<'_> {
         let value = self.graph.borrow_mut().add(data);
         self.temporaries.borrow_mut().push((value, None));
@@ -159,18 +168,25 @@ impl Recorder {
         inputs: &[Expr],
         outputs: &[Meta],
     ) -> SmallVec<[Expr<'_>; 2]> {
-        let outputs: SmallVec<[Expr; 2]> = outputs
-            .iter()
-            .map(|meta| self.value(Data::Pending, *meta))
-            .collect();
-        self.graph.borrow_mut().push(Work {
+        // These are filled where they lie: collecting them would copy each several times.
+        let mut results = SmallVec::with_capacity(outputs.len());
+        let mut work = Work {
             primitive,
-            inputs: inputs.iter().map(|input| input.node.operand()).collect(),
-            outputs: outputs.iter().map(|output| output.node.operand()).collect(),
+            inputs: SmallVec::with_capacity(inputs.len()),
+            outputs: SmallVec::with_capacity(outputs.len()),
             phase: self.phase.get(),
             site: self.site.get(),
-        });
-        outputs
+        };
+        for input in inputs {
+            work.inputs.push(input.node.operand());
+        }
+        for meta in outputs {
+            let result = self.value(Data::Pending, *meta);
+            work.outputs.push(result.node.operand());
+            results.push(result);
+        }
+        self.graph.borrow_mut().push(work);
+        results
     }
 
     /// Queues an op, and gives its first output with history.

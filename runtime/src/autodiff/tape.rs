@@ -125,6 +125,9 @@ impl Tape {
     }
 
     pub fn release(&mut self, graph: &mut Graph, id: TapeId) {
+        if self.entries[id].references > 1 {
+            return self.entries[id].references -= 1;
+        }
         let mut stack = smallvec::SmallVec::<[TapeId; 8]>::from_elem(id, 1);
         while let Some(id) = stack.pop() {
             self.entries[id].references -= 1;

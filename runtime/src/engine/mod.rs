@@ -13,7 +13,7 @@ mod store;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) use promise::Promise;
 pub(crate) use record::{Context, Input, Op, Recording, Role};
@@ -28,6 +28,9 @@ use crate::{
     memory::Place,
     random::Draws,
 };
+
+/// A step starts with room for this many ops, since growing its tables is a large part of recording.
+const USUAL_OPS: usize = 200;
 
 pub(crate) struct Core(Mutex<Engine>);
 
@@ -44,7 +47,7 @@ struct Engine {
     /// The pending values that tensors wait for, held once each.
     promises: FxHashMap<ValueId, Weak<Promise>>,
     /// The state that this step has used, by its store's id.
-    uses: FxHashMap<u64, state::Use>,
+    uses: FxHashMap<u64, Box<state::Use>>,
     /// The ids of the uses that have something to write back.
     unsaved: Vec<u64>,
     /// Every parameter that has been given history.
@@ -61,16 +64,19 @@ struct Engine {
 
 impl Core {
     pub fn new(is_step: bool, site: Site) -> Arc<Core> {
+        let room = if is_step { USUAL_OPS } else { 0 };
+        let mut recorder = Recorder::new(site);
+        recorder.reserve(room);
         Arc::new_cyclic(|me| {
             Core(Mutex::new(Engine {
                 me: me.clone(),
-                recorder: Recorder::new(site),
+                recorder,
                 is_step,
                 device: Device::cpu(),
                 anchor: None,
                 rehearsal: Rehearsal::current(),
                 promises: FxHashMap::default(),
-                uses: FxHashMap::default(),
+                uses: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
                 unsaved: Vec::new(),
                 tracked: FxHashMap::default(),
                 draws: Draws::default(),

@@ -107,7 +107,7 @@ impl Engine {
     /// Makes `uses` hold the store's current version.
     fn refresh<'a>(&mut self, store: &Arc<Store>, role: Role) -> Result<(), Blocker<'a>> {
         let known = self.uses.get(&store.id);
-        if known.is_some_and(Use::is_changed) {
+        if known.is_some_and(|known| known.is_changed()) {
             return Ok(());
         }
         let shared = known.map_or_else(|| store.cell(), |known| known.cell.clone());
@@ -157,7 +157,7 @@ impl Engine {
             listed,
             is_param,
         };
-        if let Some(stale) = self.uses.insert(store.id, current) {
+        if let Some(stale) = self.uses.insert(store.id, Box::new(current)) {
             stale.release(&self.recorder);
         }
         Ok(())
@@ -400,10 +400,12 @@ impl Core {
         record: &mut Updating,
     ) -> Result<()> {
         let (mut session, old) = self.enter(context, |engine| {
-            if stores
-                .iter()
-                .any(|(store, _)| engine.uses.get(&store.id).is_some_and(Use::is_changed))
-            {
+            if stores.iter().any(|(store, _)| {
+                engine
+                    .uses
+                    .get(&store.id)
+                    .is_some_and(|known| known.is_changed())
+            }) {
                 engine.run_everything();
             }
             stores

@@ -146,6 +146,12 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
+    /// Makes room for so much work, and its values.
+    pub fn reserve(&mut self, works: usize) {
+        self.pending.reserve(works);
+        self.values.reserve(4 * works);
+    }
+
     /// A new value, held once.
     pub fn add(&mut self, data: Data) -> ValueId {
         self.values.insert(Value {

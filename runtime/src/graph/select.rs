@@ -10,6 +10,13 @@ pub(crate) enum Goal {
     Everything,
 }
 
+#[derive(PartialEq)]
+enum Choice {
+    Run,
+    Wait,
+    Forget,
+}
+
 impl Graph {
     /// Takes the work that `goal` needs from the queue, and forgets work that nothing needs. The
     /// work keeps its claims.
@@ -24,40 +31,46 @@ impl Graph {
             Goal::Value(id) => need(self, id),
             Goal::Everything => self.backlog = 0,
         }
-        let queue = std::mem::take(&mut self.pending);
-        let mut chosen = Vec::with_capacity(queue.len());
-        for work in queue.into_iter().rev() {
+        // Work is large, so it is chosen where it lies.
+        let mut queue = std::mem::take(&mut self.pending);
+        let mut choices = Vec::with_capacity(queue.len());
+        for work in queue.iter().rev() {
             let mut outputs = work.outputs.iter().map(|output| &self.values[output.value]);
             if !outputs.clone().any(|value| value.is_claimed()) {
-                self.retire(&work);
+                self.retire(work);
+                choices.push(Choice::Forget);
             } else if goal == Goal::Everything && work.phase != Phase::Redo
                 || outputs.any(|value| value.mark != 0)
             {
                 work.inputs.iter().for_each(|input| need(self, input.value));
-                chosen.push(work);
+                choices.push(Choice::Run);
             } else {
-                self.pending.push(work);
+                choices.push(Choice::Wait);
             }
         }
-        self.pending.reverse();
+        queue.retain(|work| {
+            let choice = choices.pop();
+            self.pending
+                .extend((choice == Some(Choice::Wait)).then(|| work.clone()));
+            choice == Some(Choice::Run)
+        });
         self.backlog = self.backlog.min(self.pending.len());
         needed.iter().for_each(|id| self.values[*id].mark = 0);
-        self.defer(chosen)
+        self.defer(queue)
     }
 
-    /// Restores recorded order, but moves two kinds of work to just before their first reader.
+    /// Keeps recorded order, but moves two kinds of work to just before their first reader.
     /// Recomputation waits, or it would save nothing. Changes of state wait so that they follow the
     /// readers of the old state, and any kernel that may find a bad index.
-    fn defer(&mut self, reversed: Vec<Work>) -> Vec<Work> {
-        let mut ordered = Vec::with_capacity(reversed.len());
+    fn defer(&mut self, mut ordered: Vec<Work>) -> Vec<Work> {
+        let waits = |work: &Work| work.phase == Phase::Redo || work.writes_state();
+        let rest = ordered.split_off(ordered.iter().position(waits).unwrap_or(ordered.len()));
         let mut waiting: Vec<Option<Work>> = Vec::new();
         let mut stack = Vec::new();
-        for work in reversed.into_iter().rev() {
-            if work.phase == Phase::Redo || work.writes_state() {
+        for work in rest {
+            if waits(&work) {
                 self.mark_all(&work.outputs, waiting.len() as u32 + 1);
                 waiting.push(Some(work));
-            } else if waiting.is_empty() {
-                ordered.push(work);
             } else {
                 stack.push(work);
                 self.emit(&mut stack, &mut waiting, &mut ordered);

@@ -17,6 +17,12 @@ impl<T> Default for Slab<T> {
 }
 
 impl<T> Slab<T> {
+    pub fn reserve(&mut self, entries: usize) {
+        self.entries.reserve(entries);
+        self.vacant.reserve(entries);
+    }
+
+    #[inline]
     pub fn insert(&mut self, entry: T) -> u32 {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
