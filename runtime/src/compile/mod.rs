@@ -1,8 +1,9 @@
 //! From recorded work to kernels and the memory that they use.
 //!
 //! The passes run in a fixed order: `recompute` trades time for memory, `rewrite` folds neighbours
-//! into products and norms, `fuse` joins elementwise chains, `schedule` gives each value a buffer
-//! and a lifetime, and `place` gives each buffer an offset in the arena.
+//! into products and norms, `fuse` joins elementwise chains, `siblings` joins chains that read the
+//! same value, `schedule` gives each value a buffer and a lifetime, and `place` gives each buffer an
+//! offset in the arena.
 
 mod fuse;
 mod place;
@@ -10,6 +11,7 @@ mod program;
 mod recompute;
 mod rewrite;
 mod schedule;
+mod siblings;
 
 pub(crate) use fuse::single_map;
 pub(crate) use place::{Placement, Surroundings};
@@ -21,5 +23,6 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
     let (mut program, redo) = recompute.apply(program);
     rewrite::fold(&mut program);
     fuse::fuse(&mut program);
+    siblings::join_siblings(&mut program);
     Schedule::new(&program, redo, target)
 }
