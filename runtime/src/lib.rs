@@ -59,7 +59,9 @@ pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::MemoryKind;
 pub use nn::{LoadReport, Module, State, Weights};
-pub use ops::{CrossEntropy, Mask, Ops, Reduction};
+pub use ops::{
+    Conv, CrossEntropy, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction, Subscript,
+};
 pub use optim::{AdamW, GradSum, Group, Optimizer, Schedule, Sgd};
 pub use shape::{Dim, Dims};
 pub use step::{Assignable, Grads, Mean, Operand, Sample, Step, Substitute, Var};
@@ -69,8 +71,9 @@ pub use tensor::{Buffer, Param, Tensor};
 /// All that a training program usually needs: `use stepscope::prelude::*;`.
 pub mod prelude {
     pub use crate::{
-        AdamW, Buffer, Checkpoint, CrossEntropy, DType, Device, Error, ErrorKind, GradSum, Grads,
-        Group, Mask, Mean, Module, Ops, Optimizer, Param, Precision, Reduction, Result, Schedule,
-        Sgd, State, Step, Tensor, Var, Weights, eval_step, nn, train_step,
+        AdamW, Buffer, Checkpoint, Conv, CrossEntropy, DType, Device, Error, ErrorKind, GradSum,
+        Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding, Param,
+        Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var, Weights,
+        eval_step, nn, train_step,
     };
 }

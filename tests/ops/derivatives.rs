@@ -172,4 +172,12 @@ macro_rules! families {
         on_both_devices!($($family),*);
     };
 }
-families!(elementwise, indices, layers, losses, reductions, shapes);
+families!(
+    elementwise,
+    indices,
+    layers,
+    losses,
+    reductions,
+    shapes,
+    spatial
+);

@@ -48,6 +48,23 @@ fn misuse_ops() {
         x.gather(1, &ids) => "gather", "[2, 3]", "[4]";
         x.index_select(0, &y) => "index_select", "integers";
         x.index_add(0, &ids, &y) => "index_add", "[4, 3]", "[4, 5]";
+        heads.conv2d(step.zeros([5, 3, 1, 1]), Conv::new()) => "conv2d", "[1, 2, 3, 4]", "[5, 3, 1, 1]";
+        heads.conv2d(step.zeros([5, 2, 4, 4]), Conv::new()) => "conv2d", "[1, 2, 3, 4]", "[5, 2, 4, 4]";
+        heads.conv2d(&heads, Conv::new().stride(0)) => "conv2d", "stride";
+        heads.conv2d(&heads, Conv::new().groups(0)) => "conv2d", "groups = 0";
+        heads.conv2d(&heads, Conv::new().padding([1, 1, 1])) => "conv2d", "padding";
+        x.conv2d(&heads, Conv::new()) => "conv2d", "[2, 3]", "height, width";
+        heads.conv_transpose2d(&heads, Conv::new()) => "conv_transpose2d", "[1, 2, 3, 4]";
+        heads.max_pool2d(4) => "max_pool2d", "[1, 2, 3, 4]", "window of 4";
+        heads.interpolate([4], Interpolation::Nearest) => "interpolate", "[1, 2, 3, 4]", "[4]";
+        heads.group_norm(2, &ids, 0, 1e-5) => "group_norm", "[1, 2, 3, 4]", "[4]";
+        Var::einsum("ij,jk", &[&x, &y]) => "einsum", "[2, 3]", "[4, 5]";
+        Var::einsum("ij->ii", &[&x]) => "einsum", "only once";
+        x.i((0, 3)) => "i", "position 3", "[2, 3]";
+        x.pad([1, 2, 3], 0) => "pad", "[1, 2, 3]", "[2, 3]";
+        x.pad_with([3, 0], Padding::Reflect) => "pad", "[2, 3]";
+        x.topk(4, 1) => "topk", "[2, 3]";
+        x.slice_scatter(&y, 0, 0) => "slice_scatter", "[2, 3]", "[4, 5]";
     }
 }
 
@@ -64,6 +81,12 @@ fn misuse_layers() {
         nn::Linear::new(4, 7).forward(&x) => "linear", "[2, 3, 5]", "[7, 4]";
         nn::LayerNorm::new(4).forward(&x) => "layer_norm", "[2, 3, 5]", "[4]";
         nn::MultiheadAttention::new(4, 2).forward(&x, Mask::none()) => "linear", "[2, 3, 5]", "[12, 4]";
+        nn::Conv1d::new(4, 7, 3).forward(&x) => "conv1d", "[2, 3, 5]", "[7, 4, 3]";
+        nn::Conv1d::new(4, 7, 3).groups(2) => "conv1d", "2 groups";
+        nn::GroupNorm::new(1, 4).forward(&x) => "group_norm", "[2, 3, 5]", "[4]";
+        nn::Rotary::new(6).forward(&x) => "rotary", "[2, 3, 5]";
+        nn::SwiGlu::new(4, 7).forward(&x) => "linear", "[2, 3, 5]", "[7, 4]";
+        nn::Sequential::new().with(nn::RmsNorm::new(4)).forward(&x) => "rms_norm", "[2, 3, 5]", "[4]";
     }
 }
 

@@ -14,9 +14,11 @@ mod norm;
 mod pullback;
 mod recorder;
 mod reduce;
+mod sliding;
 mod tape;
 
 pub(crate) use attention::{AttentionInputs, AttentionSettings};
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
+pub(crate) use sliding::Sweep;
 pub(crate) use tape::{Leaf, TapeId};

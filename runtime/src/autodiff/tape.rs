@@ -1,6 +1,8 @@
 //! History: for each differentiable value, where it came from and what its gradient needs.
 
-use super::pullback::Pullback;
+use std::sync::Arc;
+
+use super::{pullback::Pullback, sliding::Sweep};
 use crate::{
     error::Site,
     graph::{Claim, Graph, Primitive, Slab, ValueId},
@@ -45,6 +47,7 @@ pub(super) enum Detail {
     None,
     Primitive(Primitive),
     Dim(usize),
+    Sweeps(Arc<[Sweep]>),
 }
 
 #[derive(Clone)]

@@ -164,7 +164,10 @@ fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
         };
         let large = program.slots[value].bytes >= WORTH_RECOMPUTING
             && value == work.outputs[0].value as usize;
-        dropped[value] = free[value] || one_pass && large && at_hand(&work.inputs[0]);
+        // A convolution's patches repeat its input several times, so keeping the input is cheaper.
+        let repeats = matches!(work.primitive, Primitive::Kernel(Kernel::Slice(_)))
+            && program.slots[value].bytes >= 2 * work.inputs[0].meta.bytes();
+        dropped[value] = free[value] || large && (repeats || one_pass && at_hand(&work.inputs[0]));
     }
     dropped
 }

@@ -39,6 +39,7 @@ pub(crate) enum Kernel {
     /// `base [outer, len, inner], indices, part [outer, picks, inner]` gives `base`, in place, with
     /// `part` added at the indices. Both are f32, f64 or i64, or `base` is f32 and `part` bf16.
     ScatterAdd(Lookup),
+    Sort(Sort),
     Matmul(Matmul),
     /// A float `[rows, width]` gives the softmax of each row or its logarithm, in the same type.
     Softmax {
@@ -117,8 +118,8 @@ pub(crate) enum Reduction {
     ArgMin,
 }
 
-/// The elements at `offset + index · strides` for each index into `shape`. No two coincide, and a
-/// stride may be negative.
+/// The elements at `offset + index · strides` for each index into `shape`. A stride may be
+/// negative. Elements may coincide in a [`Kernel::Slice`], but not in a [`Kernel::Paste`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub shape: Shape,
@@ -133,6 +134,16 @@ pub(crate) struct Lookup {
     pub picks: usize,
     /// The indices are `[outer, picks, inner]` if so, and otherwise `[picks]`.
     pub per_element: bool,
+}
+
+/// A float or i64 `[rows, width]` gives i64 `[rows, kept]`: the positions of each row's first `kept`
+/// elements in sorted order. Equal elements keep their order, and NaN is above every number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Sort {
+    pub rows: usize,
+    pub width: usize,
+    pub kept: usize,
+    pub descending: bool,
 }
 
 /// `a [batch, m, k], b [batch, k, n], bias [n]?, addend [batch, m, n]?` gives
@@ -213,6 +224,7 @@ impl Kernel {
             Kernel::Paste { .. } => "paste",
             Kernel::Gather(_) => "gather",
             Kernel::ScatterAdd(_) => "scatter_add",
+            Kernel::Sort(_) => "sort",
             Kernel::Matmul(_) => "matmul",
             Kernel::Softmax { .. } => "softmax",
             Kernel::Norm(_) => "norm",

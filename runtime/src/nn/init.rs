@@ -1,8 +1,24 @@
 //! Initial weights. Each function gives an f32 tensor for [`Param::new`](crate::Param::new) or
 //! [`Param::set`](crate::Param::set).
+//!
+//! ```
+//! use stepscope::prelude::*;
+//!
+//! let layer = nn::Linear::new(256, 64);
+//! layer.weight.set(nn::init::kaiming_normal(layer.weight.shape(), 2_f64.sqrt()));
+//! ```
+
+use std::{
+    f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2},
+    ops::RangeInclusive,
+};
 
 use crate::{
-    dtype::Number,
+    autodiff::Expr,
+    dtype::{DType, Number},
+    error::{blame, mistake},
+    kernel::{Binary, Unary},
+    ops::Ops,
     tensor::{Fill, Tensor},
 };
 
@@ -38,4 +54,125 @@ pub fn normal(shape: impl AsRef<[usize]>, deviation: impl Number) -> Tensor {
         deviation.literal().float(),
         0.0,
     )
+}
+
+/// [`normal`], drawn only from within `bounds`.
+#[track_caller]
+pub fn trunc_normal(
+    shape: impl AsRef<[usize]>,
+    deviation: impl Number,
+    bounds: RangeInclusive<f64>,
+) -> Tensor {
+    let (shape, scale) = (shape.as_ref(), deviation.literal().float() * SQRT_2);
+    let [low, high] = [bounds.start(), bounds.end()].map(|bound| libm::erf(bound / scale));
+    Tensor::compute("trunc_normal", &[], &mut |recording, _| {
+        if low.partial_cmp(&high).is_none_or(|order| order.is_ge()) {
+            mistake!(
+                "nothing can be drawn from {bounds:?} with a deviation of {}",
+                scale / SQRT_2
+            );
+        }
+        // Half a step of the 24-bit draw keeps it off both ends.
+        let draw = Fill::Uniform.record(recording, shape).cast(DType::F64) + 0.5_f64.powi(25);
+        let x = inverse_erf(draw * (high - low) + low) * scale;
+        let x = x
+            .binary(Binary::Max, x.number(*bounds.start()))
+            .binary(Binary::Min, x.number(*bounds.end()));
+        smallvec::smallvec![x.cast(DType::F32)]
+    })
+    .remove(0)
+}
+
+/// Winitzki's approximation, refined by Newton's method.
+fn inverse_erf(y: Expr) -> Expr {
+    const FIT: f64 = 0.147;
+    let ln = (-(y * y)).unary(Unary::Ln1p);
+    let half = ln * 0.5 + 2.0 / (PI * FIT);
+    let size = ((half * half - ln / FIT).unary(Unary::Sqrt) - half)
+        .unary(Unary::Relu)
+        .unary(Unary::Sqrt);
+    (0..2).fold(size * y.unary(Unary::Sign), |x, _| {
+        x - (x.unary(Unary::Erf) - y) * (x * x).exp() / FRAC_2_SQRT_PI
+    })
+}
+
+/// The fan-in and fan-out of a weight of shape `[outputs, inputs, kernel..]`.
+///
+/// # Panics
+/// If it has fewer than two dimensions, as do the functions that use it.
+#[track_caller]
+pub fn fans(shape: impl AsRef<[usize]>) -> (usize, usize) {
+    let shape = shape.as_ref();
+    blame("fans", || {
+        let [outputs, inputs, kernel @ ..] = shape else {
+            mistake!("shape {shape:?} is not [outputs, inputs, kernel..]");
+        };
+        let taps: usize = kernel.iter().product();
+        (inputs * taps, outputs * taps)
+    })
+}
+
+fn deviation(gain: impl Number, fan: f64) -> f64 {
+    gain.literal().float() / fan.max(1.0).sqrt()
+}
+
+/// Uniform with a deviation of `gain / sqrt(fan-in)`. The gain for ReLU is `sqrt(2)`.
+#[track_caller]
+pub fn kaiming_uniform(shape: impl AsRef<[usize]>, gain: impl Number) -> Tensor {
+    uniform(
+        &shape,
+        deviation(gain, fans(&shape).0 as f64) * 3_f64.sqrt(),
+    )
+}
+
+/// Normal with a deviation of `gain / sqrt(fan-in)`. The gain for ReLU is `sqrt(2)`.
+#[track_caller]
+pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: impl Number) -> Tensor {
+    normal(&shape, deviation(gain, fans(&shape).0 as f64))
+}
+
+/// Uniform with a deviation of `gain` over the root of the mean of the two fans.
+#[track_caller]
+pub fn xavier_uniform(shape: impl AsRef<[usize]>, gain: impl Number) -> Tensor {
+    let (inputs, outputs) = fans(&shape);
+    uniform(
+        shape,
+        deviation(gain, (inputs + outputs) as f64 / 2.0) * 3_f64.sqrt(),
+    )
+}
+
+/// Normal with a deviation of `gain` over the root of the mean of the two fans.
+#[track_caller]
+pub fn xavier_normal(shape: impl AsRef<[usize]>, gain: impl Number) -> Tensor {
+    let (inputs, outputs) = fans(&shape);
+    normal(shape, deviation(gain, (inputs + outputs) as f64 / 2.0))
+}
+
+/// A random `[outputs, fan-in]` matrix whose rows are orthogonal and of length `gain`, or whose
+/// columns are if those are fewer.
+#[track_caller]
+pub fn orthogonal(shape: impl AsRef<[usize]>, gain: impl Number) -> Tensor {
+    let (columns, rows) = (fans(&shape).0, shape.as_ref()[0]);
+    let (count, length) = (rows.min(columns), rows.max(columns));
+    let random = Tensor::randn([count, length]);
+    let Ok(mut basis) = random.to_vec::<f64>() else {
+        // It holds the failure, for whoever reads the weight.
+        return random.reshape(shape.as_ref());
+    };
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    for done in 0..count {
+        let (vector, later) = basis[done * length..].split_at_mut(length);
+        let norm = dot(vector, vector).sqrt();
+        vector.iter_mut().for_each(|x| *x /= norm);
+        for other in later.chunks_exact_mut(length) {
+            let overlap = dot(vector, other);
+            other
+                .iter_mut()
+                .zip(&*vector)
+                .for_each(|(x, unit)| *x -= overlap * unit);
+        }
+    }
+    let basis = Tensor::from_vec(basis, [count, length]) * gain.literal().float();
+    let matrix = if rows > columns { basis.t() } else { basis };
+    matrix.to_dtype(DType::F32).reshape(shape.as_ref())
 }

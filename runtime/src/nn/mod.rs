@@ -4,25 +4,39 @@ mod attention;
 mod basic;
 mod batch_norm;
 mod containers;
+mod conv;
 mod copy;
 mod fill;
+mod gated;
+mod grouped_attention;
 pub mod init;
 mod module;
 mod norm;
 mod recurrent;
+mod rotary;
+mod sequential;
 mod state;
+mod summary;
 mod transformer;
 mod weights;
 
 pub use attention::MultiheadAttention;
 pub use basic::{Dropout, Embedding, Gelu, Linear};
 pub use batch_norm::BatchNorm;
+pub use conv::{
+    Conv1d, Conv2d, Conv3d, ConvNd, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,
+    ConvTransposeNd,
+};
 pub use copy::{Copier, DeepCopy};
 pub(crate) use fill::{Source, fill};
+pub use gated::SwiGlu;
+pub use grouped_attention::GroupedQueryAttention;
 pub(crate) use module::members;
 pub use module::{Module, Visitor};
-pub use norm::LayerNorm;
+pub use norm::{GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, GruCell, Lstm, LstmCell, LstmState};
+pub use rotary::Rotary;
+pub use sequential::{Layer, Sequential};
 pub use state::State;
 pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};
 pub(crate) use weights::{CHECKPOINT_MODEL, CHECKPOINT_NOTE};

@@ -132,6 +132,11 @@ pub trait Module {
             .sum()
     }
 
+    /// A table of the parameters and buffers, with their shapes, devices and totals.
+    fn summary(&self) -> String {
+        super::summary::table(&members(self))
+    }
+
     /// Moves the parameters and buffers. Steps then run there, and optimizer state follows at its
     /// next update. If they do not fit, all stay where they were.
     fn to(&self, device: &Device) -> Result<()> {

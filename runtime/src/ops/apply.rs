@@ -105,6 +105,17 @@ pub(crate) fn parts<V: Value>(
         .into_vec()
 }
 
+/// An op with two results.
+#[track_caller]
+pub(crate) fn pair<V: Value>(
+    x: &V,
+    name: &str,
+    both: impl for<'r> FnMut(Expr<'r>) -> Vec<Expr<'r>>,
+) -> (V, V) {
+    let mut both = parts(x, name, both);
+    (both.remove(0), both.remove(0))
+}
+
 /// An op on a list of values.
 #[track_caller]
 pub(crate) fn join<V: Value>(

@@ -1,6 +1,13 @@
 //! Shape arguments as users write them, and rearrangements composed of primitives.
 
-use crate::{autodiff::Expr, error::mistake, kernel::Binary, shape::Shape};
+use std::sync::Arc;
+
+use crate::{
+    autodiff::{Expr, band},
+    error::mistake,
+    kernel::{Binary, Window},
+    shape::{Meta, Shape},
+};
 
 /// One size may be -1, and is then whatever the others leave.
 pub(super) fn reshape<'r>(x: Expr<'r>, sizes: &[i64]) -> Expr<'r> {
@@ -131,4 +138,69 @@ pub(super) fn triangle(x: Expr, diagonal: i64, lower: bool) -> Expr {
         edge.binary(Binary::Le, columns)
     };
     kept.select(x, x.integer(0)).cast(x.dtype())
+}
+
+pub(super) fn split_sizes<'r>(x: Expr<'r>, sizes: &[usize], dim: i64) -> Vec<Expr<'r>> {
+    let (shape, dim) = (x.shape(), x.shape().dim(dim));
+    if sizes.iter().fold(0, |sum, size| size.saturating_add(sum)) != shape[dim] {
+        mistake!("{sizes:?} does not add up to dimension {dim} of shape {shape:?}");
+    }
+    let part = |end: &mut usize, size: &usize| {
+        *end += size;
+        Some(x.narrow(dim, *end - size, *size))
+    };
+    sizes.iter().scan(0, part).collect()
+}
+
+pub(super) fn overwrite<'r>(x: Expr<'r>, part: Expr<'r>, dim: i64, start: usize) -> Expr<'r> {
+    let (whole, given, dim) = (x.shape(), part.shape(), x.shape().dim(dim));
+    if given.len() != whole.len() || given.with(dim, 0) != whole.with(dim, 0) {
+        mistake!("shapes {whole:?} and {given:?} differ outside dimension {dim}");
+    }
+    x.paste(Arc::new(band(whole, dim, start, given[dim])), part, false)
+}
+
+pub(super) fn roll(x: Expr, shift: i64, dim: i64) -> Expr {
+    let dim = x.shape().dim(dim);
+    let size = x.shape()[dim];
+    let wrapped = shift.rem_euclid(size.max(1) as i64) as usize;
+    Expr::cat(
+        &[
+            x.narrow(dim, size - wrapped, wrapped),
+            x.narrow(dim, 0, size - wrapped),
+        ],
+        dim,
+    )
+}
+
+pub(super) fn repeat_interleave(x: Expr, count: usize, dim: i64) -> Expr {
+    let dim = x.shape().dim(dim);
+    let (outer, len, inner) = x.shape().around(dim);
+    let slices = x.reshape(Shape::new(&[outer * len, 1, inner]));
+    slices
+        .expand(slices.shape().with(1, count))
+        .reshape(x.shape().with(dim, len * count))
+}
+
+fn diagonal_of(matrices: Shape) -> Window {
+    let (rows, mut strides) = (matrices.dim(-2), matrices.strides());
+    strides[rows] += std::mem::take(&mut strides[rows + 1]);
+    let shape = matrices.splice(rows, 2, &[matrices[rows].min(matrices[rows + 1])]);
+    Window {
+        shape,
+        offset: 0,
+        strides,
+    }
+}
+
+pub(super) fn diagonal(x: Expr) -> Expr {
+    x.slice(diagonal_of(x.shape()))
+}
+
+pub(super) fn diag_embed(x: Expr) -> Expr {
+    let last = x.shape().dim(-1);
+    let shape = x.shape().splice(last, 0, &[x.shape()[last]]);
+    x.recorder
+        .zeros(Meta { shape, ..x.meta() })
+        .paste(Arc::new(diagonal_of(shape)), x, false)
 }

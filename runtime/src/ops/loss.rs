@@ -1,13 +1,7 @@
-//! Losses. None of them broadcasts.
+//! Losses on classes. None of them broadcasts.
 
 use super::math;
-use crate::{
-    autodiff::Expr,
-    dtype::Number,
-    engine::Recording,
-    error::mistake,
-    kernel::{Binary, Unary},
-};
+use crate::{autodiff::Expr, dtype::Number, engine::Recording, error::mistake, kernel::Binary};
 
 /// How the losses of a batch's elements become the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +14,16 @@ pub enum Reduction {
     Sum,
     /// One loss for each target.
     None,
+}
+
+impl Reduction {
+    pub(super) fn apply(self, losses: Expr) -> Expr {
+        match self {
+            Reduction::Mean => losses.mean_all(),
+            Reduction::Sum => losses.sum_all(),
+            Reduction::None => losses,
+        }
+    }
 }
 
 /// Options for [`Ops::cross_entropy_with`](super::Ops::cross_entropy_with).
@@ -75,31 +79,71 @@ impl CrossEntropy {
         logits: Expr<'r>,
         targets: Expr<'r>,
     ) -> Expr<'r> {
-        if !(0.0..=1.0).contains(&self.smoothing) {
-            mistake!(
-                "label smoothing is a share from 0 to 1, not {}",
-                self.smoothing
-            );
-        }
-        let soft = targets.dtype().is_float();
+        let (smoothing, soft) = (self.checked_smoothing(), targets.dtype().is_float());
         let losses = if soft {
             self.against_probabilities(logits, targets)
         } else {
-            let losses = logits.cross_entropy(targets, self.ignored, self.smoothing);
+            let losses = logits.cross_entropy(targets, self.ignored, smoothing);
             recording.check_indices(targets, logits.shape().size_from_end(0), self.ignored);
             losses
         };
         match (self.reduction, self.ignored.filter(|_| !soft)) {
-            (Reduction::None, _) => losses,
-            (Reduction::Sum, _) => losses.sum_all(),
-            (Reduction::Mean, None) => losses.mean_all(),
             (Reduction::Mean, Some(ignored)) => {
                 losses.sum_all()
                     / targets
                         .binary(Binary::Ne, targets.integer(ignored))
                         .sum_all()
             }
+            (reduction, _) => reduction.apply(losses),
         }
+    }
+
+    pub(super) fn weighted<'r>(
+        self,
+        recording: &Recording<'r>,
+        logits: Expr<'r>,
+        targets: Expr<'r>,
+        weights: Expr<'r>,
+    ) -> Expr<'r> {
+        let classes = logits.shape().size_from_end(0);
+        if *weights.shape() != [classes] {
+            mistake!(
+                "logits of shape {:?} do not fit class weights of shape {:?}",
+                logits.shape(),
+                weights.shape()
+            );
+        }
+        let (smoothing, weights) = (self.checked_smoothing(), weights.widened());
+        let plain = logits.cross_entropy(targets, self.ignored, 0.0);
+        recording.check_indices(targets, classes, self.ignored);
+        let ignored = targets.equals(targets.integer(self.ignored.unwrap_or(i64::MIN)));
+        let shares = weights
+            .index_select(0, ignored.select(targets.integer(0), targets))
+            .unless(ignored, 0.0);
+        let mut losses = plain * shares;
+        if smoothing > 0.0 {
+            let spread = math::over(
+                logits.widened().softmax(true) * weights,
+                &[-1],
+                false,
+                Expr::mean,
+            );
+            losses = losses * (1.0 - smoothing) - spread.unless(ignored, 0.0) * smoothing;
+        }
+        match self.reduction {
+            Reduction::Mean => losses.sum_all() / shares.sum_all(),
+            reduction => reduction.apply(losses),
+        }
+    }
+
+    fn checked_smoothing(self) -> f64 {
+        if !(0.0..=1.0).contains(&self.smoothing) {
+            mistake!(
+                "label smoothing is a share from 0 to 1, not {}",
+                self.smoothing
+            );
+        }
+        self.smoothing
     }
 
     fn against_probabilities<'r>(self, logits: Expr<'r>, targets: Expr<'r>) -> Expr<'r> {
@@ -119,40 +163,6 @@ impl CrossEntropy {
             Expr::sum,
         )
     }
-}
-
-/// The mean of a loss over elements. The target is a number, or has exactly the prediction's shape.
-pub(super) fn elementwise<'r>(
-    prediction: Expr<'r>,
-    target: Expr<'r>,
-    loss: impl FnOnce(Expr<'r>, Expr<'r>) -> Expr<'r>,
-) -> Expr<'r> {
-    if !target.node.weak && prediction.shape() != target.shape() {
-        mistake!(
-            "the prediction has shape {:?} and the target {:?}. A loss never broadcasts, since that would compare every element with every other: make them match with `squeeze`, `unsqueeze` or `expand`",
-            prediction.shape(),
-            target.shape()
-        );
-    }
-    loss(prediction.widened(), target.widened()).mean_all()
-}
-
-pub(super) fn squared<'r>(prediction: Expr<'r>, target: Expr<'r>) -> Expr<'r> {
-    let error = prediction - target;
-    error * error
-}
-
-pub(super) fn huber(error: Expr, delta: f64) -> Expr {
-    if delta.is_nan() || delta <= 0.0 {
-        mistake!("delta must be above zero, not {delta}");
-    }
-    let size = error.unary(Unary::Abs);
-    size.below(size.number(delta))
-        .select(error * error * 0.5, (size - delta / 2.0) * delta)
-}
-
-pub(super) fn bce_with_logits<'r>(logits: Expr<'r>, target: Expr<'r>) -> Expr<'r> {
-    (1.0 - target) * logits + math::softplus(-logits)
 }
 
 pub(super) fn nll<'r>(recording: &Recording<'r>, log_p: Expr<'r>, targets: Expr<'r>) -> Expr<'r> {

@@ -2,7 +2,7 @@
 
 use crate::{
     autodiff::Expr,
-    dtype::{DType, Literal},
+    dtype::{DType, Literal, bf16},
     error::mistake,
     kernel::{Binary, Reduction, Unary},
     shape::Shape,
@@ -46,6 +46,49 @@ pub(super) fn leaky_relu(x: Expr, slope: f64) -> Expr {
 pub(super) fn elu(x: Expr, alpha: f64) -> Expr {
     let positive = x.number(0.0).below(x);
     positive.select(x, x.unless(positive, 0.0).unary(Unary::Expm1) * alpha)
+}
+
+pub(super) fn relu6(x: Expr) -> Expr {
+    let (zero, six) = (x.integer(0), x.integer(6));
+    x.binary(Binary::Le, zero)
+        .select(zero, six.binary(Binary::Le, x).select(six, x))
+}
+
+/// `sqrt(1 - x²)`, accurate near the ends.
+pub(super) fn other_leg(x: Expr) -> Expr {
+    ((1.0 - x) * (1.0 + x)).unary(Unary::Sqrt)
+}
+
+pub(super) fn trunc(x: Expr) -> Expr {
+    x.below(x.integer(0))
+        .select(x.unary(Unary::Ceil), x.unary(Unary::Floor))
+}
+
+/// Agrees with the remainder, where the floor of a rounded quotient might not.
+pub(super) fn floor_divide<'r>(a: Expr<'r>, b: Expr<'r>) -> Expr<'r> {
+    let rest = a.binary(Binary::Remainder, b);
+    let (a, b) = (a.cast(DType::F64), b.cast(DType::F64));
+    let whole = ((a - rest.cast(DType::F64)) / b).unary(Unary::Round);
+    // Only an infinite divisor of the other sign leaves an infinite remainder.
+    let whole = whole.unless(
+        rest.to_float()
+            .unary(Unary::Abs)
+            .equals(a.number(f64::INFINITY)),
+        -1.0,
+    );
+    b.equals(b.number(0.0))
+        .select(a / b, whole)
+        .cast(rest.dtype())
+}
+
+pub(super) fn nan_to_num(x: Expr, nan: f64) -> Expr {
+    let largest = match x.dtype() {
+        DType::Bf16 => bf16::MAX.into(),
+        DType::F32 => f32::MAX.into(),
+        DType::F64 => f64::MAX,
+        _ => return x,
+    };
+    clamp(x, Some(x.number(-largest)), Some(x.number(largest))).unless(x.binary(Binary::Ne, x), nan)
 }
 
 /// The gradient goes to `x` wherever it is within bounds, the bounds themselves included.
@@ -107,6 +150,15 @@ pub(super) fn extreme(reduction: Reduction) -> impl for<'r> Fn(Expr<'r>, &[usize
     move |x, dims| x.reduce(reduction, dims)
 }
 
+/// The element that `ArgMax` or `ArgMin` finds along `dim`, and its position.
+pub(super) fn chosen(x: Expr, dim: i64, reduction: Reduction) -> Vec<Expr> {
+    let positions = over(x, &[dim], false, extreme(reduction));
+    let values = over(x, &[dim], false, |x, dims| {
+        x.gather(dims[0], positions.reshape(x.shape().with(dims[0], 1)))
+    });
+    vec![values, positions]
+}
+
 /// The sum of squared deviations, over the count less `correction`.
 pub(crate) fn variance<'r>(x: Expr<'r>, dims: &[usize], correction: usize) -> Expr<'r> {
     let count: usize = dims.iter().map(|dim| x.shape()[*dim]).product();
@@ -123,6 +175,18 @@ pub(super) fn gentle_sqrt(x: Expr) -> Expr {
 pub(super) fn norm<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {
     let x = x.widened();
     gentle_sqrt((x * x).sum(dims))
+}
+
+/// Scales to a norm of 1 along `dim`, dividing by no less than `floor`.
+pub(super) fn unit(x: Expr, dim: i64, floor: f64) -> Expr {
+    let length = over(x, &[dim], true, norm);
+    x / clamp(length, Some(length.number(floor)), None)
+}
+
+pub(super) fn cosine<'r>(a: Expr<'r>, b: Expr<'r>, dim: i64) -> Expr<'r> {
+    let shape = (a * b).shape();
+    let [a, b] = [a, b].map(|x| unit(x.expand(shape), dim, 1e-8));
+    over(a * b, &[dim], false, Expr::sum)
 }
 
 pub(super) fn logsumexp<'r>(x: Expr<'r>, dims: &[usize]) -> Expr<'r> {

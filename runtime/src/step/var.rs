@@ -207,6 +207,13 @@ impl Drop for Var<'_> {
     }
 }
 
+/// As a [`Tensor`] prints. This runs what the value needs, and waits for it.
+impl fmt::Display for Var<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.detach().fmt(f)
+    }
+}
+
 impl fmt::Debug for Var<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let history = if self.node.tape.is_some() {

@@ -1,6 +1,7 @@
 //! Values that live outside steps: tensors, parameters and buffers.
 
 mod create;
+mod display;
 mod param;
 mod read;
 

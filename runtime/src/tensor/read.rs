@@ -34,7 +34,7 @@ pub(crate) fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-fn decode(dtype: DType, bytes: &[u8]) -> Literal {
+pub(super) fn decode(dtype: DType, bytes: &[u8]) -> Literal {
     use bytemuck::pod_read_unaligned as read;
     match dtype {
         DType::Bool | DType::U8 => Literal::Int(bytes[0].into()),

@@ -71,4 +71,19 @@ cases! {
     [smooth([real(&[3, 5]), mask(&[5])])], |x, m| x.masked_fill(m, 0.5) => "x.masked_fill(m, 0.5)";
     [edge([real(&[3, 5]), mask(&[3, 5])])], |x, m| x.masked_fill(m, -INF) => "x.masked_fill(m, -inf)";
     unary(real), |x| x.zeros_like() + x.ones_like() * x.full_like(3) => "torch.full_like(x, 3)";
+    &unary(share)[..3], |x| x.asin() => "x.asin()";
+    &unary(share)[..3], |x| x.acos() => "x.acos()";
+    &unary(share)[3..], |x| x.stop_grad().asin() - x.stop_grad().acos() => "(x.asin() - x.acos()).detach()";
+    unary(real), |x| x.atan() => "x.atan()";
+    unary(real), |x| x.sinh() => "x.sinh()";
+    unary(real), |x| x.cosh() => "x.cosh()";
+    unary(real), |x| x.trunc() => "x.trunc()";
+    unary(real), |x| x.mish() => "F.mish(x)";
+    unary(real), |x| (x * 4).relu6() => "F.relu6(x * 4)";
+    unary(real), |x| (x * 2).hardsigmoid() => "F.relu6(x * 2 + 3) / 6";
+    unary(real), |x| (x * 2).hardswish() => "x * 2 * F.relu6(x * 2 + 3) / 6";
+    unary(real), |x| x.nan_to_num(0.5) => "x.nan_to_num(0.5)";
+    unary(real), |x| x.isinf() => "x.isinf()";
+    unary(real), |x| x.floor_divide(0.375) => "x.div(0.375, rounding_mode='floor')";
+    binary(mask, mask), |x, y| x.logical_xor(y) => "x.logical_xor(y)";
 }

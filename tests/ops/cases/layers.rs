@@ -32,6 +32,32 @@ cases! {
     [padded([false, true, false, false, false, true]), padded([false, false, true, true, true, true])],
         |q, k, v, hidden| q.attention(k, v, Mask::padding(hidden)) => "sdpa(q, k, v, ~hidden[:, None, None])";
     each(&[&[1, 2, 3, 4]]), |x| x.attention(x, x, Mask::causal()) => "sdpa(x, x, x, is_causal=True)";
+    each(&[&[3, 5]]), |x| x.layer_norm(1, 0, 1e-5) => "F.layer_norm(x, [5])";
+    [reals(&[&[2, 6, 3, 2], &[6], &[6]]), reals(&[&[3, 3, 5], &[3], &[3]]), reals(&[&[0, 3, 2], &[3], &[3]])],
+        |x, w, b| x.group_norm(3, w, b, 1e-3) => "F.group_norm(x, 3, w, b, 1e-3)";
+    each(&[&[2, 4, 3]]), |x| x.group_norm(4, 1, 0, 1e-5) => "F.instance_norm(x)";
+    each(&[&[2, 3, 5, 8], &[1, 8], &[0, 8]]), |x| nn::Rotary::new(8).forward(x) => "rotary(x, torch.arange(x.size(-2)))";
+    each(&[&[2, 3, 7]]), |x| nn::Rotary::new(4).base(50).interleaved().forward_at(x, 100_000)
+        => "rotary(x, torch.arange(3) + 100_000, 4, 50, interleaved=True)";
+    [smooth([real(&[2, 2, 3, 4]), indices(99, &[2, 1, 3])])], |x, at| nn::Rotary::new(4).forward_at(x, at) => "rotary(x, at)";
+    [reals(&[&[2, 3, 4], &[2, 4, 5]]), reals(&[&[1, 3, 1], &[2, 4, 2]]), reals(&[&[2, 3, 0], &[2, 0, 2]])],
+        |x, y| Var::einsum("bij,bjk->bik", &[x, y]) => "torch.einsum('bij,bjk->bik', x, y)";
+    [reals(&[&[2, 1, 3, 4], &[3, 2, 4]]), reals(&[&[1, 4], &[2, 4]])],
+        |x, y| Var::einsum("...qd, ...kd -> ...kq", &[x, y]) => "torch.einsum('...qd, ...kd -> ...kq', x, y)";
+    [reals(&[&[3], &[4]])],
+        |x, y| Var::einsum("i,j", &[x, y]) => "torch.einsum('i,j', x, y)";
+    [reals(&[&[3, 2], &[2, 4]])],
+        |x, y| Var::einsum("ba,aC", &[x, y]) => "torch.einsum('ba,aC', x, y)";
+    [reals(&[&[3, 3]]), reals(&[&[1, 1]])],
+        |x| Var::einsum("ii", &[x]) => "torch.einsum('ii', x)";
+    [reals(&[&[3, 2, 3]])],
+        |x| Var::einsum("iji->ij", &[x]) => "torch.einsum('iji->ij', x)";
+    [reals(&[&[3, 2, 2]])],
+        |x| Var::einsum("i...->", &[x]) => "torch.einsum('i...->', x)";
+    [reals(&[&[2, 3], &[4, 3, 5], &[2, 5]])],
+        |x, y, z| Var::einsum("bn,anm,bm->ba", &[x, y, z]) => "torch.einsum('bn,anm,bm->ba', x, y, z)";
+    [reals(&[&[2, 3, 2], &[], &[3, 4]])],
+        |x, y, z| Var::einsum("ijk,,jl->j", &[x, y, z]) => "torch.einsum('ijk,,jl->j', x, y, z)";
 }
 
 fn heads(heads: usize, kv_heads: usize, queries: usize, keys: usize) -> Inputs {

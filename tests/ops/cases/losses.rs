@@ -20,6 +20,19 @@ cases! {
         |x, p| x.cross_entropy_with(p, CrossEntropy::new().label_smoothing(0.2))
         => "F.cross_entropy(x, p, label_smoothing=0.2)";
     classes(), |x, t| x.nll(t) => "F.nll_loss(x, t)";
+    pairs(real, real), |x, y| x.smooth_l1(y, 0.5) => "F.smooth_l1_loss(x, y, beta=0.5)";
+    pairs(real, real), |x, y| x.loss(y, Loss::SmoothL1(0.0), Reduction::Sum) => "F.l1_loss(x, y, reduction='sum')";
+    pairs(real, real), |x, y| x.loss(y, Loss::Mse, Reduction::None) => "F.mse_loss(x, y, reduction='none')";
+    &pairs(share, share)[..3], |x, y| x.bce(y) => "F.binary_cross_entropy(x, y)";
+    [edge([given(&[0.0, 1.0], &[2])])], |x| x.bce(x.eq(0)) => "F.binary_cross_entropy(x, (x == 0).double())";
+    &pairs(real, share)[..3], |x, y| x.kl_div(y) => "F.kl_div(x, y, reduction='batchmean')";
+    each(&[&[2, 3]]), |x| x.kl_div(x.gt(0)) => "F.kl_div(x, (x > 0).double(), reduction='batchmean')";
+    &classes()[..1], |x, t| x.weighted_cross_entropy(t, given(&[0.5, 2.0, 1.25], &[3]), CrossEntropy::new())
+        => "F.cross_entropy(x, t, x.new_tensor([0.5, 2, 1.25]))";
+    &classes()[..1], |x, t| {
+        let options = CrossEntropy::new().ignore_index(0).label_smoothing(0.1);
+        x.weighted_cross_entropy(t, given(&[0.5, 2.0, 1.25], &[3]), options)
+    } => "F.cross_entropy(x, t, x.new_tensor([0.5, 2, 1.25]), ignore_index=0, label_smoothing=0.1)";
 }
 
 fn pairs(prediction: fn(&[usize]) -> Tensor, target: fn(&[usize]) -> Tensor) -> [Inputs; 4] {

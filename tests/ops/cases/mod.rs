@@ -36,6 +36,7 @@ pub mod layers;
 pub mod losses;
 pub mod reductions;
 pub mod shapes;
+pub mod spatial;
 pub mod types;
 
 pub fn all() -> impl Iterator<Item = Case> {
@@ -46,6 +47,7 @@ pub fn all() -> impl Iterator<Item = Case> {
         losses::cases,
         reductions::cases,
         shapes::cases,
+        spatial::cases,
         types::cases,
     ];
     families.into_iter().flat_map(|cases| cases())

@@ -1,5 +1,6 @@
 use stepscope::prelude::*;
 
+use super::joined;
 use crate::inputs::*;
 
 cases! {
@@ -31,6 +32,21 @@ cases! {
     blocks_or_empty(), |x| x.softmax(0) => "x.softmax(0)";
     blocks_or_empty(), |x| x.log_softmax(1) => "x.log_softmax(1)";
     each(&[&[], &[2, 131]]), |x| x.log_softmax(-1) => "x.log_softmax(-1)";
+    blocks(), |x| both(x.max_dim(1)) => "joined(x.max(1))";
+    blocks(), |x| both(x.min_dim(-1)) => "joined(x.min(-1))";
+    each(&[&[2, 3], &[], &[0]]), |x| x.prod() => "x.prod()";
+    blocks_or_empty(), |x| x.prod_dim(1, true) => "x.prod(1, True)";
+    blocks_or_empty(), |x| x.cumsum(-1) => "x.cumsum(-1)";
+    each(&[&[], &[131], &[8, 2]]), |x| x.cumsum(0) => "x.cumsum(0)";
+    blocks_or_empty(), |x| x.cumprod(1) => "x.cumprod(1)";
+    blocks_or_empty(), |x| both(x.sort(1, false)) => "joined(x.sort(dim=1, stable=True))";
+    unary(real), |x| both(x.sort(-1, true)) => "joined(x.sort(descending=True, stable=True))";
+    blocks_or_empty(), |x| x.argsort(0, true) => "x.argsort(dim=0, descending=True, stable=True)";
+    each(&[&[3, 131], &[3], &[0, 4]]), |x| both(x.topk(3, -1)) => "joined(x.topk(3))";
+    each(&[&[5, 3]]), |x| both(x.topk(0, 0)) => "joined(x.topk(0, 0))";
+    blocks_or_empty(), |x| x.normalize(-1) => "F.normalize(x, dim=-1)";
+    [reals(&[&[3, 5], &[3, 5]]), reals(&[&[2, 1, 4], &[3, 4]]), reals(&[&[0, 2], &[2]])],
+        |x, y| x.cosine_similarity(y, -1) => "F.cosine_similarity(x, y, -1)";
 }
 
 /// A single element has no variance to differentiate.
@@ -42,4 +58,8 @@ fn spread() -> [Inputs; 4] {
         edge([real(&[2, 0, 3])]),
         edge([constant]),
     ]
+}
+
+fn both<'s>((values, positions): (Var<'s>, Var<'s>)) -> Var<'s> {
+    joined([values, positions])
 }

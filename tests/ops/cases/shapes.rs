@@ -1,3 +1,6 @@
+// A range from a positive position to a negative one is not empty here.
+#![allow(clippy::reversed_empty_ranges)]
+
 use stepscope::prelude::*;
 
 use super::joined;
@@ -33,4 +36,21 @@ cases! {
     blocks_or_empty(), |x| x.triu(-1) => "x.triu(-1)";
     each(&[&[4, 6]]), |x| x.narrow(1, 0, 4) * x.narrow(1, 2, 4).t() + x.select(0, 1).sum()
         => "x[:, :4] * x[:, 2:].t() + x[1].sum()";
+    each(&[&[2, 5], &[0, 5]]), |x| joined(x.split_sizes([1, 0, 4], 1)) => "joined(x.split([1, 0, 4], 1))";
+    blocks(), |x| x.i((.., 1..-1, -1)) => "x[:, 1:-1, -1]";
+    blocks_or_empty(), |x| x.i((-2.., ..=1, 2..99)) => "x[-2:, :2, 2:99]";
+    blocks(), |x| x.i(0) => "x[0]";
+    blocks_or_empty(), |x| x.slice(-1, ..=-2) => "x[..., :-1]";
+    blocks_or_empty(), |x| x.slice_by(1, (1.., ..), 2) => "x[:, 1::2, ::2]";
+    [reals(&[&[3, 5], &[3, 2]]), reals(&[&[1, 1], &[1, 0]])],
+        |x, y| x.slice_scatter(y, 1, 1) => "x.slice_scatter(y, 1, 1, 1 + y.size(1))";
+    blocks_or_empty(), |x| x.pad([1, 2, 0, 3], 0.5) => "F.pad(x, (1, 2, 0, 3), value=0.5)";
+    each(&[&[3, 5]]), |x| x.pad([-1, 2, 1, -2], 0) => "F.pad(x, (-1, 2, 1, -2))";
+    each(&[&[2, 3, 5]]), |x| x.pad_with([4, 1, 0, 2], Padding::Reflect) => "F.pad(x, (4, 1, 0, 2), 'reflect')";
+    blocks(), |x| x.pad_with([4, 0, 1, 2], Padding::Replicate) => "F.pad(x, (4, 0, 1, 2), 'replicate')";
+    each(&[&[2, 3, 5]]), |x| x.pad_with([5, 1, 2, 0], Padding::Circular) => "F.pad(x, (5, 1, 2, 0), 'circular')";
+    blocks_or_empty(), |x| x.roll(-8, 1) => "x.roll(-8, 1)";
+    blocks_or_empty(), |x| x.repeat_interleave(3, 1) => "x.repeat_interleave(3, 1)";
+    blocks_or_empty(), |x| x.diagonal() => "x.diagonal(0, -2, -1)";
+    each(&[&[2, 3], &[1], &[0]]), |x| x.diag_embed() => "x.diag_embed()";
 }

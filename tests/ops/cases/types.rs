@@ -47,4 +47,12 @@ cases! {
     typed(&DTYPES), |x| x.to_dtype(DType::Bf16) => "x.bfloat16()";
     typed(&DTYPES), |x| x.to_dtype(DType::F32) => "x.float()";
     typed(&DTYPES), |x| x.to_dtype(DType::F64) => "x.double()";
+    typed_pairs(&DTYPES[1..]), |x, y| x.floor_divide(y) => "x.div(y, rounding_mode='floor')";
+    typed(&DTYPES[2..]), |x| (-x).floor_divide(2) => "(-x).div(2, rounding_mode='floor')";
+    typed(&SUMMED), |x| x.cumsum(1) => "x.cumsum(1)";
+    typed(&SUMMED), |x| x.prod_dim(0, false) => "x.prod(0)";
+    typed(&DTYPES[1..]), |x| x.topk(2, 1).0 => "x.topk(2, 1)[0]";
+    typed(&DTYPES), |x| x.pad([1, 1], 1) => "F.pad(x, (1, 1), value=1)";
+    typed(&DTYPES[1..]), |x| (-x).unsqueeze(0).max_pool2d(Pool::new(2).padding(1)) => "F.max_pool2d(-x[None], 2, 2, 1)";
+    typed(&[DType::I64]), |x| Var::einsum("ij,kj", &[x, x]) => "torch.einsum('ij,kj', x, x)";
 }

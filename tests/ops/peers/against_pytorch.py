@@ -24,7 +24,20 @@ def joined(parts):
     return torch.cat([part.flatten() for part in parts])
 
 
+def rotary(x, positions, features=None, base=1e4, interleaved=False):
+    """Multiplies each pair of features, as a complex number, by one of length 1."""
+    features = features or x.size(-1)
+    half, own = features // 2, x[..., :features]
+    angles = positions[..., None] * base ** -(torch.arange(half).double() / half)
+    sides = (own[..., ::2], own[..., 1::2]) if interleaved else own.split(half, -1)
+    turned = torch.complex(*sides) * torch.exp(1j * angles)
+    sides = (turned.real, turned.imag)
+    own = torch.stack(sides, -1).flatten(-2) if interleaved else torch.cat(sides, -1)
+    return torch.cat([own.to(x.dtype), x[..., features:]], -1)
+
+
 SCOPE = {
+    "rotary": rotary,
     "torch": torch,
     "nn": torch.nn,
     "F": F,

@@ -15,6 +15,7 @@ mod philox;
 mod reduce;
 mod simd;
 mod softmax;
+mod sort;
 mod span;
 mod strided;
 mod team;
@@ -102,6 +103,7 @@ impl Cpu {
                 }
                 Kernel::Gather(at) => with_bits!(first(), lookup::gather(team, at, call)),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
+                Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 &Kernel::Softmax { rows, width, log } => {
                     with_float!(first(), softmax::softmax(team, rows, width, log, call))
@@ -142,6 +144,7 @@ impl Backend for Cpu {
         let first = || call.inputs[0].dtype;
         match &call.kernel {
             Kernel::Reduce(reduction, axis) => reduce::workspace(*reduction, *axis),
+            Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
             Kernel::NormGrad { norm, .. } => norm::backward_workspace(norm, first()),
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),

@@ -114,6 +114,26 @@ macro_rules! methods {
                 },
             )
         }
+
+        /// Whether each element is infinite.
+        #[must_use]
+        #[track_caller]
+        fn isinf(&self) -> Self {
+            op1(self, "isinf", |x| {
+                x.to_float()
+                    .unary(Unary::Abs)
+                    .equals(x.number(f64::INFINITY))
+            })
+        }
+
+        /// Whether exactly one of the two is zero.
+        #[must_use]
+        #[track_caller]
+        fn logical_xor(&self, other: impl Operand<Self>) -> Self {
+            op2(self, "logical_xor", other.argument(), |a, b| {
+                math::truth(a).binary(Binary::Ne, math::truth(b))
+            })
+        }
     };
 }
 pub(super) use methods;

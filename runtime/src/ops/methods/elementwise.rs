@@ -308,6 +308,97 @@ macro_rules! methods {
         fn to_dtype(&self, dtype: DType) -> Self {
             op1(self, "to_dtype", |x| x.cast(dtype))
         }
+
+        /// The inverse sine.
+        #[must_use]
+        #[track_caller]
+        fn asin(&self) -> Self {
+            op1(self, "asin", |x| {
+                x.binary(Binary::Atan2, math::other_leg(x))
+            })
+        }
+
+        /// The inverse cosine.
+        #[must_use]
+        #[track_caller]
+        fn acos(&self) -> Self {
+            op1(self, "acos", |x| {
+                math::other_leg(x).binary(Binary::Atan2, x)
+            })
+        }
+
+        /// The inverse tangent.
+        #[must_use]
+        #[track_caller]
+        fn atan(&self) -> Self {
+            op1(self, "atan", |x| x.binary(Binary::Atan2, x.number(1.0)))
+        }
+
+        /// The hyperbolic sine.
+        #[must_use]
+        #[track_caller]
+        fn sinh(&self) -> Self {
+            op1(self, "sinh", |x| {
+                (x.unary(Unary::Expm1) - (-x.to_float()).unary(Unary::Expm1)) * 0.5
+            })
+        }
+
+        /// The hyperbolic cosine.
+        #[must_use]
+        #[track_caller]
+        fn cosh(&self) -> Self {
+            op1(self, "cosh", |x| (x.exp() + (-x.to_float()).exp()) * 0.5)
+        }
+
+        /// Rounds toward zero.
+        #[must_use]
+        #[track_caller]
+        fn trunc(&self) -> Self {
+            op1(self, "trunc", math::trunc)
+        }
+
+        /// `x * tanh(softplus(x))`.
+        #[must_use]
+        #[track_caller]
+        fn mish(&self) -> Self {
+            op1(self, "mish", |x| x * math::softplus(x).unary(Unary::Tanh))
+        }
+
+        /// Limits each element to `0..=6`, with no gradient at either bound.
+        #[must_use]
+        #[track_caller]
+        fn relu6(&self) -> Self {
+            op1(self, "relu6", math::relu6)
+        }
+
+        /// `relu6(x + 3) / 6`.
+        #[must_use]
+        #[track_caller]
+        fn hardsigmoid(&self) -> Self {
+            op1(self, "hardsigmoid", |x| math::relu6(x + 3.0) / 6.0)
+        }
+
+        /// `x * hardsigmoid(x)`.
+        #[must_use]
+        #[track_caller]
+        fn hardswish(&self) -> Self {
+            op1(self, "hardswish", |x| x * math::relu6(x + 3.0) / 6.0)
+        }
+
+        /// The quotient, rounded down. Integers stay integers, and are exact up to 2^53.
+        #[must_use]
+        #[track_caller]
+        fn floor_divide(&self, divisor: impl Operand<Self>) -> Self {
+            op2(self, "floor_divide", divisor.argument(), math::floor_divide)
+        }
+
+        /// Replaces NaN with `nan`, and the infinities with the type's extremes.
+        #[must_use]
+        #[track_caller]
+        fn nan_to_num(&self, nan: impl Number) -> Self {
+            let nan = nan.literal().float();
+            op1(self, "nan_to_num", |x| math::nan_to_num(x, nan))
+        }
     };
 }
 pub(super) use methods;

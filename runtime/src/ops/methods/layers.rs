@@ -43,6 +43,7 @@ macro_rules! methods {
         }
 
         /// Normalises the last dimension to mean 0 and variance 1, then scales and shifts it.
+        /// `weight` and `bias` may be numbers, such as 1 and 0.
         #[must_use]
         #[track_caller]
         fn layer_norm(
@@ -55,7 +56,7 @@ macro_rules! methods {
                 self,
                 "layer_norm",
                 &[self.argument(), weight.argument(), bias.argument()],
-                |_, x| x[0].normalise(Some(x[1]), Some(x[2]), eps.literal().float(), true),
+                |_, x| norm::last(x[0], x[1], Some(x[2]), eps.literal().float()),
             )
         }
 
@@ -64,7 +65,7 @@ macro_rules! methods {
         #[track_caller]
         fn rms_norm(&self, weight: impl Operand<Self>, eps: impl Number) -> Self {
             op2(self, "rms_norm", weight.argument(), |x, weight| {
-                x.normalise(Some(weight), None, eps.literal().float(), false)
+                norm::last(x, weight, None, eps.literal().float())
             })
         }
 
@@ -85,6 +86,31 @@ macro_rules! methods {
                 &[self.argument(), keys.argument(), values.argument()],
                 Packing::Heads,
             )
+        }
+
+        /// Einstein summation: `Var::einsum("bij,bjk->bik", &[a, b])`. It takes `...`, repeated
+        /// letters and an implicit result, and multiplies the operands from left to right.
+        #[must_use]
+        #[track_caller]
+        fn einsum(equation: &str, operands: &[impl Borrow<Self>]) -> Self {
+            join(operands, "einsum", |x| einsum::einsum(equation, x))
+        }
+
+        /// Normalises each of `groups` groups of the channels of `[batch, channels, ..]` to mean 0 and
+        /// variance 1, then scales and shifts each channel. `weight` and `bias` may be numbers.
+        #[must_use]
+        #[track_caller]
+        fn group_norm(
+            &self,
+            groups: usize,
+            weight: impl Operand<Self>,
+            bias: impl Operand<Self>,
+            eps: impl Number,
+        ) -> Self {
+            let arguments = [self.argument(), weight.argument(), bias.argument()];
+            op(self, "group_norm", &arguments, |_, x| {
+                norm::groups(x[0], groups, [x[1], x[2]], eps.literal().float())
+            })
         }
     };
 }

@@ -2,44 +2,6 @@
 
 macro_rules! methods {
     () => {
-        /// The mean squared error.
-        #[must_use]
-        #[track_caller]
-        fn mse(&self, target: impl Operand<Self>) -> Self {
-            op2(self, "mse", target.argument(), |x, target| {
-                loss::elementwise(x, target, loss::squared)
-            })
-        }
-
-        /// The mean absolute error.
-        #[must_use]
-        #[track_caller]
-        fn l1(&self, target: impl Operand<Self>) -> Self {
-            op2(self, "l1", target.argument(), |x, target| {
-                loss::elementwise(x, target, |x, target| (x - target).unary(Unary::Abs))
-            })
-        }
-
-        /// Half the squared error up to `delta`, and linear beyond.
-        #[must_use]
-        #[track_caller]
-        fn huber(&self, target: impl Operand<Self>, delta: impl Number) -> Self {
-            op2(self, "huber", target.argument(), |x, target| {
-                loss::elementwise(x, target, |x, target| {
-                    loss::huber(x - target, delta.literal().float())
-                })
-            })
-        }
-
-        /// Binary cross-entropy of these logits against probabilities.
-        #[must_use]
-        #[track_caller]
-        fn bce_with_logits(&self, target: impl Operand<Self>) -> Self {
-            op2(self, "bce_with_logits", target.argument(), |x, target| {
-                loss::elementwise(x, target, loss::bce_with_logits)
-            })
-        }
-
         /// Cross-entropy of these logits, whose classes are the **last** dimension. `targets` are class
         /// indices with the other dimensions, or probabilities with all of them.
         #[must_use]
@@ -70,6 +32,92 @@ macro_rules! methods {
                 &[self.argument(), targets.argument()],
                 |recording, x| loss::nll(recording, x[0], x[1]),
             )
+        }
+
+        /// [`Ops::cross_entropy_with`] on class indices, each class with its own weight. A mean is
+        /// over the targets' weights.
+        #[must_use]
+        #[track_caller]
+        fn weighted_cross_entropy(
+            &self,
+            targets: impl Operand<Self>,
+            weights: impl Operand<Self>,
+            options: CrossEntropy,
+        ) -> Self {
+            let arguments = [self.argument(), targets.argument(), weights.argument()];
+            op(self, "cross_entropy", &arguments, |recording, x| {
+                options.weighted(recording, x[0], x[1], x[2])
+            })
+        }
+
+        /// A loss of each element against `target`, which is a number or has exactly this shape.
+        #[must_use]
+        #[track_caller]
+        fn loss(&self, target: impl Operand<Self>, loss: Loss, reduction: Reduction) -> Self {
+            op2(self, loss.name(), target.argument(), |x, target| {
+                reduction.apply(loss.each(x, target))
+            })
+        }
+
+        /// The mean squared error.
+        #[must_use]
+        #[track_caller]
+        fn mse(&self, target: impl Operand<Self>) -> Self {
+            self.loss(target, Loss::Mse, Reduction::Mean)
+        }
+
+        /// The mean absolute error.
+        #[must_use]
+        #[track_caller]
+        fn l1(&self, target: impl Operand<Self>) -> Self {
+            self.loss(target, Loss::L1, Reduction::Mean)
+        }
+
+        /// The mean of half the squared error up to `delta`, and linear beyond.
+        #[must_use]
+        #[track_caller]
+        fn huber(&self, target: impl Operand<Self>, delta: impl Number) -> Self {
+            self.loss(
+                target,
+                Loss::Huber(delta.literal().float()),
+                Reduction::Mean,
+            )
+        }
+
+        /// [`Ops::huber`] divided by `beta`.
+        #[must_use]
+        #[track_caller]
+        fn smooth_l1(&self, target: impl Operand<Self>, beta: impl Number) -> Self {
+            self.loss(
+                target,
+                Loss::SmoothL1(beta.literal().float()),
+                Reduction::Mean,
+            )
+        }
+
+        /// The mean binary cross-entropy of these probabilities. Prefer [`Ops::bce_with_logits`].
+        #[must_use]
+        #[track_caller]
+        fn bce(&self, target: impl Operand<Self>) -> Self {
+            self.loss(target, Loss::Bce, Reduction::Mean)
+        }
+
+        /// The mean binary cross-entropy of these logits against probabilities.
+        #[must_use]
+        #[track_caller]
+        fn bce_with_logits(&self, target: impl Operand<Self>) -> Self {
+            self.loss(target, Loss::BceWithLogits, Reduction::Mean)
+        }
+
+        /// The Kullback-Leibler divergence of these log-probabilities from the probabilities `target`,
+        /// summed and divided by the first size: PyTorch's `batchmean`.
+        #[must_use]
+        #[track_caller]
+        fn kl_div(&self, target: impl Operand<Self>) -> Self {
+            let batch = self.shape().first().copied().unwrap_or(1);
+            op2(self, "kl_div", target.argument(), |x, target| {
+                Loss::KlDiv.each(x, target).sum_all() / batch as f64
+            })
         }
     };
 }

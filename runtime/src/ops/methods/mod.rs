@@ -8,6 +8,7 @@ mod losses;
 mod reductions;
 mod sampling;
 mod shapes;
+mod spatial;
 
 use std::{
     borrow::Borrow,
@@ -15,9 +16,10 @@ use std::{
 };
 
 use super::{
-    CrossEntropy, Mask, Packing,
-    apply::{Value, join, op, op1, op2, parts},
-    index, layout, loss, math, random,
+    Conv, CrossEntropy, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduction, Sizes,
+    Subscript,
+    apply::{Value, join, op, op1, op2, pair, parts},
+    einsum, index, layout, loss, math, norm, order, pad, pool, random, subscript,
 };
 use crate::{
     autodiff::Expr,
@@ -81,6 +83,7 @@ pub trait Ops: Value + Operand<Self> {
     shapes::methods!();
     indices::methods!();
     layers::methods!();
+    spatial::methods!();
     losses::methods!();
     sampling::methods!();
 }

@@ -204,6 +204,103 @@ macro_rules! methods {
                 math::softmax(x, dim.signed(), true)
             })
         }
+
+        /// The largest along `dim`, which goes, and its i64 position. Only that element has a gradient.
+        #[must_use]
+        #[track_caller]
+        fn max_dim(&self, dim: impl Dim) -> (Self, Self) {
+            pair(self, "max_dim", |x| {
+                math::chosen(x, dim.signed(), Pick::ArgMax)
+            })
+        }
+
+        /// The smallest along `dim`, which goes, and its i64 position. Only that element has a gradient.
+        #[must_use]
+        #[track_caller]
+        fn min_dim(&self, dim: impl Dim) -> (Self, Self) {
+            pair(self, "min_dim", |x| {
+                math::chosen(x, dim.signed(), Pick::ArgMin)
+            })
+        }
+
+        /// The product of all elements.
+        #[must_use]
+        #[track_caller]
+        fn prod(&self) -> Self {
+            op1(self, "prod", |x| math::overall(x, order::product))
+        }
+
+        /// The product over `dims`, which stay as size 1 if `keepdim`.
+        #[must_use]
+        #[track_caller]
+        fn prod_dim(&self, dims: impl Dims, keepdim: bool) -> Self {
+            let dims = dims.list();
+            op1(self, "prod_dim", |x| {
+                math::over(x, &dims, keepdim, order::product)
+            })
+        }
+
+        /// The running sum along `dim`.
+        #[must_use]
+        #[track_caller]
+        fn cumsum(&self, dim: impl Dim) -> Self {
+            op1(self, "cumsum", |x| {
+                order::scan(x, dim.signed(), Binary::Add)
+            })
+        }
+
+        /// The running product along `dim`.
+        #[must_use]
+        #[track_caller]
+        fn cumprod(&self, dim: impl Dim) -> Self {
+            op1(self, "cumprod", |x| {
+                order::scan(x, dim.signed(), Binary::Mul)
+            })
+        }
+
+        /// The values sorted along `dim`, and the i64 position that each came from. Equal values keep
+        /// their order, and NaN is above every number.
+        #[must_use]
+        #[track_caller]
+        fn sort(&self, dim: impl Dim, descending: bool) -> (Self, Self) {
+            pair(self, "sort", |x| {
+                order::sorted(x, dim.signed(), None, descending)
+            })
+        }
+
+        /// The positions alone of [`Ops::sort`].
+        #[must_use]
+        #[track_caller]
+        fn argsort(&self, dim: impl Dim, descending: bool) -> Self {
+            op1(self, "argsort", |x| {
+                order::sorted(x, dim.signed(), None, descending)[1]
+            })
+        }
+
+        /// The `k` largest values along `dim`, largest first, and their i64 positions.
+        #[must_use]
+        #[track_caller]
+        fn topk(&self, k: usize, dim: impl Dim) -> (Self, Self) {
+            pair(self, "topk", |x| {
+                order::sorted(x, dim.signed(), Some(k), true)
+            })
+        }
+
+        /// Divides by the Euclidean norm along `dim`, or by 1e-12 if that is larger.
+        #[must_use]
+        #[track_caller]
+        fn normalize(&self, dim: impl Dim) -> Self {
+            op1(self, "normalize", |x| math::unit(x, dim.signed(), 1e-12))
+        }
+
+        /// The cosine of the angle to `other` along `dim`, which goes. The two broadcast.
+        #[must_use]
+        #[track_caller]
+        fn cosine_similarity(&self, other: impl Operand<Self>, dim: impl Dim) -> Self {
+            op2(self, "cosine_similarity", other.argument(), |a, b| {
+                math::cosine(a, b, dim.signed())
+            })
+        }
     };
 }
 pub(super) use methods;

@@ -169,6 +169,105 @@ macro_rules! methods {
         fn triu(&self, diagonal: i64) -> Self {
             op1(self, "triu", |x| layout::triangle(x, diagonal, false))
         }
+
+        /// Parts of these sizes along `dim`, which they must fill.
+        #[must_use]
+        #[track_caller]
+        fn split_sizes(&self, sizes: impl AsRef<[usize]>, dim: impl Dim) -> Vec<Self> {
+            let sizes = sizes.as_ref();
+            parts(self, "split_sizes", |x| {
+                layout::split_sizes(x, sizes, dim.signed())
+            })
+        }
+
+        /// Python's subscript: `x.i((.., 1..3, -1))` is `x[:, 1:3, -1]`, in storage of its own.
+        #[must_use]
+        #[track_caller]
+        fn i(&self, subscript: impl Subscript) -> Self {
+            let picks = subscript.picks();
+            op1(self, "i", |x| subscript::slice(x, 0, &picks, 1))
+        }
+
+        /// [`Ops::i`] from `dim` on: `x.slice(-1, 2..)` is `x[..., 2:]`.
+        #[must_use]
+        #[track_caller]
+        fn slice(&self, dim: impl Dim, subscript: impl Subscript) -> Self {
+            self.slice_by(dim, subscript, 1)
+        }
+
+        /// [`Ops::slice`] of every `step`th element: `x.slice_by(-1, 1.., 2)` is `x[..., 1::2]`.
+        #[must_use]
+        #[track_caller]
+        fn slice_by(&self, dim: impl Dim, subscript: impl Subscript, step: usize) -> Self {
+            let picks = subscript.picks();
+            op1(self, "slice", |x| {
+                subscript::slice(x, dim.signed(), &picks, step)
+            })
+        }
+
+        /// This with `part` written over it from `start` along `dim`: `x[start:start + len] = part`.
+        #[must_use]
+        #[track_caller]
+        fn slice_scatter(&self, part: impl Operand<Self>, dim: impl Dim, start: usize) -> Self {
+            op2(self, "slice_scatter", part.argument(), |x, part| {
+                layout::overwrite(x, part, dim.signed(), start)
+            })
+        }
+
+        /// Pads with `value`. `amounts` are before and after the last dimension, then the one before
+        /// it, and so on. A negative amount crops.
+        #[must_use]
+        #[track_caller]
+        fn pad(&self, amounts: impl Dims, value: impl Number) -> Self {
+            let amounts = amounts.list();
+            op1(self, "pad", |x| {
+                let (x, margins) = pad::crop(x, &amounts);
+                pad::constant(x, &margins, value.literal())
+            })
+        }
+
+        /// [`Ops::pad`] with values taken from this one.
+        #[must_use]
+        #[track_caller]
+        fn pad_with(&self, amounts: impl Dims, padding: Padding) -> Self {
+            let amounts = amounts.list();
+            op1(self, "pad", |x| {
+                let (x, margins) = pad::crop(x, &amounts);
+                pad::extend(x, &margins, padding)
+            })
+        }
+
+        /// Moves the elements `shift` places along `dim`. Those that fall off one end enter at the other.
+        #[must_use]
+        #[track_caller]
+        fn roll(&self, shift: impl Dim, dim: impl Dim) -> Self {
+            op1(self, "roll", |x| {
+                layout::roll(x, shift.signed(), dim.signed())
+            })
+        }
+
+        /// Repeats each slice along `dim` this many times in a row.
+        #[must_use]
+        #[track_caller]
+        fn repeat_interleave(&self, count: usize, dim: impl Dim) -> Self {
+            op1(self, "repeat_interleave", |x| {
+                layout::repeat_interleave(x, count, dim.signed())
+            })
+        }
+
+        /// The main diagonal of the matrices in the last two dimensions.
+        #[must_use]
+        #[track_caller]
+        fn diagonal(&self) -> Self {
+            op1(self, "diagonal", layout::diagonal)
+        }
+
+        /// Square matrices with the last dimension on their diagonal, and zeros elsewhere.
+        #[must_use]
+        #[track_caller]
+        fn diag_embed(&self) -> Self {
+            op1(self, "diag_embed", layout::diag_embed)
+        }
     };
 }
 pub(super) use methods;

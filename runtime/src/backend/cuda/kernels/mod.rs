@@ -15,6 +15,7 @@ pub(super) mod matmul;
 mod norm;
 mod reduce;
 mod softmax;
+mod sort;
 mod update;
 mod window;
 
@@ -23,8 +24,10 @@ use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
-    use Kernel::{NormGrad, Reduce, ScatterAdd, SquareSum, Update};
-    let (Reduce(..) | ScatterAdd(_) | NormGrad { .. } | SquareSum | Update(_)) = call.kernel else {
+    use Kernel::{NormGrad, Reduce, ScatterAdd, Sort, SquareSum, Update};
+    let (Reduce(..) | ScatterAdd(_) | Sort(_) | NormGrad { .. } | SquareSum | Update(_)) =
+        call.kernel
+    else {
         return 0;
     };
     let mut rehearsal = Plan::new(*card, 0);
@@ -41,6 +44,7 @@ pub(super) fn plan(plan: &mut Plan, call: &Call) {
         Kernel::Assign => window::assign(plan, call),
         Kernel::Gather(lookup) => lookup::gather(plan, lookup, call),
         Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
+        Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
         Kernel::Softmax { rows, width, log } => softmax::softmax(plan, *rows, *width, *log, call),
         Kernel::CrossEntropy(loss) => softmax::cross_entropy(plan, loss, call),

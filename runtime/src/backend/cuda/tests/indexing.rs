@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     dtype::DType::{Bf16, F32, F64, I64},
-    kernel::{Axis, Kernel, Lookup, Window},
+    kernel::{Axis, Kernel, Lookup, Sort, Window},
     shape::{MAX_RANK, Shape},
 };
 
@@ -134,6 +134,41 @@ pub fn scatters() -> Vec<Case> {
                 outputs,
             );
             cases.push(case.within(4.0).summing(lookup.picks));
+        }
+    }
+    cases
+}
+
+pub fn sorts() -> Vec<Case> {
+    let (mut cases, mut random) = (Vec::new(), Random(11));
+    for dtype in [Bf16, F32, F64, I64] {
+        for (rows, width, kept) in [
+            (0, 3, 3),
+            (2, 0, 0),
+            (3, 1, 1),
+            (5, 64, 64),
+            (3, 1031, 7),
+            (1, 50_257, 50_257),
+        ] {
+            let x = random.value(dtype, &[rows, width]);
+            let x = x
+                .with(1, 17, f64::NAN)
+                .with(2, 13, -0.0)
+                .with(5, 11, 0.0)
+                .with(3, 29, f64::NEG_INFINITY);
+            for descending in [false, true] {
+                let kernel = Kernel::Sort(Sort {
+                    rows,
+                    width,
+                    kept,
+                    descending,
+                });
+                cases.push(Case::exact(
+                    kernel,
+                    vec![x.clone()],
+                    vec![arg(I64, &[rows, kept])],
+                ));
+            }
         }
     }
     cases

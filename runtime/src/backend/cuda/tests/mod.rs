@@ -221,6 +221,7 @@ suites! {
     gpu_windows_match: indexing::windows,
     gpu_gathers_match: indexing::gathers,
     gpu_scatters_match: indexing::scatters,
+    gpu_sorts_match: indexing::sorts,
     gpu_products_match: matmul::products,
     gpu_updates_match: update::updates,
     gpu_square_sums_match: update::square_sums,
