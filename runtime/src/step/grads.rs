@@ -19,7 +19,7 @@ use crate::{
 /// ```
 /// use stepscope::prelude::*;
 ///
-/// #[train_step]
+/// #[train_step(call)]
 /// fn descend(w: &Param) {
 ///     for (param, grad) in step.param(w).sqr().sum().backward().iter() {
 ///         step.assign(param, step.param(param) - grad * 0.25);

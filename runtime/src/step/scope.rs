@@ -50,7 +50,7 @@ impl Step {
     /// use stepscope::prelude::*;
     ///
     /// // One inner step of MAML: the outer gradient flows through it.
-    /// #[train_step]
+    /// #[train_step(call)]
     /// fn adapt(model: &nn::Linear, opt: &mut Sgd, x: &Tensor, y: &Tensor) -> Result<()> {
     ///     let loss = || model.forward(&step.input(x)).mse(y);
     ///     let grads = loss().grads(model);
