@@ -7,6 +7,8 @@ mod common;
 mod dataset;
 mod generate;
 mod model;
+#[cfg(test)]
+mod tests;
 mod xyz;
 
 use std::{process::ExitCode, sync::Arc};
@@ -107,7 +109,8 @@ impl Peak {
     }
 }
 
-fn run(Arguments { flags }: Arguments) -> Outcome<()> {
+/// Gives the results, and the meter that has yet to report them.
+fn train(flags: &Flags) -> Outcome<(serde_json::Value, Meter)> {
     // A force is a small difference of large terms, which bf16 would round away.
     let device = flags.open_device(Precision::F32)?;
     let frames = match &flags.data {
@@ -173,7 +176,12 @@ fn run(Arguments { flags }: Arguments) -> Outcome<()> {
         "peak_allocated": training.allocated.max(validation.allocated),
         "peak_reserved": training.reserved.max(validation.reserved),
     });
-    Ok(trainer.meter.finish(flags.json, results)?)
+    Ok((results, trainer.meter))
+}
+
+fn run(Arguments { flags }: Arguments) -> Outcome<()> {
+    let (results, mut meter) = train(&flags)?;
+    Ok(meter.finish(flags.json, results)?)
 }
 
 fn main() -> ExitCode {

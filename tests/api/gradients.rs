@@ -89,18 +89,20 @@ fn gradients_that_nothing_reads_are_never_computed(device: &Device) -> Result<()
         Param::new(Tensor::ones([512, 512])),
     );
     (&small, &large).to(device)?;
-    let (mut opt, before) = (Sgd::new(&small, 1.0), device.memory().allocated);
-    device.reset_peak();
-    for reads_loss in [false, true] {
-        let loss = step.param(&small).matmul(&large).mean();
-        let grads = loss.backward();
-        assert!(grads.of(&large).is_some());
+    let (mut opt, mut peaks) = (Sgd::new(&small, 1.0), Vec::new());
+    for reads_large in [false, true] {
+        device.reset_peak();
+        let grads = step.param(&small).matmul(&large).mean().backward();
+        let of_large = grads.of(&large).expect("it was reached");
         opt.step(grads)?;
-        if reads_loss {
-            assert_eq!(loss.item()?, 0.0);
+        if reads_large {
+            assert_eq!(of_large.max().item()?, 0.0);
         }
+        drop(of_large);
+        step.flush()?;
+        peaks.push(device.memory().peak_allocated);
     }
-    assert!(device.memory().peak_allocated - before < 512 * 512);
+    assert!(peaks[0] + 512 * 512 * 3 < peaks[1], "{peaks:?}");
     assert_eq!(weights(&small), [-1.0; 512]);
     Ok(())
 }

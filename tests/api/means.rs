@@ -20,7 +20,7 @@ fn an_empty_mean_is_an_error() {
 #[eval_step]
 fn a_mean_takes_vars_tensors_and_numbers(device: &Device) -> Result<()> {
     let (mut mean, tensor) = (Mean::default(), Tensor::scalar(2.0).to(device)?);
-    for count in [3_usize] {
+    for count in 3..4_usize {
         let x = step.input(&tensor) * 2;
         mean += &x;
         mean += x.clone();

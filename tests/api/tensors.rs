@@ -43,7 +43,7 @@ fn shapes_are_arrays_slices_or_vecs() {
         Tensor::zeros(&sizes),
         Tensor::zeros(&sizes[..]),
         Tensor::zeros(other.shape()),
-        Tensor::from_vec(vec![0_f32; 6], other.shape().to_vec()),
+        Tensor::from_vec(vec![0_f32; 6], vec![2, 3]),
         Tensor::zeros([6]).reshape([2, -1]),
         Tensor::zeros([6]).reshape(&sizes),
         Tensor::zeros([6]).reshape(other.shape()),

@@ -144,9 +144,9 @@ fn skipping_backward_never_raises_the_peak(device: &Device) -> Result<()> {
 fn a_step_that_cannot_fit_is_an_error_and_training_goes_on(device: &Device) -> Result<()> {
     let mut trainer = Trainer::new(device)?;
     let before = crate::common::weights(&trainer.layers);
-    let small = std::mem::replace(&mut trainer.x, Tensor::zeros([1 << 19, WIDTH]));
+    let small = std::mem::replace(&mut trainer.x, Tensor::zeros([1 << 21, WIDTH]));
     device.empty_cache();
-    device.set_memory_limit(Some(device.memory().reserved + (4 << 20)));
+    device.set_memory_limit(Some(device.memory().reserved + (64 << 20)));
     let outcome = trainer.update_if_positive(&[1.0]);
     let unchanged = crate::common::weights(&trainer.layers) == before;
     trainer.x = small;

@@ -20,7 +20,9 @@ def case(function):
 
 
 def pattern(shape, seed):
-    values = [0.8 * math.sin(0.37 * i * i + 1.3 * i + 2.1 * seed + 0.5) for i in range(math.prod(shape))]
+    values = [
+        0.8 * math.sin(0.37 * i * i + 1.3 * i + 2.1 * seed + 0.5) for i in range(math.prod(shape))
+    ]
     return torch.tensor(values, dtype=torch.float32).double().reshape(shape)
 
 
@@ -67,12 +69,17 @@ def sgd():
 
 @case
 def momentum():
-    return regress(lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.05))
+    return regress(
+        lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.05)
+    )
 
 
 @case
 def nesterov():
-    return regress(lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True), clip=0.3)
+    return regress(
+        lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True),
+        clip=0.3,
+    )
 
 
 @case
@@ -85,7 +92,9 @@ def adamw_groups():
     def make(model):
         weights = {"params": [model.hidden.weight, model.out.weight]}
         biases = {"params": [model.hidden.bias, model.out.bias], "lr": 0.025, "weight_decay": 0}
-        return torch.optim.AdamW([weights, biases], 0.05, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2)
+        return torch.optim.AdamW(
+            [weights, biases], 0.05, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2
+        )
 
     return regress(make, clip=0.3)
 
@@ -134,12 +143,16 @@ def truncated(layer, outputs, detach):
 
 @case
 def lstm():
-    return truncated(nn.LSTM(3, 2, num_layers=2), 2, lambda state: tuple(part.detach() for part in state))
+    return truncated(
+        nn.LSTM(3, 2, num_layers=2), 2, lambda state: tuple(part.detach() for part in state)
+    )
 
 
 @case
 def gru():
-    return truncated(nn.GRU(3, 2, num_layers=2, bidirectional=True, batch_first=True), 4, torch.detach)
+    return truncated(
+        nn.GRU(3, 2, num_layers=2, bidirectional=True, batch_first=True), 4, torch.detach
+    )
 
 
 @case
@@ -170,8 +183,12 @@ def maml():
         for support, query in (data[start : start + 2], data[start + 2 : start + 4]):
             fast = dict(model.named_parameters())
             for _ in range(2):
-                grads = torch.autograd.grad(loss(fast, support), list(fast.values()), create_graph=True)
-                fast = {name: value - 0.1 * grad for (name, value), grad in zip(fast.items(), grads)}
+                grads = torch.autograd.grad(
+                    loss(fast, support), list(fast.values()), create_graph=True
+                )
+                fast = {
+                    name: value - 0.1 * grad for (name, value), grad in zip(fast.items(), grads)
+                }
             total = total + loss(fast, query)
         update(opt, total / 2)
     return model.state_dict()
@@ -184,7 +201,9 @@ def sam():
     for x, y in batches(3):
         grads = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
         norm = torch.cat([grad.flatten() for grad in grads]).norm()
-        worst = {name: p + 0.2 * grad / norm for (name, p), grad in zip(model.named_parameters(), grads)}
+        worst = {
+            name: p + 0.2 * grad / norm for (name, p), grad in zip(model.named_parameters(), grads)
+        }
         update(opt, F.mse_loss(torch.func.functional_call(model, worst, x), y))
     return model.state_dict()
 
@@ -241,7 +260,9 @@ def rounded(tensor):
 
 
 def main():
-    results = {run.__name__: {name: rounded(tensor) for name, tensor in run().items()} for run in CASES}
+    results = {
+        run.__name__: {name: rounded(tensor) for name, tensor in run().items()} for run in CASES
+    }
     if sys.argv[1:] == ["--check"]:
         stored = json.loads(Path(__file__).with_name("reference.json").read_text())
         torch.testing.assert_close(results, stored, rtol=0, atol=1e-6)
