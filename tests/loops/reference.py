@@ -1,4 +1,4 @@
-"""The loops of these tests in PyTorch, in f64. Prints reference.json, or with --check compares it."""
+"""These loops in PyTorch, in f64. Prints reference.json, or with --check compares it."""
 
 import copy
 import json
@@ -187,7 +187,8 @@ def maml():
                     loss(fast, support), list(fast.values()), create_graph=True
                 )
                 fast = {
-                    name: value - 0.1 * grad for (name, value), grad in zip(fast.items(), grads)
+                    name: value - 0.1 * grad
+                    for (name, value), grad in zip(fast.items(), grads, strict=True)
                 }
             total = total + loss(fast, query)
         update(opt, total / 2)
@@ -202,7 +203,8 @@ def sam():
         grads = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
         norm = torch.cat([grad.flatten() for grad in grads]).norm()
         worst = {
-            name: p + 0.2 * grad / norm for (name, p), grad in zip(model.named_parameters(), grads)
+            name: p + 0.2 * grad / norm
+            for (name, p), grad in zip(model.named_parameters(), grads, strict=True)
         }
         update(opt, F.mse_loss(torch.func.functional_call(model, worst, x), y))
     return model.state_dict()
@@ -216,7 +218,9 @@ def mean_teacher():
     for x, y in batches(4):
         guess = student(x)
         update(opt, F.mse_loss(guess, y) + F.mse_loss(guess, teacher(x).detach()))
-        for own, other in zip(teacher.state_dict().values(), student.state_dict().values()):
+        for own, other in zip(
+            teacher.state_dict().values(), student.state_dict().values(), strict=True
+        ):
             own.copy_(torch.lerp(own, other, 0.25) if own.is_floating_point() else other)
     return nn.Sequential(student, teacher).state_dict()
 
