@@ -12,6 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// Cached heap pages are given back before the arena grows if they pass this share of the total.
 const CACHE_SHARE: usize = 64;
 
+const SMALLEST_SPAN: usize = 1 << 28;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Zone {
     Heap,
@@ -53,8 +55,14 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
 impl<D: Driver + ?Sized> Allocator<D> {
     pub fn new(mut driver: Box<D>, alignment: usize) -> Result<Self> {
         // Twice the capacity, so that holes in the addresses never fail a request that memory allows.
-        let span = (driver.capacity() * 2).next_multiple_of(driver.page());
-        let base = driver.reserve(2 * span)?;
+        let mut span = (driver.capacity() * 2).next_multiple_of(driver.page());
+        // Valgrind, emulators and some kernels have fewer addresses to give.
+        let base = loop {
+            match driver.reserve(2 * span) {
+                Err(_) if span > SMALLEST_SPAN => span = (span / 2).next_multiple_of(driver.page()),
+                outcome => break outcome?,
+            }
+        };
         let region = |base| Region {
             base,
             span,
