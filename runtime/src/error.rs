@@ -33,6 +33,8 @@ pub enum ErrorKind {
     BadData,
     /// Reading or writing a file failed.
     Io,
+    /// Another rank of the job cannot be reached, or has died, left or stalled.
+    Peer,
 }
 
 /// A failure with its cause and place. It owns no tensors, so keeping it keeps no device memory.

@@ -30,9 +30,11 @@ pub mod __private;
 mod autodiff;
 mod backend;
 mod checkpoint;
+mod cluster;
 mod compile;
 pub mod data;
 mod device;
+mod distributed;
 mod dtype;
 mod engine;
 mod error;
@@ -55,6 +57,7 @@ mod tests;
 pub use __private::Detached;
 pub use checkpoint::Checkpoint;
 pub use device::{Device, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue, Precision};
+pub use distributed::World;
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::MemoryKind;
@@ -74,6 +77,6 @@ pub mod prelude {
         AdamW, Buffer, Checkpoint, Conv, CrossEntropy, DType, Device, Error, ErrorKind, GradSum,
         Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding, Param,
         Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var, Weights,
-        eval_step, nn, train_step,
+        World, eval_step, nn, train_step,
     };
 }

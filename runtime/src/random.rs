@@ -4,6 +4,8 @@
 //! and the element's index. The stream is not a device's own, because a step may draw before it
 //! meets the parameter that says where it runs, and layers are initialised before they are moved.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use parking_lot::Mutex;
 
 /// A position in the stream.
@@ -17,6 +19,15 @@ static STREAM: Mutex<Position> = Mutex::new(Position {
     seed: 0,
     counter: 0,
 });
+
+/// Added to each key, above any count of draws. It is no part of a position, so one rank's
+/// checkpoint restores the streams of all.
+static RANK_OFFSET: AtomicU64 = AtomicU64::new(0);
+
+/// Makes this process's keys differ from those of the other ranks.
+pub(crate) fn set_rank(rank: usize) {
+    RANK_OFFSET.store((rank as u64) << 48, Ordering::Relaxed);
+}
 
 impl Position {
     /// The Philox key. SplitMix64's finaliser puts nearby seeds' runs of keys far apart.
@@ -53,7 +64,9 @@ impl Draws {
         let drawn = *stream;
         stream.counter += 1;
         self.span = Some((self.span.map_or(drawn, |(first, _)| first), *stream));
-        drawn.key()
+        drawn
+            .key()
+            .wrapping_add(RANK_OFFSET.load(Ordering::Relaxed))
     }
 
     /// Gives the keys back, unless another step has drawn since and would see its own again.

@@ -12,8 +12,9 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Backend, Call, Capture, Fault, cpu::Cpu};
+use super::{Backend, Call, Capture, Fault, Peers, cpu::Cpu};
 use crate::{
+    cluster::Lines,
     error::Result,
     memory::{Driver, HostDriver},
 };
@@ -121,6 +122,10 @@ impl Backend for Queue {
 
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         self.push(Command::Copy { to, from, bytes })
+    }
+
+    fn connect(&mut self, _: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
+        unreachable!("no test makes a rank of a fake device")
     }
 
     fn end_step(&mut self) -> Result<()> {

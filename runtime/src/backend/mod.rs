@@ -1,5 +1,6 @@
 //! Running kernels: the interface, and its implementations for the CPU and CUDA.
 
+mod collective;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 #[cfg(test)]
@@ -7,10 +8,13 @@ pub(crate) mod fake;
 mod profile;
 mod queue;
 
-use std::{any::Any, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
-pub(crate) use self::queue::{Binding, Queue};
-use crate::{dtype::DType, error::Result, kernel::Kernel, shape::Shape};
+pub(crate) use self::{
+    collective::Peers,
+    queue::{Binding, Queue},
+};
+use crate::{cluster::Lines, dtype::DType, error::Result, kernel::Kernel, shape::Shape};
 
 /// A kernel's argument. Its address is a multiple of 16, and of 256 on CUDA unless it is a number.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,6 +103,9 @@ pub(crate) trait Backend: Send {
     /// # Safety
     /// As for `upload` and `download`, and the two ranges do not overlap.
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
+
+    /// Links this device to those of the other ranks, which all do the same.
+    fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>>;
 
     /// Marks the end of a step, and waits until at most two are unfinished.
     fn end_step(&mut self) -> Result<()>;

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Arg, Backend, Call, Capture, profile};
+use super::{Arg, Backend, Call, Capture, Peers, collective::Stages, profile};
 use crate::{
+    cluster::Lines,
     compile::{Argument, Launch},
     error::{Error, ErrorKind, Result, Site},
+    kernel::Kernel,
     memory::{Block, Pool, Span},
     settings,
 };
@@ -28,6 +30,7 @@ pub(crate) struct Queue {
     sites: Vec<Site>,
     tags: FxHashMap<usize, u32>,
     runs: u64,
+    peers: Option<Arc<dyn Peers>>,
 }
 
 /// One list of launches, tied to the addresses of its last run.
@@ -40,6 +43,8 @@ pub(crate) struct Binding {
     streak: usize,
     last_run: u64,
     capture: Option<Capture>,
+    /// If there are collectives among the calls. It then has the captures.
+    stages: Option<Stages>,
 }
 
 fn call(launch: &Launch, tag: u32, address: impl Fn(usize, usize) -> u64) -> Call {
@@ -66,6 +71,7 @@ impl Queue {
             sites: Vec::new(),
             tags: FxHashMap::default(),
             runs: 0,
+            peers: None,
         }
     }
 
@@ -73,8 +79,23 @@ impl Queue {
         self.backend.replays()
     }
 
+    /// Lets the queue run collectives.
+    pub fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
+        Ok(self.peers.insert(self.backend.connect(lines)?).clone())
+    }
+
+    pub fn disconnect(&mut self) {
+        if let Some(peers) = self.peers.take() {
+            peers.take_failure();
+            peers.close();
+        }
+    }
+
     pub fn workspace(&self, launch: &Launch) -> usize {
-        self.backend.workspace(&call(launch, 0, |_, _| 0))
+        match launch.kernel {
+            Kernel::Collective(_) => 0,
+            _ => self.backend.workspace(&call(launch, 0, |_, _| 0)),
+        }
     }
 
     fn tag(&mut self, site: Site) -> u32 {
@@ -111,6 +132,10 @@ impl Queue {
                     spans[buffer].address_in(&self.pool, bytes)
                 }));
             }
+            binding.stages = self
+                .peers
+                .as_deref()
+                .and_then(|peers| Stages::new(&binding.calls, peers));
         }
         // One-off work, such as the ops that make a batch, does not break a streak.
         self.runs += u64::from(binding.streak > 0);
@@ -125,15 +150,23 @@ impl Queue {
         // were checked for size. Memory is unmapped only after the queue has drained, and is handed
         // out again only to work later in this queue.
         unsafe {
+            let (backend, calls) = (&mut *self.backend, &binding.calls);
             if binding.streak == RUNS_BEFORE_CAPTURE
                 && binding.capture.is_none()
-                && self.backend.replays()
+                && backend.replays()
             {
-                binding.capture = self.backend.capture(&binding.calls)?;
+                match &mut binding.stages {
+                    Some(stages) => stages.capture(backend, calls)?,
+                    None => binding.capture = backend.capture(calls)?,
+                }
             }
-            match &binding.capture {
-                Some(capture) if times.is_none() => self.backend.replay(capture)?,
-                _ => self.backend.launch(&binding.calls, times.as_mut())?,
+            match (
+                &binding.capture,
+                binding.stages.as_ref().zip(self.peers.as_deref()),
+            ) {
+                (_, Some((stages, peers))) => stages.run(backend, peers, calls, times.as_mut())?,
+                (Some(capture), _) if times.is_none() => backend.replay(capture)?,
+                _ => backend.launch(calls, times.as_mut())?,
             }
         }
         if let Some(times) = times {
@@ -194,6 +227,9 @@ impl Queue {
 
     /// The bad index that finished work has met, if any, and the line that used it.
     pub fn take_fault(&mut self) -> Option<(Error, Site)> {
+        if let Some(error) = self.peers.as_ref().and_then(|peers| peers.take_failure()) {
+            return Some((error, std::panic::Location::caller()));
+        }
         let fault = self.backend.take_fault()?;
         let site = self.sites[fault.tag as usize];
         let message = format!(

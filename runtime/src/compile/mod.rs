@@ -2,10 +2,11 @@
 //!
 //! The passes run in a fixed order: `recompute` trades time for memory, `rewrite` folds neighbours
 //! into products and norms, `fuse` joins elementwise chains, `siblings` joins chains that read the
-//! same value, `schedule` gives each value a buffer and a lifetime, and `place` gives each buffer an
-//! offset in the arena.
+//! same value, `overlap` starts reductions across ranks early, `schedule` gives each value a buffer
+//! and a lifetime, and `place` gives each buffer an offset in the arena.
 
 mod fuse;
+mod overlap;
 mod place;
 mod program;
 mod recompute;
@@ -24,5 +25,6 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
     rewrite::fold(&mut program);
     fuse::fuse(&mut program);
     siblings::join_siblings(&mut program);
+    overlap::hoist(&mut program);
     Schedule::new(&program, redo, target)
 }

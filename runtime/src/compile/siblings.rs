@@ -16,7 +16,8 @@ const MAX_DISTANCE: usize = 3;
 pub(super) fn join_siblings(program: &mut Program) {
     let mut works: Vec<Work> = Vec::with_capacity(program.works.len());
     for work in program.works.drain(..) {
-        let is_read = |output: &Operand| work.inputs.iter().any(|input| input.value == output.value);
+        let is_read =
+            |output: &Operand| work.inputs.iter().any(|input| input.value == output.value);
         let nearby = works.iter_mut().rev().take(MAX_DISTANCE);
         let joined = nearby
             .take_while(|earlier| !earlier.outputs.iter().any(is_read))
@@ -37,13 +38,19 @@ fn map_of(work: &Work) -> Option<&Map> {
 }
 
 fn joined(first: &Work, second: &Work) -> Option<Work> {
-    let (maps, shape) = ([map_of(first)?, map_of(second)?], first.outputs[0].meta.shape);
+    let (maps, shape) = (
+        [map_of(first)?, map_of(second)?],
+        first.outputs[0].meta.shape,
+    );
     let is_shared = |input: &Operand| input.meta.shape == shape && first.inputs.contains(input);
     if second.outputs[0].meta.shape != shape || !second.inputs.iter().any(is_shared) {
         return None;
     }
     let mut work = first.clone();
-    let unshared = second.inputs.iter().filter(|input| !first.inputs.contains(input));
+    let unshared = second
+        .inputs
+        .iter()
+        .filter(|input| !first.inputs.contains(input));
     work.inputs.extend(unshared.copied());
     work.outputs.extend(second.outputs.iter().copied());
     let mut map = Map {
@@ -54,14 +61,20 @@ fn joined(first: &Work, second: &Work) -> Option<Work> {
     for (part, inputs) in maps.into_iter().zip([&first.inputs, &second.inputs]) {
         let start = map.inputs.len() + map.code.len();
         let register = |old: u16| match inputs.get(usize::from(old)) {
-            Some(input) => work.inputs.iter().take_while(|other| *other != input).count() as u16,
+            Some(input) => work
+                .inputs
+                .iter()
+                .take_while(|other| *other != input)
+                .count() as u16,
             None => old + (start - inputs.len()) as u16,
         };
-        map.code.extend(part.code.iter().map(|instruction| Instruction {
-            args: instruction.args.map(register),
-            ..*instruction
-        }));
-        map.outputs.extend(part.outputs.iter().copied().map(register));
+        map.code
+            .extend(part.code.iter().map(|instruction| Instruction {
+                args: instruction.args.map(register),
+                ..*instruction
+            }));
+        map.outputs
+            .extend(part.outputs.iter().copied().map(register));
     }
     let fits = map.inputs.len() <= Map::MAX_INPUTS
         && map.outputs.len() <= Map::MAX_OUTPUTS

@@ -3,6 +3,7 @@
 mod eager;
 mod fit;
 mod holders;
+mod link;
 mod plans;
 mod rehearsal;
 mod runner;
@@ -20,6 +21,7 @@ use std::{
 use parking_lot::Mutex;
 
 pub use holders::{Holder, Holders};
+pub(crate) use link::{Link, Pledge};
 pub(crate) use rehearsal::Rehearsal;
 pub use rehearsal::{Plan, PlanOutcome, PlannedValue};
 pub(crate) use runner::{Done, Job, Runner};
@@ -264,7 +266,9 @@ impl Device {
             (_, false) => format!(
                 "these still live on it. Drop them, or move them to another device.\n{holders}"
             ),
-            (false, _) => "another thread is using it".to_owned(),
+            (false, _) => {
+                "another thread is using it, or a `World` or replicated optimizer is".to_owned()
+            }
             (true, true) => {
                 *slot = None;
                 return Ok(());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    eager,
+    Pledge, eager,
     fit::{Fitter, Grant},
     plans::{Compiled, Key, Plans},
     transfer::require_data,
@@ -33,6 +33,8 @@ pub(crate) struct Job<'a> {
     pub may_recur: bool,
     /// Results up to this size are computed at fixed addresses and copied out.
     pub staged_bytes: usize,
+    /// If it has collectives.
+    pub pledge: Option<&'a dyn Pledge>,
 }
 
 #[derive(Default)]
@@ -64,7 +66,9 @@ impl Runner {
             pool,
             may_recur,
             staged_bytes,
+            pledge,
         } = job;
+        let confirm = || pledge.map_or(Ok(()), |pledge| pledge.confirm(pool.place));
         let real = pool.is_backed();
         if real {
             inputs
@@ -74,6 +78,7 @@ impl Runner {
         }
         let key = Key::new(program);
         let mut done = if real && *settings::EAGER {
+            confirm()?;
             eager::run(&mut self.queue, pool, &key.program, inputs)?
         } else {
             let workspace = |launch: &_| self.queue.workspace(launch);
@@ -96,6 +101,7 @@ impl Runner {
             pool.allocator()
                 .note_peak(Some(&compiled.schedule.footprint));
             if real {
+                confirm()?;
                 self.launch(&key.program, &mut compiled, inputs, &grant)?;
             }
             let done = collect(&key.program, &compiled, inputs, grant);

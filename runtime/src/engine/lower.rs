@@ -41,7 +41,10 @@ impl Engine {
     pub(super) fn lower(&self, mut works: Vec<Work>, staged_bytes: usize) -> Lowered {
         let graph = &mut *self.recorder.graph.borrow_mut();
         works.iter().for_each(|work| graph.withdraw(work));
-        let most = works.iter().map(|work| work.inputs.len() + work.outputs.len()).sum();
+        let most = works
+            .iter()
+            .map(|work| work.inputs.len() + work.outputs.len())
+            .sum();
         let (mut slots, mut values) = (Vec::with_capacity(most), Vec::with_capacity(most));
         let mut duplicates = Vec::new();
         let mut copies = FxHashMap::default();

@@ -22,7 +22,7 @@ pub(crate) use store::Store;
 
 use crate::{
     autodiff::Recorder,
-    device::{Device, Rehearsal},
+    device::{Device, Pledge, Rehearsal},
     error::{Error, Site},
     graph::ValueId,
     memory::Place,
@@ -53,6 +53,8 @@ struct Engine {
     /// Every parameter that has been given history.
     tracked: FxHashMap<u64, Arc<Store>>,
     draws: Draws,
+    /// Owed to the other ranks for the queued collectives.
+    pledge: Option<Arc<dyn Pledge>>,
     /// The last failure.
     failure: Option<Error>,
     /// A parameter has been changed for good.
@@ -80,12 +82,23 @@ impl Core {
                 unsaved: Vec::new(),
                 tracked: FxHashMap::default(),
                 draws: Draws::default(),
+                pledge: None,
                 failure: None,
                 updated: false,
                 unchecked_indices: false,
                 finished: false,
             }))
         })
+    }
+
+    /// Takes on the pledge for collectives on `device` that are about to be recorded.
+    pub fn pledge(&self, pledge: Arc<dyn Pledge>, device: &Device) {
+        let mut engine = self.0.lock();
+        engine.lean_toward(device.place());
+        match engine.unreported() {
+            Some(error) => pledge.withdraw(error),
+            None => engine.pledge = Some(pledge),
+        }
     }
 
     /// Where the work would run if it ran now.

@@ -37,6 +37,8 @@ impl Engine {
         if works.is_empty() {
             return;
         }
+        let has_collective = || works.iter().any(|work| work.exchange().is_some());
+        let pledge = self.pledge.clone().filter(|_| has_collective());
         let open = self.device.open();
         let replays = self.is_step && open.as_ref().is_ok_and(|open| open.replays);
         let staged_bytes = if replays { STAGED_BYTES } else { 0 };
@@ -59,8 +61,12 @@ impl Engine {
                 pool: &pool,
                 may_recur: self.is_step,
                 staged_bytes,
+                pledge: pledge.as_deref(),
             })
         });
+        if pledge.is_some() && outcome.is_ok() {
+            self.pledge = None;
+        }
         let mut graph = self.recorder.graph.borrow_mut();
         for ((id, data), source) in values.iter().zip(inputs).zip(&sources) {
             if *source == Source::Arena {
@@ -173,6 +179,9 @@ impl Engine {
         drop(graph);
         self.drop_changes();
         self.draws.undo();
+        if let Some(pledge) = self.pledge.take() {
+            pledge.withdraw(&error);
+        }
         self.failure = Some(error);
     }
 
@@ -219,6 +228,7 @@ impl Engine {
     /// Frees all that the step has made.
     fn clear(&mut self) {
         self.finished = true;
+        self.pledge = None;
         self.recorder = Recorder::new(self.recorder.site.get());
         (self.uses, self.tracked, self.anchor) = Default::default();
     }
@@ -226,7 +236,7 @@ impl Engine {
 
 impl Core {
     /// Runs all pending work for someone else. The step hears of a failure when it next asks.
-    pub(super) fn run_pending(&self) {
+    pub fn run_pending(&self) {
         let mut engine = self.0.lock();
         if !engine.finished {
             engine.run_everything();

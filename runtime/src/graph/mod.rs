@@ -12,7 +12,7 @@ pub(crate) use slab::Slab;
 
 use crate::{
     error::{Error, Site},
-    kernel::{Kernel, Scalar},
+    kernel::{Exchange, Kernel, Scalar},
     memory::Storage,
     shape::Meta,
 };
@@ -66,6 +66,14 @@ impl Work {
     /// Whether this changes a parameter or other lasting state.
     pub fn writes_state(&self) -> bool {
         matches!(&self.primitive, Primitive::Kernel(kernel) if kernel.writes_state())
+    }
+
+    /// What it does with the other ranks, if it is a collective.
+    pub fn exchange(&self) -> Option<Exchange> {
+        match &self.primitive {
+            Primitive::Kernel(Kernel::Collective(collective)) => Some(collective.exchange),
+            _ => None,
+        }
     }
 
     pub fn checks_indices(&self) -> bool {

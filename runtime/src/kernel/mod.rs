@@ -9,12 +9,14 @@
 //! nothing in its place. While a fault is raised, [`Kernel::Update`] and [`Kernel::Assign`] do nothing.
 
 mod attention;
+mod collective;
 mod map;
 mod update;
 
 use std::sync::Arc;
 
 pub(crate) use attention::{Attention, HeadLayout};
+pub(crate) use collective::{Collective, Exchange, share};
 pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
 pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight};
 
@@ -74,6 +76,8 @@ pub(crate) enum Kernel {
     Update(Arc<Update>),
     /// `old, new` gives `old`, in place, overwritten by `new`.
     Assign,
+    /// The queue runs these through the device's peers, so no back end is given one.
+    Collective(Collective),
 }
 
 /// A float attribute, compared by its bits so that kernels can be keys.
@@ -193,6 +197,7 @@ impl Kernel {
         match self {
             Kernel::Paste { .. } | Kernel::ScatterAdd(_) | Kernel::Assign => vec![(0, 0)],
             Kernel::Update(update) => update.in_place(),
+            Kernel::Collective(collective) => (0..collective.values).zip(0..).collect(),
             _ => Vec::new(),
         }
     }
@@ -213,7 +218,10 @@ impl Kernel {
 
     /// Whether this changes a parameter or other lasting state.
     pub fn writes_state(&self) -> bool {
-        matches!(self, Kernel::Update(_) | Kernel::Assign)
+        match self {
+            Kernel::Collective(collective) => !collective.exchange.overlaps(),
+            _ => matches!(self, Kernel::Update(_) | Kernel::Assign),
+        }
     }
 
     pub fn name(&self) -> &'static str {
@@ -237,6 +245,7 @@ impl Kernel {
             Kernel::SquareSum => "square_sum",
             Kernel::Update(_) => "update",
             Kernel::Assign => "assign",
+            Kernel::Collective(_) => "collective",
         }
     }
 }

@@ -10,6 +10,8 @@
 ///
 /// If `measured`, gradients are first scaled by `min(1, max_norm / (sqrt(square_sum) + 1e-6))`,
 /// or not at all when `max_norm` is infinite.
+///
+/// If the rates are NaN, which all or none are, nothing changes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Update {
     pub rule: UpdateRule,

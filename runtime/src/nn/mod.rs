@@ -31,7 +31,7 @@ pub use copy::{Copier, DeepCopy};
 pub(crate) use fill::{Source, fill};
 pub use gated::SwiGlu;
 pub use grouped_attention::GroupedQueryAttention;
-pub(crate) use module::members;
+pub(crate) use module::{Member, members};
 pub use module::{Module, Visitor};
 pub use norm::{GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, GruCell, Lstm, LstmCell, LstmState};

@@ -166,7 +166,7 @@ impl GradSum {
                     }),
             )
         };
-        blame("take", || {
+        let weight = blame("take", || {
             for sum in self.sums.values_mut().filter(|sum| sum.active) {
                 let inputs = [
                     Input::State(&sum.store, Role::Buffer),
@@ -185,9 +185,14 @@ impl GradSum {
             }
             // All of them, since a GPU may have cancelled the last `take` after its step had ended.
             self.sums.values().for_each(|sum| zero(&sum.store));
+            let total = [Input::State(&self.total, Role::Follower)];
+            let total = step
+                .core
+                .record(context, &total, &mut |_, x| smallvec![x[0]]);
             zero(&self.total);
+            Var::adopt(step, total[0])
         });
-        Grads::new(step, pairs)
+        Grads::new(step, pairs).weighing(Some(weight))
     }
 
     /// Whether nothing has been added since the last [`GradSum::take`].

@@ -2,6 +2,7 @@
 
 mod grad_sum;
 mod group;
+mod replica;
 mod rules;
 mod schedule;
 mod updater;

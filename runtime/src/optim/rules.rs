@@ -4,10 +4,11 @@ use std::fmt;
 
 use super::{Group, Optimizer, group::non_negative, updater::Updater};
 use crate::{
+    distributed::World,
     dtype::Number,
     error::Result,
     kernel::{Hyper, UpdateRule},
-    nn::{Module, State},
+    nn::{self, Module, State},
     step::Grads,
     tensor::Param,
 };
@@ -159,6 +160,29 @@ macro_rules! optimizer {
             ) -> Self {
                 self.0.group(belongs, group);
                 self
+            }
+
+            /// Gives every rank of `world` rank 0's `model` and optimizer state, and makes each later
+            /// `step` one update by the mean of all their gradients. Move the model to the world's
+            /// device first. From here on each rank draws random numbers of its own.
+            #[track_caller]
+            pub fn replicate(
+                &mut self,
+                model: &(impl Module + ?Sized),
+                world: &World,
+            ) -> Result<()> {
+                self.0.replicate(nn::members(model), world, false)
+            }
+
+            /// As [`Self::replicate`], but each rank keeps and updates an equal share of the moments.
+            /// [`Optimizer::state`] still gives all of them, so it suits any number of ranks.
+            #[track_caller]
+            pub fn replicate_sharded(
+                &mut self,
+                model: &(impl Module + ?Sized),
+                world: &World,
+            ) -> Result<()> {
+                self.0.replicate(nn::members(model), world, true)
             }
 
             /// As [`Optimizer::set_lr`], from any number.

@@ -2,7 +2,10 @@
 
 use std::{panic::Location, sync::Arc};
 
-use super::Group;
+use super::{
+    Group,
+    replica::{Replica, Round},
+};
 use crate::{
     autodiff::Expr,
     dtype::DType,
@@ -17,23 +20,38 @@ use crate::{
     tensor::{Param, Tensor},
 };
 
-struct Trained {
-    name: String,
-    param: Param,
+pub(super) struct Trained {
+    pub name: String,
+    pub param: Param,
     /// As many as any rule has. They take no memory until they are used.
-    moments: [Arc<Store>; 2],
-    group: usize,
+    pub moments: [Arc<Store>; 2],
+    pub group: usize,
 }
 
+impl Clone for Trained {
+    fn clone(&self) -> Self {
+        Trained {
+            name: self.name.clone(),
+            param: self.param.share(),
+            moments: self.moments.clone(),
+            group: self.group,
+        }
+    }
+}
+
+/// A clone shares the state.
+#[derive(Clone)]
 pub(super) struct Updater {
     pub rule: UpdateRule,
     /// Before the groups' changes.
     pub hyper: Hyper,
     pub skip_non_finite: bool,
-    groups: Vec<Group>,
-    trained: Vec<Trained>,
+    pub groups: Vec<Group>,
+    pub trained: Vec<Trained>,
     /// How often each parameter has been updated. It is on the device, which may cancel an update.
-    counts: Arc<Store>,
+    pub counts: Arc<Store>,
+    /// If other ranks take part in its updates.
+    pub replica: Option<Arc<Replica>>,
 }
 
 /// PyTorch's names.
@@ -81,6 +99,7 @@ impl Updater {
             groups: vec![Group::new()],
             trained,
             counts,
+            replica: None,
         }
     }
 
@@ -101,8 +120,16 @@ impl Updater {
 
     #[track_caller]
     pub fn step(&self, grads: &Grads) -> Result<()> {
+        grads.step().require_training("the optimizer's `step`")?;
+        match &self.replica {
+            Some(replica) => replica.step(self, grads),
+            None => self.update(grads, None),
+        }
+    }
+
+    #[track_caller]
+    pub fn update(&self, grads: &Grads, round: Option<&Round>) -> Result<()> {
         let (step, site) = (grads.step(), Location::caller());
-        step.require_training("the optimizer's `step`")?;
         let (mut chosen, mut gradients, mut stores) =
             (Vec::new(), Vec::new(), vec![(&self.counts, Role::Follower)]);
         for (position, trained) in self.trained.iter().enumerate() {
@@ -146,18 +173,22 @@ impl Updater {
                 context,
                 &stores,
                 &gradients,
-                &mut |recording, old, gradients| self.record(recording, &chosen, old, gradients),
+                &mut |recording, old, gradients| match round {
+                    Some(round) => round.record(self, recording, &chosen, old, gradients),
+                    None => self.record(recording, &chosen, old, gradients, None),
+                },
             )
         })
     }
 
     /// `old` is the counts, and then each chosen parameter followed by its moments.
-    fn record<'r>(
+    pub fn record<'r>(
         &self,
         recording: &Recording<'r>,
         chosen: &[usize],
         old: &[Written<'r>],
         gradients: &[Expr<'r>],
+        round: Option<&Round>,
     ) -> Vec<Written<'r>> {
         let recorder = recording.recorder;
         let states = old[1..].chunks(1 + self.rule.moments());
@@ -182,6 +213,9 @@ impl Updater {
         ];
         let measured = self.skip_non_finite || self.hyper.max_norm.is_finite();
         inputs.extend(measured.then(|| recorder.square_sum(&gradients)));
+        if let Some(round) = round {
+            round.agree(&mut inputs[1..]);
+        }
         let (mut weights, mut outputs) =
             (Vec::with_capacity(chosen.len()), vec![old[0].value.meta()]);
         for ((position, gradient), state) in chosen.iter().zip(gradients).zip(states) {
@@ -224,7 +258,7 @@ impl Updater {
         new
     }
 
-    fn named_moments(&self) -> impl Iterator<Item = (String, &Arc<Store>, &Param)> {
+    pub fn named_moments(&self) -> impl Iterator<Item = (String, &Arc<Store>, &Param)> {
         self.trained.iter().flat_map(|trained| {
             let moments = moment_names(self.rule).iter().zip(&trained.moments);
             moments.map(|(moment, store)| {
@@ -248,10 +282,12 @@ impl Updater {
             .count_names()
             .into_iter()
             .zip(Tensor::snapshot_of(&self.counts).unbind(0));
-        moments
-            .chain(counts)
-            .chain([("lr".to_owned(), Tensor::from_vec(vec![self.hyper.rate], []))])
-            .collect()
+        let rate = ("lr".to_owned(), Tensor::from_vec(vec![self.hyper.rate], []));
+        let mut state = moments.chain(counts).chain([rate]).collect();
+        if let Some(replica) = &self.replica {
+            replica.complete(self, &mut state);
+        }
+        state
     }
 
     #[track_caller]
@@ -265,7 +301,7 @@ impl Updater {
         state.require(
             moments
                 .iter()
-                .map(|(name, store, _)| (name.as_str(), &*store.meta.shape))
+                .map(|(name, _, param)| (name.as_str(), param.shape()))
                 .chain(scalars),
         )?;
         let rate = amount(state, "lr")?;
@@ -278,9 +314,14 @@ impl Updater {
             .trained
             .first()
             .map_or(Place::Cpu, |trained| trained.param.0.place());
+        let kept = Vec::from_iter(moments.iter().map(|(name, ..)| match &self.replica {
+            Some(replica) => replica.kept(&state[name]),
+            None => state[name].clone(),
+        }));
         let stores = moments
             .iter()
-            .map(|(name, store, param)| (*store, &state[name], param.0.place()));
+            .zip(&kept)
+            .map(|((_, store, param), kept)| (*store, kept, param.0.place()));
         nn::fill(&Vec::from_iter(stores.chain([(
             &self.counts,
             &counts,

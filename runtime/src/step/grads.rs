@@ -37,6 +37,8 @@ pub struct Grads<'s> {
     step: &'s Step,
     /// Sorted by the parameters' ids, which is the order of their creation.
     pairs: Rc<[(Param, Var<'s>)]>,
+    /// The f64 sum of a `GradSum`'s weights, by which these count in a mean over ranks.
+    pub(crate) weight: Option<Var<'s>>,
 }
 
 impl<'s> Grads<'s> {
@@ -45,7 +47,12 @@ impl<'s> Grads<'s> {
         Grads {
             step,
             pairs: pairs.into(),
+            weight: None,
         }
+    }
+
+    pub(crate) fn weighing(self, weight: Option<Var<'s>>) -> Self {
+        Grads { weight, ..self }
     }
 
     pub(crate) fn get(&self, param: &Param) -> Option<&Var<'s>> {
@@ -127,7 +134,7 @@ impl<'s> Grads<'s> {
                 }
             }
         });
-        Grads::new(self.step, pairs)
+        Grads::new(self.step, pairs).weighing(self.weight.clone())
     }
 }
 

@@ -25,15 +25,18 @@ mod tile;
 mod transpose;
 mod update;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use self::{
     float::{with_bits, with_float},
     span::Span,
     team::Team,
 };
-use super::{Backend, Call, Fault};
-use crate::{error::Result, kernel::Kernel};
+use super::{Backend, Call, Fault, Peers, collective::Double};
+use crate::{cluster::Lines, error::Result, kernel::Kernel};
 
 pub(crate) struct Cpu {
     team: Team,
@@ -128,6 +131,7 @@ impl Cpu {
                 Kernel::SquareSum => update::square_sum(team, call),
                 Kernel::Update(_) | Kernel::Assign if self.fault.is_some() => {}
                 Kernel::Update(update) => update::run(team, update, call),
+                Kernel::Collective(_) => unreachable!("the queue runs collectives"),
                 Kernel::Assign => {
                     let (old, new) = (&call.outputs[0], &call.inputs[1]);
                     let bytes = old.shape.numel() * old.dtype.size();
@@ -183,6 +187,10 @@ impl Backend for Cpu {
         // SAFETY: passed on from the caller.
         unsafe { copy::bytes(&mut self.team, to, from, bytes) };
         Ok(())
+    }
+
+    fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
+        Ok(Arc::new(Double::new(lines.clone())))
     }
 
     fn end_step(&mut self) -> Result<()> {

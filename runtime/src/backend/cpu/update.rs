@@ -71,7 +71,9 @@ pub(super) unsafe fn run(team: &mut Team, update: &Update, call: &Call) {
     let square_sum = update
         .measured
         .then(|| unsafe { Span::<f64>::of(&inputs[2], 1).all()[0] });
-    if update.skip_non_finite && square_sum.is_some_and(|sum| !sum.is_finite()) {
+    // SAFETY: `hyper` has a row, which starts with its rate.
+    let is_vetoed = unsafe { Span::<f64>::of(&inputs[1], 1).all()[0] }.is_nan();
+    if is_vetoed || update.skip_non_finite && square_sum.is_some_and(|sum| !sum.is_finite()) {
         return;
     }
     let count = |index: u32| Span::<f32>::of(&call.outputs[0], index as usize + 1);

@@ -38,6 +38,8 @@ function_table! {
         fn cuCtxPushCurrent_v2(CUcontext) -> Status;
         fn cuCtxPopCurrent_v2(*mut CUcontext) -> Status;
         fn cuStreamCreate(*mut CUstream, c_uint) -> Status;
+        fn cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int) -> Status;
+        fn cuStreamWaitEvent(CUstream, CUevent, c_uint) -> Status;
         fn cuStreamDestroy_v2(CUstream) -> Status;
         fn cuStreamSynchronize(CUstream) -> Status;
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode) -> Status;

@@ -168,7 +168,7 @@ impl Drop for Entered {
 /// A point in the stream.
 pub(super) struct Event {
     context: Arc<Context>,
-    handle: CUevent,
+    pub handle: CUevent,
 }
 
 // SAFETY: the driver's handles may be used from any thread.

@@ -13,6 +13,7 @@ mod kernels;
 mod library;
 mod memory;
 mod modules;
+mod nccl;
 mod nvrtc;
 mod plan;
 mod products;
@@ -44,6 +45,16 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Driver>, Box<dyn Backend>)
     open.retain(|(_, context)| context.strong_count() > 0);
     open.push((ordinal, Arc::downgrade(&context)));
     Ok((Box::new(memory), Box::new(queue)))
+}
+
+/// How many GPUs this process sees.
+pub(crate) fn count() -> usize {
+    let mut count = 0;
+    if let Ok(api) = api::Api::get() {
+        // SAFETY: the pointer is to a local.
+        unsafe { (api.cuDeviceGetCount)(&mut count) };
+    }
+    count as usize
 }
 
 /// The free and total bytes of a GPU's memory, while it is open.

@@ -10,6 +10,7 @@ use super::{
     graph::Graph,
     kernels,
     modules::{Function, Modules},
+    nccl::Communicator,
     nvrtc::Compiler,
     plan::Plan,
     products::{self, Products},
@@ -17,7 +18,8 @@ use super::{
     upload::Uploads,
 };
 use crate::{
-    backend::{Backend, Call, Capture, Fault},
+    backend::{Backend, Call, Capture, Fault, Peers},
+    cluster::Lines,
     error::Result,
     kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Matmul},
 };
@@ -183,6 +185,14 @@ impl Backend for Queue {
         let Context { api, stream, .. } = *self.context;
         // SAFETY: by the caller's terms.
         unsafe { driver!(api, cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) }
+    }
+
+    fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
+        Ok(Communicator::new(
+            &self.context,
+            self.signals.fault_flag(),
+            lines,
+        )?)
     }
 
     fn end_step(&mut self) -> Result<()> {

@@ -70,13 +70,18 @@ impl Signals {
         self.report.host.cast()
     }
 
+    /// The address of the u32 that cancels updates unless it is zero.
+    pub fn fault_flag(&self) -> u64 {
+        self.address + offset_of!(OnDevice, faulted) as u64
+    }
+
     pub fn take_fault(&mut self) -> Option<Fault> {
         // SAFETY: the report is live, and the GPU writes this word whole.
         if unsafe { (&raw const (*self.report()).raised).read_volatile() } == 0 {
             return None;
         }
         let Context { api, stream, .. } = *self.context;
-        let flag = self.address + offset_of!(OnDevice, faulted) as u64;
+        let flag = self.fault_flag();
         // SAFETY: the flag lies in our block.
         let lower = || _ = unsafe { (api.cuMemsetD8Async)(flag, 0, size_of::<u32>(), stream) };
         self.context.when_idle(lower);

@@ -51,6 +51,7 @@ pub(super) fn plan(plan: &mut Plan, call: &Call) {
         Kernel::CrossEntropyGrad(loss) => softmax::cross_entropy_grad(plan, loss, call),
         Kernel::Norm(norm) => norm::forward(plan, norm, call),
         Kernel::NormGrad { norm, addend } => norm::backward(plan, norm, *addend, call),
+        Kernel::Collective(_) => unreachable!("the queue runs collectives"),
         Kernel::SquareSum => update::square_sum(plan, call),
         Kernel::Update(update) => update::update(plan, update, call),
         Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {

@@ -91,7 +91,8 @@ __global__ void prepare_update(const __grid_constant__ Members<CAPACITY> table, 
     Hyper hyper = groups[member.group];
     float count = counts[member.count] + 1;
     double norm = square_sum ? sqrt(*square_sum) : 0, clip = 1;
-    bool applies = !signals->faulted && !(skips_non_finite && !(norm < infinity()));
+    bool is_vetoed = signals->faulted || hyper.rate != hyper.rate;
+    bool applies = !is_vetoed && !(skips_non_finite && !(norm < infinity()));
     if (applies) counts[member.count] = count;
     if (square_sum && hyper.max_norm != infinity()) {
         double ratio = hyper.max_norm / (norm + 1e-6);

@@ -1,0 +1,14 @@
+//! The processes of one job: who they are, how they find each other, and news of their end.
+
+mod launch;
+mod lines;
+mod rendezvous;
+
+pub(crate) use launch::{Launch, setting};
+pub(crate) use lines::Lines;
+
+use crate::error::{Error, ErrorKind};
+
+fn peer_error(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Peer, message)
+}

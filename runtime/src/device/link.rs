@@ -1,0 +1,51 @@
+//! A device's tie to those of the other ranks.
+
+use std::sync::Arc;
+
+use super::{Device, Open};
+use crate::{
+    backend::Peers,
+    cluster::Lines,
+    error::{Error, Result},
+    memory::Place,
+};
+
+/// What the other ranks are owed for a program with collectives: word of whether it runs.
+pub(crate) trait Pledge: Send + Sync {
+    /// The program has all its memory, on `place`. It may run only if this succeeds.
+    fn confirm(&self, place: Place) -> Result<()>;
+
+    /// The program will not run, or has stopped partway.
+    fn withdraw(&self, error: &Error);
+}
+
+/// Lets the device run collectives, and keeps it open.
+pub(crate) struct Link {
+    pub peers: Arc<dyn Peers>,
+    open: Arc<Open>,
+}
+
+impl Device {
+    /// Waits until every rank's device is linked.
+    pub(crate) fn link(&self, lines: &Arc<Lines>) -> Result<Link> {
+        let open = self.open()?;
+        let peers = open.runner.lock().queue.connect(lines)?;
+        Ok(Link { peers, open })
+    }
+}
+
+impl Link {
+    /// Waits for this rank's part of all queued collectives.
+    pub fn drain(&self) {
+        // A device that is lost fails its next call too.
+        let _ = self.open.runner.lock().queue.synchronize();
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let mut runner = self.open.runner.lock();
+        runner.forget_plans();
+        runner.queue.disconnect();
+    }
+}

@@ -1,0 +1,207 @@
+//! The user's handle to the ranks of a job.
+
+use std::{
+    fmt,
+    panic::Location,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{Assembly, Ballot, Purpose};
+use crate::{
+    backend,
+    cluster::Launch,
+    device::{Device, Rehearsal},
+    error::{Error, ErrorKind, Result},
+    nn::{self, Module},
+    step::Mean,
+};
+
+/// The processes, or ranks, that `torchrun` or SLURM has started for one job, each with one GPU.
+/// Without a launcher there is one rank, and all of this costs nothing.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let world = World::join()?;
+/// let model = nn::Linear::new(4, 1);
+/// model.to(&world.device())?;
+/// let mut opt = AdamW::new(&model, 1e-3);
+/// opt.replicate(&model, &world)?; // from here on, `opt.step` averages over the ranks
+///
+/// let mut loss = Mean::default();
+/// loss += 0.25;
+/// assert_eq!(world.mean(&loss)?, 0.25);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// Every rank must call [`barrier`](World::barrier), [`mean`](World::mean), [`once`](World::once) and
+/// [`broadcast`](World::broadcast) in the same order. A rank that waits in one of them takes part in
+/// the updates that others still make, with no gradient of its own.
+///
+/// If a rank dies, leaves or stalls, the others get an error of kind [`ErrorKind::Peer`]. A rank
+/// leaves when its `World`, the clones of that and its replicated optimizers have been dropped.
+#[derive(Clone)]
+pub struct World {
+    device: Device,
+    assembly: Option<Arc<Assembly>>,
+}
+
+// Its locks are never held while user code runs, so no panic there leaves it half changed.
+impl std::panic::RefUnwindSafe for World {}
+impl std::panic::UnwindSafe for World {}
+
+/// A launcher that binds GPUs to tasks shows each rank only its own.
+fn own_device(launch: &Launch) -> Result<Device> {
+    match backend::cuda::count() {
+        0 => Ok(Device::cpu()),
+        1 => Device::cuda(0),
+        gpus => Device::cuda(launch.local_rank.unwrap_or(launch.rank % gpus)),
+    }
+}
+
+impl World {
+    /// Waits for the other ranks, and takes the GPU whose number is this rank's on its machine. With
+    /// no launcher the device is [`Device::best`].
+    pub fn join() -> Result<World> {
+        match Launch::of_process()? {
+            Some(launch) => World::convene(&launch, own_device(&launch)?),
+            None => Ok(World::alone(Device::best())),
+        }
+    }
+
+    /// As [`World::join`], on a device of your choice. Ranks on the CPU talk through a slow stand-in
+    /// for NCCL, which is meant for tests.
+    pub fn join_on(device: &Device) -> Result<World> {
+        match Launch::of_process()? {
+            Some(launch) => World::convene(&launch, device.clone()),
+            None => Ok(World::alone(device.clone())),
+        }
+    }
+
+    fn alone(device: Device) -> World {
+        World {
+            device,
+            assembly: None,
+        }
+    }
+
+    fn convene(launch: &Launch, device: Device) -> Result<World> {
+        static JOINED: Mutex<Weak<Assembly>> = Mutex::new(Weak::new());
+        let mut joined = JOINED.lock();
+        let assembly = match joined.upgrade() {
+            Some(assembly) if assembly.device == device => assembly,
+            Some(assembly) => {
+                let message = format!("this rank has already joined on {}", assembly.device);
+                return Err(Error::new(ErrorKind::Usage, message));
+            }
+            None => match Assembly::convene(launch, &device) {
+                Err(error) if launch.size == 1 && error.kind() == ErrorKind::Unavailable => {
+                    log::info!("the only rank runs without NCCL: {error}");
+                    return Ok(World::alone(device));
+                }
+                outcome => outcome?,
+            },
+        };
+        *joined = Arc::downgrade(&assembly);
+        Ok(World {
+            device,
+            assembly: Some(assembly),
+        })
+    }
+
+    /// The other ranks, unless there is no launcher or this is inside `plan`.
+    pub(crate) fn assembly(&self) -> Option<&Arc<Assembly>> {
+        self.assembly
+            .as_ref()
+            .filter(|_| Rehearsal::current().is_none())
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.assembly.as_ref().map_or(0, |all| all.place().0)
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.assembly.as_ref().map_or(1, |all| all.place().1)
+    }
+
+    /// The device that this rank trains on.
+    pub fn device(&self) -> Device {
+        self.device.clone()
+    }
+
+    /// Sets how long this rank waits for the others before it ends the job. It starts as the seconds
+    /// in `STEPSCOPE_TIMEOUT`, or ten minutes.
+    pub fn set_timeout(&self, timeout: Duration) {
+        if let Some(assembly) = &self.assembly {
+            assembly.lines.set_timeout(timeout);
+        }
+    }
+
+    fn meet(&self, purpose: Purpose, words: [u64; 3], own: Result<()>) -> Result<Vec<Ballot>> {
+        let ballot = Ballot::new(purpose, words);
+        let Some(assembly) = self.assembly() else {
+            return own.map(|()| vec![ballot]);
+        };
+        let meeting = assembly.meet(ballot, own.err().as_ref());
+        Ok(meeting.map_err(Error::delivered)?.ballots)
+    }
+
+    /// Waits until every rank has called this.
+    pub fn barrier(&self) -> Result<()> {
+        self.meet(Purpose::Barrier, [0; 3], Ok(())).map(drop)
+    }
+
+    /// The mean of all that any rank has added to its `mean`, which is the same number on each. It is
+    /// an error if none has added anything.
+    #[track_caller]
+    pub fn mean(&self, mean: &Mean) -> Result<f32> {
+        if self.assembly().is_none() {
+            return mean.value();
+        }
+        let own = mean.sums();
+        let [sum, weight] = own.clone().unwrap_or_default().map(f64::to_bits);
+        let ballots = self.meet(Purpose::Mean, [sum, weight, 0], own.map(drop))?;
+        let total = |word: usize| {
+            ballots
+                .iter()
+                .map(move |one| f64::from_bits(one.words[word]))
+        };
+        match [0, 1].map(|word| total(word).sum::<f64>()) {
+            [_, 0.0] => {
+                let site = Location::caller();
+                let message = format!("the `Mean` read at {site} is empty on every rank");
+                Err(Error::new(ErrorKind::Usage, message))
+            }
+            [sum, weight] => Ok((sum / weight) as f32),
+        }
+    }
+
+    /// Waits for every rank, and runs `work` on rank 0 alone while the others go on waiting. If it
+    /// fails, all get its error. This is how to save a checkpoint.
+    pub fn once(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.meet(Purpose::Once, [0; 3], Ok(()))?;
+        let outcome = if self.rank() == 0 { work() } else { Ok(()) };
+        self.meet(Purpose::Once, [0; 3], outcome).map(drop)
+    }
+
+    /// Gives every rank the parameters and buffers that `module` has on rank 0.
+    #[track_caller]
+    pub fn broadcast(&self, module: &(impl Module + ?Sized)) -> Result<()> {
+        match self.assembly() {
+            Some(assembly) => assembly.broadcast(&nn::members(module), &[]),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (rank, size) = (self.rank(), self.size());
+        write!(f, "World(rank {rank} of {size} on {})", self.device)
+    }
+}

@@ -1,0 +1,196 @@
+//! One optimizer on every rank, kept in step with the others.
+
+mod round;
+mod shares;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+use smallvec::smallvec;
+
+pub(super) use self::round::Round;
+use super::updater::Updater;
+use crate::{
+    device::{Pledge, Rehearsal},
+    distributed::{Assembly, Ballot, Member, Purpose, Undertaking, World, fingerprint},
+    error::{Error, ErrorKind, Result},
+    nn,
+    step::{Grads, Step},
+};
+
+/// What a rank brings to an update, as the last word of its ballot.
+const NOTHING: u64 = 0;
+const GRADIENTS: u64 = 1;
+const WEIGHTED_GRADIENTS: u64 = 2;
+
+pub(super) struct Replica {
+    assembly: Arc<Assembly>,
+    number: u32,
+    sharded: bool,
+    /// Shares the optimizer's state, to take part in what other ranks do while it is out of reach.
+    twin: Mutex<Updater>,
+}
+
+// Its locks are never held while user code runs, so no panic there leaves it half changed.
+impl std::panic::RefUnwindSafe for Replica {}
+
+impl Updater {
+    #[track_caller]
+    pub fn replicate(
+        &mut self,
+        model: Vec<nn::Member>,
+        world: &World,
+        sharded: bool,
+    ) -> Result<()> {
+        let Some(assembly) = world.assembly() else {
+            return Ok(());
+        };
+        let mut members = model;
+        let listed = FxHashSet::from_iter(members.iter().map(|member| member.store.id));
+        let unlisted = (self.trained.iter()).filter(|one| !listed.contains(&one.param.0.id));
+        members.extend(unlisted.map(|trained| nn::Member {
+            name: trained.name.clone(),
+            store: trained.param.0.clone(),
+            aliases: Vec::new(),
+            is_param: true,
+        }));
+        let layout = fingerprint((sharded, assembly.bucket_bytes, self.settings()));
+        let own = Ballot::new(Purpose::Replicate, [layout, 0, 0]);
+        let again = (self.replica.as_ref())
+            .map(|_| Error::new(ErrorKind::Usage, "this optimizer is already replicated"));
+        let meeting = assembly.meet(own, again.as_ref())?;
+        if let Some(odd) = meeting.dissenter() {
+            return Err(unlike(odd, 0));
+        }
+        let moments = self.trained.iter().flat_map(|trained| &trained.moments);
+        assembly.broadcast(&members, &Vec::from_iter(moments.chain([&self.counts])))?;
+        if sharded {
+            let shares = shares::cut(self, assembly.place());
+            assembly.meet(own, shares.as_ref().err())?;
+            let trained = self.trained.iter_mut().zip(shares?);
+            trained.for_each(|(trained, shares)| trained.moments = shares);
+        }
+        self.replica = Some(assembly.enrol(|number| Replica {
+            assembly: assembly.clone(),
+            number,
+            sharded,
+            twin: Mutex::new(self.twin()),
+        }));
+        Ok(())
+    }
+
+    /// A word for what shapes the update's kernel. Its numbers come from one rank, and may differ.
+    fn settings(&self) -> u64 {
+        let groups = Vec::from_iter(self.trained.iter().map(|trained| trained.group));
+        let measures = (self.skip_non_finite, self.hyper.max_norm.is_finite());
+        fingerprint((self.rule, measures, self.groups.len(), groups))
+    }
+
+    fn twin(&self) -> Updater {
+        Updater {
+            replica: None,
+            ..self.clone()
+        }
+    }
+}
+
+fn unlike(odd: usize, other: usize) -> Error {
+    let message = format!(
+        "the optimizer of rank {odd} differs from rank {other}'s in its rule, parameters, groups, \
+         clipping, skipping, sharding or bucket size"
+    );
+    Error::new(ErrorKind::Usage, message)
+}
+
+impl Replica {
+    /// Queues the update by all the ranks' gradients.
+    #[track_caller]
+    pub fn step(&self, updater: &Updater, grads: &Grads) -> Result<()> {
+        let present = self.present(updater, grads);
+        let brings = match (present.contains(&1), &grads.weight) {
+            (false, _) => NOTHING,
+            (true, None) => GRADIENTS,
+            (true, Some(_)) => WEIGHTED_GRADIENTS,
+        };
+        let words = [updater.settings(), fingerprint(&present), brings];
+        let own = Ballot::new(Purpose::Update, words).about(self.number);
+        if Rehearsal::current().is_some() {
+            let ballots = vec![own; self.assembly.place().1];
+            return updater.update(grads, Some(&Round::new(self, &own, &ballots, grads)));
+        }
+        if let mut twin = self.twin.lock()
+            && twin.settings() != words[0]
+        {
+            *twin = updater.twin();
+        }
+        let meeting = self.assembly.meet(own, None).map_err(Error::delivered)?;
+        let outcome = self.take_part(updater, grads, &own, &meeting.ballots);
+        outcome.map(drop).map_err(Error::delivered)
+    }
+
+    /// For each parameter, 1 if it has a gradient.
+    fn present(&self, updater: &Updater, grads: &Grads) -> Vec<u64> {
+        let trained = updater.trained.iter();
+        Vec::from_iter(trained.map(|trained| u64::from(grads.get(&trained.param).is_some())))
+    }
+
+    /// Records this rank's part. It gives zeros for what only other ranks have gradients for.
+    #[track_caller]
+    fn take_part(
+        &self,
+        updater: &Updater,
+        grads: &Grads,
+        request: &Ballot,
+        ballots: &[Ballot],
+    ) -> Result<Arc<Undertaking>> {
+        let (step, round) = (grads.step(), Round::new(self, request, ballots, grads));
+        let (leader, mut all) = (ballots[round.leader], grads.clone());
+        let alike = |one: &Ballot| one.agrees_with(request) && one.words[1] == leader.words[1];
+        if !ballots.iter().all(alike) {
+            let mut ranks = self.present(updater, grads);
+            self.assembly.sum(&mut ranks)?;
+            let mut pairs = Vec::new();
+            for (trained, _) in updater
+                .trained
+                .iter()
+                .zip(ranks)
+                .filter(|(_, ranks)| *ranks > 0)
+            {
+                let gradient = grads.of(&trained.param).unwrap_or_else(|| {
+                    let meta = trained.param.0.meta;
+                    let mut zeros = step.record("step", &[], &mut |recording, _| {
+                        smallvec![recording.recorder.zeros(meta)]
+                    });
+                    zeros.remove(0)
+                });
+                pairs.push((trained.param.share(), gradient));
+            }
+            all = Grads::new(step, pairs);
+        }
+        let undertaking = self.assembly.undertake(&step.core);
+        let recorded = match updater.settings() == leader.words[0] {
+            true => updater.update(&all, Some(&round)),
+            false => Err(unlike(self.assembly.place().0, round.leader)),
+        };
+        recorded.inspect_err(|error| undertaking.withdraw(error))?;
+        Ok(undertaking)
+    }
+}
+
+impl Member for Replica {
+    fn assist(&self, request: &Ballot, ballots: &[Ballot]) {
+        let twin = self.twin.lock().clone();
+        if request.is(Purpose::State) {
+            return self.gather_moments(&twin, &mut |_, _| {});
+        }
+        let step = Step::begin(true);
+        let outcome = self.take_part(&twin, &Grads::new(&step, Vec::new()), request, ballots);
+        // What the device finds after the fact is about this rank's own earlier steps.
+        if let Some(late) = step.core.finish()
+            && outcome.is_ok_and(|undertaking| undertaking.has_begun())
+        {
+            self.assembly.device.park(late);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Moments that are sharded over the ranks. A `State` holds them whole, so it suits any number of ranks.
+
+use std::sync::Arc;
+
+use super::Replica;
+use crate::{
+    device::{Device, Rehearsal},
+    distributed::{Ballot, Purpose},
+    engine::Store,
+    error::Result,
+    kernel::share,
+    memory::MemoryKind,
+    nn::State,
+    ops::Ops,
+    optim::updater::Updater,
+    shape::Meta,
+    tensor::Tensor,
+};
+
+#[track_caller]
+fn own_share(whole: &Tensor, (rank, ranks): (usize, usize)) -> Tensor {
+    let range = share(whole.numel(), rank, ranks);
+    whole
+        .reshape([whole.numel()])
+        .narrow(0, range.start, range.len())
+}
+
+/// For each parameter, new stores with one rank's share of its moments.
+pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<[Arc<Store>; 2]>> {
+    let cut = |name: &str, whole: &Arc<Store>| -> Result<_> {
+        let len = share(whole.meta.shape.numel(), place.0, place.1).len();
+        let part = |_| own_share(&Tensor::snapshot_of(whole), place).storage();
+        let content = whole.content().map(part).transpose()?;
+        let meta = Meta::new(&[len], whole.meta.dtype);
+        let store = Store::new(
+            MemoryKind::Optimizer,
+            meta,
+            content.map(Ok),
+            whole.label.site,
+        );
+        store.offer_name(name);
+        Ok(store)
+    };
+    let both = updater.trained.iter().map(|trained| {
+        let [first, second] = trained
+            .moments
+            .each_ref()
+            .map(|one| cut(&trained.name, one));
+        Ok([first?, second?])
+    });
+    both.collect()
+}
+
+impl Replica {
+    /// Shows each whole moment to `take`, one at a time so that the device needs room for no more.
+    #[track_caller]
+    pub(super) fn gather_moments(&self, updater: &Updater, take: &mut dyn FnMut(String, Tensor)) {
+        for (name, store, param) in updater.named_moments() {
+            take(name, self.assembly.gather(store, param.0.meta));
+        }
+    }
+
+    /// Makes the moments in the optimizer's own `state` whole, on the CPU.
+    #[track_caller]
+    pub fn complete(&self, updater: &Updater, state: &mut State) {
+        if !self.sharded {
+            return;
+        }
+        let request = Ballot::new(Purpose::State, [0; 3]).about(self.number);
+        let is_real = Rehearsal::current().is_none();
+        match is_real.then(|| self.assembly.meet(request, None)) {
+            Some(Ok(_meeting)) => self.gather_moments(updater, &mut |name, whole| {
+                let on_host = whole.to(&Device::cpu()).and_then(|moved| moved.storage());
+                state.insert(name, Tensor::from_storage(whole.meta, on_host));
+            }),
+            otherwise => {
+                for (name, _, param) in updater.named_moments() {
+                    let whole = match &otherwise {
+                        Some(Err(error)) => Tensor::from_storage(param.0.meta, Err(error.clone())),
+                        _ => Tensor::zeros(param.shape()),
+                    };
+                    state.insert(name, whole);
+                }
+            }
+        }
+    }
+
+    /// The part of a whole moment that this rank keeps.
+    #[track_caller]
+    pub fn kept(&self, whole: &Tensor) -> Tensor {
+        match self.sharded {
+            true => own_share(whole, self.assembly.place()),
+            false => whole.clone(),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Ranks that die, stall or leave.
+
+use std::{
+    env, fs, thread,
+    time::{Duration, Instant},
+};
+
+use stepscope::prelude::*;
+
+use crate::{
+    common::weights,
+    job::{Job, Place, assert_fails, is_rank, shared_file, succeed},
+    net::{self, ROWS, assert_matches, own_rows},
+};
+
+jobs!(
+    a_killed_rank_ends_the_job_which_then_resumes,
+    a_stalled_rank_times_out
+);
+
+fn ranks(job: &Job) -> usize {
+    if job.place == Place::Cpu { 3 } else { 2 }
+}
+
+fn a_killed_rank_ends_the_job_which_then_resumes(job: Job) {
+    let path = shared_file(&format!("{}.checkpoint", job.place == Place::Cpu));
+    let train_until_killed = |world: &World| -> Result<()> {
+        let (net, mut opt) = net::replicated(world, true)?;
+        net.train(&mut opt, 0..5, own_rows(world))?;
+        world.once(|| Checkpoint::new(&net, &opt).with("step", 5).save(&path))?;
+        println!("saved");
+        let outcome = net.train(&mut opt, 5..usize::MAX, own_rows(world));
+        println!("{outcome:?}");
+        let victim = format!("rank {} has died", world.size() - 1);
+        assert_fails(outcome, ErrorKind::Peer, &victim);
+        assert_fails(world.barrier(), ErrorKind::Peer, &victim);
+        Ok(())
+    };
+    let resume = |world: &World| {
+        let (alone, mut opt) = net::reference(world)?;
+        alone.train(&mut opt, 0..10, 0..ROWS)?;
+        let (net, mut opt) = net::replicated(world, true)?;
+        let saved = Checkpoint::load(&path)?;
+        saved.restore(&net, &mut opt)?;
+        net.train(&mut opt, saved.get("step")?..10, own_rows(world))?;
+        assert_matches(world, &net, &alone).map(drop)
+    };
+    if is_rank() && env::var_os("RESUMES").is_none() {
+        return train_until_killed(&job.join().unwrap()).unwrap();
+    } else if !is_rank() {
+        let mut survivors = job.start_all(ranks(&job));
+        let victim = survivors.pop().unwrap();
+        victim.await_output("saved");
+        drop(victim);
+        let killed = Instant::now();
+        succeed(survivors);
+        println!(
+            "the others had exited {:?} after the kill",
+            killed.elapsed()
+        );
+    }
+    job.with("RESUMES", "1").run(2, resume);
+    if !is_rank() {
+        fs::remove_file(path).unwrap();
+    }
+}
+
+/// The last rank stalls after its vote to update, for as long as the others live.
+fn a_stalled_rank_times_out(job: Job) {
+    #[train_step]
+    fn stall(net: &net::Net, opt: &mut Sgd) -> Result<()> {
+        opt.step(net.loss(step, &net::batch(0, 0..2)).backward())?;
+        loop {
+            thread::park();
+        }
+    }
+    let train = |world: &World| -> Result<()> {
+        let (net, mut opt) = net::replicated(world, false)?;
+        net.train(&mut opt, 0..2, own_rows(world))?;
+        let before = weights(&net);
+        world.barrier()?;
+        if world.rank() + 1 == world.size() {
+            return stall(&net, &mut opt);
+        }
+        world.set_timeout(Duration::from_secs(1));
+        let start = Instant::now();
+        let outcome = net.train(&mut opt, 2..3, own_rows(world));
+        println!("after {:?}: {outcome:?}", start.elapsed());
+        assert_fails(outcome, ErrorKind::Peer, "has waited 1s for the others");
+        assert_eq!(weights(&net), before);
+        Ok(())
+    };
+    if is_rank() {
+        return train(&job.join().unwrap()).unwrap();
+    }
+    let mut survivors = job.start_all(ranks(&job));
+    let _stalled = survivors.pop();
+    succeed(survivors);
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    let job = Job::new("losses::a_rank_that_leaves_early_is_named", Place::Cpu);
+    job.run(3, |world| {
+        let (net, mut opt) = net::replicated(world, false)?;
+        net.train(&mut opt, 0..2, own_rows(world))?;
+        if world.rank() != 1 {
+            let outcome = net.train(&mut opt, 2..3, own_rows(world));
+            assert_fails(outcome, ErrorKind::Peer, "rank 1 has left the job");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_may_go_on_alone_after_the_others_finish() {
+    let job = Job::new(
+        "losses::a_rank_may_go_on_alone_after_the_others_finish",
+        Place::Cpu,
+    );
+    job.run(3, |world| {
+        world.barrier()?;
+        if world.rank() == 0 {
+            thread::sleep(Duration::from_millis(700));
+            let (alone, mut opt) = net::reference(world)?;
+            alone.train(&mut opt, 0..2, 0..ROWS)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_optimizer_that_others_need_must_not_be_dropped() {
+    let job = Job::new(
+        "losses::an_optimizer_that_others_need_must_not_be_dropped",
+        Place::Cpu,
+    );
+    job.run(2, |world| {
+        let (net, mut opt) = net::replicated(world, false)?;
+        let outcome = net.train(&mut opt, 0..1 + world.rank(), own_rows(world));
+        drop(opt);
+        assert_fails(
+            outcome.and(world.barrier()),
+            ErrorKind::Peer,
+            "rank 0 has dropped that",
+        );
+        Ok(())
+    });
+}
