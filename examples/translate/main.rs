@@ -34,6 +34,9 @@ struct Arguments {
     /// Reserve no more than this. A batch that cannot fit is skipped
     #[arg(long, value_name = "MIB", value_parser = common::positive)]
     memory_limit: Option<usize>,
+    /// Write an HTML report on the run's memory
+    #[arg(long, value_name = "PATH")]
+    report: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -105,7 +108,10 @@ fn run(arguments: Arguments) -> Outcome<()> {
     let device = flags.open_device(Precision::Bf16)?;
     let (mut config, rows, rate) = arguments.size.recipe();
     let corpus = load(&arguments, config.vocabulary, flags.batch.unwrap_or(rows))?;
-    let (batches, held_out) = (corpus.training.batches(), corpus.held_out.batches());
+    // The CPU has no idle core to make batches ahead on.
+    let ahead = if device.is_cuda() { 2 } else { 0 };
+    let [batches, held_out] =
+        [&corpus.training, &corpus.held_out].map(|split| split.batches().prefetch(ahead));
     config.positions = config.positions.max(corpus.longest());
     let (steps, schedule) = if let Some(vocabulary) = &corpus.vocabulary {
         config.vocabulary = vocabulary.len().next_multiple_of(8);
@@ -167,6 +173,13 @@ fn run(arguments: Arguments) -> Outcome<()> {
     }
     drop(stream);
     meter.pause()?;
+    device
+        .diagnose()
+        .iter()
+        .for_each(|finding| meter.say(finding));
+    if let Some(path) = &arguments.report {
+        device.save_memory_report(path)?;
+    }
     let val_loss = validate(&model, held_out.iter())?;
     meter.say(format!("validation loss {val_loss:.4}"));
     if let Some(vocabulary) = &corpus.vocabulary {

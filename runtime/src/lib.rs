@@ -46,6 +46,7 @@ pub mod nn;
 mod ops;
 mod optim;
 mod random;
+mod report;
 mod settings;
 mod shape;
 mod step;
@@ -56,7 +57,10 @@ mod tests;
 #[doc(hidden)]
 pub use __private::Detached;
 pub use checkpoint::Checkpoint;
-pub use device::{Device, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue, Precision};
+pub use device::{
+    Cause, Device, Diagnosis, Finding, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue,
+    Precision,
+};
 pub use distributed::World;
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};

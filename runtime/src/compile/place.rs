@@ -1,6 +1,6 @@
 //! Giving each buffer an offset in the arena, so that buffers live at the same time never overlap.
 
-use std::{cmp::Reverse, ops::Range};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use super::schedule::{Home, Schedule};
 use crate::memory::{Ranges, Resident};
@@ -24,6 +24,8 @@ pub(crate) struct Placement {
     pub offsets: Vec<usize>,
     /// How much of the arena the program's own buffers reach.
     pub extent: usize,
+    /// No better packing was sought, because this one needed no more memory than was mapped.
+    pub is_loose: bool,
 }
 
 /// Bytes taken for a span of time.
@@ -34,8 +36,32 @@ struct Taken {
 }
 
 impl Schedule {
-    pub fn place(&self, surroundings: &Surroundings) -> Placement {
+    /// Any packing within `mapped` bytes will do. The footprint learns the offsets.
+    pub fn place(&mut self, surroundings: &Surroundings, mapped: usize) -> Placement {
+        let placement = self.pack(surroundings, mapped);
+        let offsets = self
+            .buffers
+            .iter()
+            .zip(&placement.offsets)
+            .filter(|(buffer, _)| buffer.in_arena());
+        for (resident, (_, offset)) in Arc::make_mut(&mut self.footprint)
+            .residents
+            .iter_mut()
+            .zip(offsets)
+        {
+            resident.offset = *offset;
+        }
+        placement
+    }
+
+    fn pack(&self, surroundings: &Surroundings, mapped: usize) -> Placement {
         let mut best = self.sweep(surroundings);
+        if best.extent <= mapped {
+            return Placement {
+                is_loose: true,
+                ..best
+            };
+        }
         let floor =
             self.footprint.growth + surroundings.occupied.iter().map(Range::len).sum::<usize>();
         if self
@@ -74,7 +100,11 @@ impl Schedule {
             .inherited
             .iter()
             .for_each(|(buffer, offset)| offsets[*buffer] = *offset);
-        Placement { offsets, extent: 0 }
+        Placement {
+            offsets,
+            extent: 0,
+            is_loose: false,
+        }
     }
 
     /// Allocates best-fit in time order, as an ordinary allocator would.

@@ -23,14 +23,15 @@ impl Recompute {
         dropped: 0,
     };
 
-    /// What to try when a program does not fit, from the least extra work to the most.
-    pub fn ladder() -> impl Iterator<Item = Recompute> {
-        const RUNGS: usize = 12;
-        (1..=RUNGS).flat_map(|rung| {
-            [1, 2, 4].map(|each| Recompute {
-                segments: RUNGS * each,
-                dropped: rung * each,
-            })
+    /// The rung at which the whole forward pass runs twice.
+    pub const TOP_RUNG: usize = 12;
+
+    /// Ways to recompute `rung` twelfths of the forward pass. Shorter segments need less room to
+    /// run again, but keep more values between them.
+    pub fn at_rung(rung: usize) -> [Recompute; 3] {
+        [1, 2, 4].map(|each| Recompute {
+            segments: Self::TOP_RUNG * each,
+            dropped: rung * each,
         })
     }
 

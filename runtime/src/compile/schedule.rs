@@ -146,6 +146,7 @@ impl Scheduler<'_> {
     fn buffer(&mut self, home: Home, meta: Meta, op: &'static str, site: Site) -> usize {
         let stay = Resident {
             bytes: self.rounded(meta.bytes()),
+            offset: 0,
             first: self.now(),
             last: self.now(),
             inherited: false,

@@ -1,13 +1,17 @@
 //! Getting all of a program's memory before it starts, recomputing as far as that takes.
 
-use std::{fmt::Write, sync::Arc};
+use std::{cmp::min_by_key, fmt::Write, hash::BuildHasher, sync::Arc};
+
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::{Holders, PlannedValue, plans::Compiled};
 use crate::{
     backend::Binding,
-    compile::{Fate, Home, Program, Recompute, Schedule, Source, Surroundings, Target, compile},
+    compile::{
+        Fate, Home, Placement, Program, Recompute, Schedule, Source, Surroundings, Target, compile,
+    },
     error::{Error, ErrorKind, Result},
-    graph::{Data, Phase},
+    graph::{Data, Phase, Work},
     memory::{Block, Bytes, Lease, Pool},
 };
 
@@ -26,6 +30,20 @@ pub(super) struct Fitter<'a> {
     pub inputs: &'a [Data],
     pub pool: &'a Arc<Pool>,
     pub target: Target<'a>,
+    pub is_step: bool,
+}
+
+/// A hash of the set of lines that a program runs forward and backward, and never zero.
+fn code_of(program: &Program) -> u64 {
+    let line = |work: &Work| {
+        (
+            std::ptr::from_ref(work.site).addr(),
+            work.phase == Phase::Backward,
+        )
+    };
+    let lines = FxHashSet::from_iter(program.works.iter().map(line));
+    let hashes = lines.iter().map(|line| FxBuildHasher.hash_one(line));
+    hashes.fold(0, u64::wrapping_add) | 1
 }
 
 impl Fitter<'_> {
@@ -47,10 +65,17 @@ impl Fitter<'_> {
         }
     }
 
-    fn compile(&self, recompute: Recompute) -> Box<Compiled> {
-        let schedule = compile(self.program, recompute, &self.target);
+    fn schedule(&self, recompute: Recompute) -> Schedule {
+        let mut schedule = compile(self.program, recompute, &self.target);
+        if self.is_step {
+            Arc::make_mut(&mut schedule.footprint).code = code_of(self.program);
+        }
+        schedule
+    }
+
+    fn place(&self, mut schedule: Schedule, mapped: usize) -> Box<Compiled> {
         let surroundings = self.surroundings(&schedule);
-        let placement = schedule.place(&surroundings);
+        let placement = schedule.place(&surroundings, mapped);
         Box::new(Compiled {
             schedule,
             placement,
@@ -60,10 +85,24 @@ impl Fitter<'_> {
         })
     }
 
-    fn room(&self, compiled: &Compiled) -> usize {
-        self.pool
-            .allocator()
-            .arena_room(compiled.schedule.exported_bytes())
+    fn room(&self, schedule: &Schedule) -> usize {
+        self.pool.allocator().arena_room(schedule.exported_bytes())
+    }
+
+    /// How much of the arena costs nothing to use. Under a limit, or before a later program of the
+    /// step, every byte may count.
+    fn spare_arena(&self) -> usize {
+        let allocator = self.pool.allocator();
+        let leaves_values = self
+            .program
+            .slots
+            .iter()
+            .any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved));
+        if allocator.limit.is_some() || leaves_values {
+            0
+        } else {
+            allocator.arena_mapped()
+        }
     }
 
     fn acquire(&self, compiled: &Compiled) -> Result<Grant> {
@@ -105,32 +144,40 @@ impl Fitter<'_> {
         3 * weights + 4 * slots.map(|slot| slot.bytes).max().unwrap_or(0)
     }
 
+    /// `None` if there is not enough memory.
+    fn attempt(&self, compiled: &Compiled) -> Result<Option<Grant>> {
+        match self.acquire(compiled) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
     /// Reuses a compiled program, unless memory has become too tight or much less so.
     pub fn refit(&self, mut compiled: Box<Compiled>) -> Result<(Box<Compiled>, Grant)> {
         let surroundings = self.surroundings(&compiled.schedule);
-        if surroundings != compiled.surroundings {
-            compiled.placement = compiled.schedule.place(&surroundings);
+        let Placement {
+            is_loose, extent, ..
+        } = compiled.placement;
+        if surroundings != compiled.surroundings
+            || is_loose && extent > self.pool.allocator().arena_mapped()
+        {
+            compiled.placement = compiled.schedule.place(&surroundings, self.spare_arena());
             compiled.surroundings = surroundings;
         }
         let roomier = compiled
             .squeezed_into
-            .is_some_and(|room| self.room(&compiled) > room + room / 4);
-        match (!roomier).then(|| self.acquire(&compiled)) {
-            Some(Ok(grant)) => Ok((compiled, grant)),
-            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => Err(error),
-            _ => self.fit(),
+            .is_some_and(|room| self.room(&compiled.schedule) > room + room / 4);
+        if !roomier && let Some(grant) = self.attempt(&compiled)? {
+            return Ok((compiled, grant));
         }
+        self.fit()
     }
 
     pub fn fit(&self) -> Result<(Box<Compiled>, Grant)> {
         let headroom = self.headroom();
-        let usual = self.compile(Recompute::CHEAP);
-        let attempt = |compiled: &Compiled| match self.acquire(compiled) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-            outcome => outcome.map(Some),
-        };
-        if (headroom == 0 || usual.extent() + headroom <= self.room(&usual))
-            && let Some(grant) = attempt(&usual)?
+        let usual = self.place(self.schedule(Recompute::CHEAP), self.spare_arena());
+        if (headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule))
+            && let Some(grant) = self.attempt(&usual)?
         {
             return Ok((usual, grant));
         }
@@ -140,31 +187,56 @@ impl Fitter<'_> {
                 .works
                 .iter()
                 .any(|work| work.phase == Phase::Backward);
-        let mut smallest = usual;
-        for recompute in Recompute::ladder().filter(|_| recomputable) {
-            let mut compiled = self.compile(recompute);
-            if compiled.extent() >= smallest.extent() {
-                continue;
-            }
-            let room = self.room(&compiled);
-            compiled.squeezed_into = Some(room);
-            // Before a backward pass, what it will recompute at once must fit too.
-            let reserve = if headroom > 0 {
-                headroom + compiled.extent()
-            } else {
-                0
-            };
-            if compiled.extent() + reserve <= room
-                && let Some(grant) = attempt(&compiled)?
-            {
-                return Ok((compiled, grant));
-            }
-            smallest = compiled;
+        if recomputable
+            && let Some(compiled) = self.least_recomputed(headroom)
+            && let Some(grant) = self.attempt(&compiled)?
+        {
+            return Ok((compiled, grant));
         }
-        match attempt(&smallest)? {
+        let utmost = Recompute::at_rung(Recompute::TOP_RUNG)
+            .into_iter()
+            .filter(|_| recomputable);
+        let utmost = utmost.map(|recompute| self.squeezed(self.schedule(recompute)));
+        let smallest = utmost.fold(self.place(usual.schedule, 0), |a, b| {
+            min_by_key(a, b, |compiled| compiled.extent())
+        });
+        match self.attempt(&smallest)? {
             Some(grant) => Ok((smallest, grant)),
             None => Err(self.shortage(&smallest, recomputable)),
         }
+    }
+
+    fn squeezed(&self, schedule: Schedule) -> Box<Compiled> {
+        let mut compiled = self.place(schedule, 0);
+        compiled.squeezed_into = Some(self.room(&compiled.schedule));
+        compiled
+    }
+
+    /// Bisects for the lowest rung that fits.
+    fn least_recomputed(&self, headroom: usize) -> Option<Box<Compiled>> {
+        // Before a backward pass, what it will recompute at once must fit too.
+        let need = |extent| {
+            if headroom > 0 {
+                2 * extent + headroom
+            } else {
+                extent
+            }
+        };
+        let fitting = |recompute| {
+            let schedule = self.schedule(recompute);
+            let room = self.room(&schedule);
+            let compiled = (need(schedule.footprint.live) <= room).then(|| self.squeezed(schedule));
+            compiled.filter(|compiled| need(compiled.extent()) <= room)
+        };
+        let (mut rungs, mut least) = (1..Recompute::TOP_RUNG + 1, None);
+        while !rungs.is_empty() {
+            let rung = rungs.start.midpoint(rungs.end);
+            match Recompute::at_rung(rung).into_iter().find_map(fitting) {
+                Some(compiled) => (least, rungs.end) = (Some(compiled), rung),
+                None => rungs.start = rung + 1,
+            }
+        }
+        least
     }
 
     fn shortage(&self, compiled: &Compiled, recomputable: bool) -> Error {

@@ -19,8 +19,10 @@ pub struct Holder {
     pub kind: MemoryKind,
     /// The name in its module, if it has one.
     pub name: Option<String>,
-    /// The line that made them.
+    /// The line that made them: for a tensor from a step, its `detach`.
     pub location: &'static Location<'static>,
+    /// The line that computed them, if that is another one.
+    pub origin: Option<&'static Location<'static>>,
 }
 
 /// A list of [`Holder`]s, largest first. It prints as a table, cut to the rows that a precision
@@ -41,26 +43,33 @@ impl Holders {
     pub(super) fn of(pool: &Pool) -> Self {
         let mut groups = FxHashMap::default();
         for holding in pool.allocator().blocks().values() {
-            let location = holding
-                .label
-                .as_ref()
-                .map_or(holding.site, |label| label.site);
             let (bytes, count) = groups
-                .entry((holding.kind, holding.name(), location))
+                .entry((
+                    holding.kind,
+                    holding.name(),
+                    holding.location(),
+                    holding.origin(),
+                ))
                 .or_insert((0, 0));
             *bytes += holding.bytes;
             *count += 1;
         }
-        let holder = |((kind, name, location), (bytes, count))| Holder {
+        let holder = |((kind, name, location, origin), (bytes, count))| Holder {
             bytes,
             count,
             kind,
             name,
             location,
+            origin,
         };
         let mut holders = Vec::from_iter(groups.into_iter().map(holder));
         holders.sort_by_cached_key(|holder| {
-            (Reverse(holder.bytes), holder.location, holder.name.clone())
+            (
+                Reverse(holder.bytes),
+                holder.location,
+                holder.origin,
+                holder.name.clone(),
+            )
         });
         Holders(holders)
     }
@@ -104,9 +113,14 @@ impl<'a> IntoIterator for &'a Holders {
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:>11}  {:11}  ", Bytes(self.bytes), self.kind)?;
-        match &self.name {
-            Some(name) => write!(f, "{}, made at {}", name.escape_debug(), self.location),
-            None => write!(f, "{} made at {}", self.count, self.location),
+        match (&self.name, self.origin) {
+            (Some(name), _) => write!(f, "{}, made at {}", name.escape_debug(), self.location),
+            (_, Some(origin)) => write!(
+                f,
+                "{} kept at {}, made at {origin}",
+                self.count, self.location
+            ),
+            _ => write!(f, "{} made at {}", self.count, self.location),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Devices: their handles and settings, running programs on them, and reports on their memory.
 
+mod diagnosis;
 mod eager;
 mod fit;
 mod holders;
@@ -20,6 +21,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+pub use diagnosis::{Cause, Diagnosis, Finding};
 pub use holders::{Holder, Holders};
 pub(crate) use link::{Link, Pledge};
 pub(crate) use rehearsal::Rehearsal;
@@ -182,7 +184,7 @@ impl Device {
         Ok(slot.insert(open).clone())
     }
 
-    fn if_open(&self) -> Option<Arc<Open>> {
+    pub(crate) fn if_open(&self) -> Option<Arc<Open>> {
         self.0.open.lock().clone()
     }
 
@@ -303,6 +305,7 @@ impl Device {
         let Some(open) = self.if_open() else {
             return Ok(());
         };
+        self.observe_step(&open);
         let queue = &mut open.runner.lock().queue;
         queue.end_step()?;
         queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))

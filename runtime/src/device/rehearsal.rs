@@ -1,6 +1,13 @@
 //! Planning memory by running the user's code on pools that count bytes but have none.
 
-use std::{any::Any, cell::RefCell, cmp::Reverse, fmt, panic::Location, sync::Arc};
+use std::{
+    any::Any,
+    cell::RefCell,
+    cmp::Reverse,
+    fmt,
+    panic::Location,
+    sync::{Arc, Weak},
+};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -30,6 +37,9 @@ struct Stage {
     pool: Arc<Pool>,
     /// For each block that the real device held at the start, by its address.
     stand_ins: FxHashMap<u64, Storage>,
+    real: Weak<Pool>,
+    /// What the real pool had allocated when the stand-ins were last compared with it.
+    allocated: usize,
 }
 
 impl Stage {
@@ -44,11 +54,30 @@ impl Stage {
             )
         };
         let (pool, mut stand_ins) = (Pool::unbacked(device.place(), page)?, FxHashMap::default());
+        let allocated = blocks.values().map(|holding| holding.bytes).sum();
         for (address, holding) in blocks {
             stand_ins.insert(address, Arc::new(pool.allocate_as(holding)?));
         }
         pool.allocator().limit = limit;
-        Ok(Stage { pool, stand_ins })
+        Ok(Stage {
+            pool,
+            stand_ins,
+            real: Arc::downgrade(&real),
+            allocated,
+        })
+    }
+
+    /// Lets go of the stand-ins for tensors that the planned code has dropped.
+    fn follow_drops(&mut self) {
+        let Some(real) = self.real.upgrade() else {
+            return;
+        };
+        let real = real.allocator();
+        let allocated = real.statistics().allocated;
+        if std::mem::replace(&mut self.allocated, allocated) != allocated {
+            self.stand_ins
+                .retain(|address, _| real.blocks().contains_key(address));
+        }
     }
 }
 
@@ -74,7 +103,10 @@ impl Rehearsal {
     }
 
     pub fn pool(&self, place: Place) -> Result<Arc<Pool>> {
-        self.with_stage(place, |stage| stage.pool.clone())
+        self.with_stage(place, |stage| {
+            stage.follow_drops();
+            stage.pool.clone()
+        })
     }
 
     /// The block that is counted in place of a real one. It is shared if the real one is, so that
@@ -151,7 +183,7 @@ pub struct PlannedValue {
 }
 
 impl PlannedValue {
-    pub(super) fn largest<'a>(
+    pub(crate) fn largest<'a>(
         residents: impl Iterator<Item = &'a Resident>,
         count: usize,
     ) -> Vec<Self> {
@@ -161,7 +193,10 @@ impl PlannedValue {
             bytes: resident.bytes,
             op: resident.op,
             dtype: resident.meta.dtype,
-            shape: resident.meta.shape.to_vec(),
+            shape: match resident.kind {
+                MemoryKind::Workspace => vec![resident.bytes],
+                _ => resident.meta.shape.to_vec(),
+            },
             location: resident.site,
         });
         values.collect()

@@ -92,6 +92,7 @@ impl Runner {
                 inputs,
                 pool,
                 target,
+                is_step: may_recur,
             };
             let remembered = real && may_recur;
             let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {

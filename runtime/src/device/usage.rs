@@ -64,6 +64,14 @@ impl Device {
             .saturating_sub(allocator.statistics().reserved))
     }
 
+    /// For tests: grants this many more requests for memory and refuses all after them, or with
+    /// `None` stops refusing.
+    #[doc(hidden)]
+    pub fn refuse_memory_after(&self, requests: Option<usize>) -> Result<()> {
+        self.open()?.pool.allocator().grants_left = requests;
+        Ok(())
+    }
+
     /// The free and total bytes of an open GPU, counting every process.
     pub(super) fn card_memory(&self) -> Option<(usize, usize)> {
         match self.place() {

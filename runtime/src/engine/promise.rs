@@ -7,12 +7,16 @@ use parking_lot::Mutex;
 use super::Core;
 use crate::{
     device::Device,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, Site},
     graph::ValueId,
     memory::Storage,
 };
 
-pub(crate) struct Promise(Mutex<Progress>);
+pub(crate) struct Promise {
+    progress: Mutex<Progress>,
+    /// The line that detached it from a step.
+    kept_at: Option<Site>,
+}
 
 // It only ever moves from pending to settled, in one assignment.
 impl std::panic::RefUnwindSafe for Promise {}
@@ -25,19 +29,28 @@ pub(super) enum Progress {
 
 impl Promise {
     pub fn settled(outcome: Result<Storage>) -> Arc<Self> {
-        Arc::new(Promise(Mutex::new(Progress::Settled(outcome))))
+        Arc::new(Promise {
+            progress: Mutex::new(Progress::Settled(outcome)),
+            kept_at: None,
+        })
     }
 
-    pub(super) fn pending(core: Weak<Core>, value: ValueId) -> Arc<Self> {
-        Arc::new(Promise(Mutex::new(Progress::Pending(core, value))))
+    pub(super) fn pending(core: Weak<Core>, value: ValueId, kept_at: Option<Site>) -> Arc<Self> {
+        Arc::new(Promise {
+            progress: Mutex::new(Progress::Pending(core, value)),
+            kept_at,
+        })
     }
 
     pub(super) fn progress(&self) -> Progress {
-        self.0.lock().clone()
+        self.progress.lock().clone()
     }
 
     pub(super) fn settle(&self, outcome: Result<Storage>) {
-        *self.0.lock() = Progress::Settled(outcome);
+        if let (Ok(storage), Some(site)) = (&outcome, self.kept_at) {
+            storage.keep_at(site);
+        }
+        *self.progress.lock() = Progress::Settled(outcome);
     }
 
     /// The data, after running what it needs. No engine may be locked.

@@ -253,7 +253,8 @@ impl Engine {
             Weak::new()
         });
         waiting.upgrade().unwrap_or_else(|| {
-            let promise = Promise::pending(self.me.clone(), pending);
+            let kept_at = self.is_step.then(|| self.recorder.site.get());
+            let promise = Promise::pending(self.me.clone(), pending, kept_at);
             *waiting = Arc::downgrade(&promise);
             promise
         })

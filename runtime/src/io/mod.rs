@@ -10,7 +10,14 @@ use std::{fmt::Display, path::Path};
 
 pub(crate) use stored::Stored;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Gives a file these contents, or leaves it as it was.
+pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut draft = atomic::Draft::new(path)?;
+    draft.write(bytes)?;
+    draft.publish()
+}
 
 /// The file is not what it should be.
 pub(crate) fn bad_data(path: &Path, fault: impl Display) -> Error {

@@ -6,13 +6,16 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use super::{Bytes, Driver, Footprint, Holding, MemoryKind, Peak, Ranges};
+use super::{ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Peak, Ranges};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Cached heap pages are given back before the arena grows if they pass this share of the total.
 const CACHE_SHARE: usize = 64;
 
 const SMALLEST_SPAN: usize = 1 << 28;
+
+/// Asking the system what it has left costs more than mapping less than this.
+const WORTH_ASKING: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Zone {
@@ -44,12 +47,17 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
     /// Indexed by [`Zone`].
     regions: [Region; 2],
     blocks: BTreeMap<u64, Holding>,
-    by_kind: [usize; MemoryKind::ALL.len()],
+    by_kind: ByKind,
     /// The extent of the arena that the running program uses.
     leased: Option<usize>,
     pub limit: Option<usize>,
     statistics: Statistics,
     peak: Peak,
+    /// How many blocks have ever been allocated.
+    serial: u64,
+    pub history: History,
+    /// For tests: how many more requests succeed.
+    pub grants_left: Option<usize>,
 }
 
 impl<D: Driver + ?Sized> Allocator<D> {
@@ -79,6 +87,9 @@ impl<D: Driver + ?Sized> Allocator<D> {
             limit: None,
             statistics: Statistics::default(),
             peak: Peak::default(),
+            serial: 0,
+            history: History::default(),
+            grants_left: None,
         })
     }
 
@@ -107,7 +118,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
         &self.peak
     }
 
-    pub fn by_kind(&self) -> [usize; MemoryKind::ALL.len()] {
+    pub fn by_kind(&self) -> ByKind {
         self.by_kind
     }
 
@@ -142,7 +153,31 @@ impl<D: Driver + ?Sized> Allocator<D> {
         arena.free.gaps(0..arena.span)
     }
 
+    /// How much of the arena a program can use with nothing more being mapped.
+    pub fn arena_mapped(&self) -> usize {
+        let first = self.regions[Zone::Arena as usize].mapped.iter().next();
+        first.filter(|run| run.start == 0).map_or(0, |run| run.end)
+    }
+
+    /// The addresses that have memory, in order.
+    pub fn mapped_runs(&self) -> Vec<Range<u64>> {
+        let runs = self.regions.iter().flat_map(|region| {
+            region
+                .mapped
+                .iter()
+                .map(|run| region.base + run.start as u64..region.base + run.end as u64)
+        });
+        runs.collect()
+    }
+
+    /// Notes the end of a step, and says whether to warn of growth.
+    pub fn end_step(&mut self) -> bool {
+        self.history
+            .end_step(self.by_kind, self.statistics.reserved)
+    }
+
     pub fn reset_peak(&mut self) {
+        self.history.reset_peak();
         self.statistics.peak_reserved = self.statistics.reserved;
         self.statistics.peak_allocated = 0;
         self.peak = Peak::default();
@@ -155,7 +190,16 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.trim(Zone::Arena);
     }
 
+    fn take_grant(&mut self, bytes: usize) -> Result<()> {
+        if self.grants_left == Some(0) {
+            return Err(self.shortage(bytes));
+        }
+        self.grants_left = self.grants_left.map(|left| left - 1);
+        Ok(())
+    }
+
     pub(super) fn allocate(&mut self, holding: Holding) -> Result<u64> {
+        self.take_grant(holding.bytes)?;
         let heap = &self.regions[Zone::Heap as usize];
         let Some(offset) = heap.free.best_fit(holding.bytes) else {
             return Err(self.shortage(holding.bytes));
@@ -180,18 +224,26 @@ impl<D: Driver + ?Sized> Allocator<D> {
         region.free.insert(offset..offset + holding.bytes);
         self.by_kind[holding.kind as usize] -= holding.bytes;
         self.statistics.allocated -= holding.bytes;
+        self.history.lines.remove(&holding);
     }
 
     pub(super) fn edit(&mut self, address: u64, edit: impl FnOnce(&mut Holding)) {
         let holding = self.blocks.get_mut(&address).expect("the block is live");
         self.by_kind[holding.kind as usize] -= holding.bytes;
+        self.history.lines.remove(holding);
         edit(holding);
+        self.history.lines.add(holding);
+        if let Some(serial) = holding.serial.take_if(|_| holding.label.is_some()) {
+            self.peak.reclassify(serial, holding);
+            self.history.current.reclassify(serial, holding);
+        }
         self.by_kind[holding.kind as usize] += holding.bytes;
     }
 
     /// Backs the first `extent` bytes of the arena for one program.
     pub(super) fn lease(&mut self, extent: usize) -> Result<()> {
         assert!(self.leased.is_none(), "two programs are using one arena");
+        self.take_grant(extent)?;
         let arena = &self.regions[Zone::Arena as usize];
         if extent > arena.span {
             return Err(self.shortage(extent));
@@ -222,22 +274,30 @@ impl<D: Driver + ?Sized> Allocator<D> {
     /// Counts the live blocks, with the running program's temporaries if any, toward the peak.
     pub fn note_peak(&mut self, program: Option<&Arc<Footprint>>) {
         let (growth, workspace) = program.map_or((0, 0), |p| (p.growth, p.workspace));
-        let live = self.statistics.allocated + growth;
-        if live > self.statistics.peak_allocated {
-            self.statistics.peak_allocated = live;
-            let mut by_kind = self.by_kind;
-            by_kind[MemoryKind::Activations as usize] += growth;
-            by_kind[MemoryKind::Activations as usize] -= workspace;
-            by_kind[MemoryKind::Workspace as usize] += workspace;
-            let program = program.cloned();
-            self.peak = Peak { by_kind, program };
+        let mut by_kind = self.by_kind;
+        by_kind[MemoryKind::Activations as usize] += growth;
+        by_kind[MemoryKind::Activations as usize] -= workspace;
+        by_kind[MemoryKind::Workspace as usize] += workspace;
+        let program = program.cloned();
+        let peak = Peak {
+            by_kind,
+            program,
+            serial: self.serial,
+        };
+        self.history.note(&peak);
+        if peak.bytes() > self.statistics.peak_allocated {
+            self.statistics.peak_allocated = peak.bytes();
+            self.peak = peak;
         }
     }
 
-    fn register(&mut self, zone: Zone, offset: usize, holding: Holding) -> u64 {
+    fn register(&mut self, zone: Zone, offset: usize, mut holding: Holding) -> u64 {
+        holding.serial = (holding.kind == MemoryKind::Tensors).then_some(self.serial);
+        self.serial += 1;
         let address = self.regions[zone as usize].base + offset as u64;
         self.by_kind[holding.kind as usize] += holding.bytes;
         self.statistics.allocated += holding.bytes;
+        self.history.lines.add(&holding);
         self.blocks.insert(address, holding);
         address
     }
@@ -255,12 +315,11 @@ impl<D: Driver + ?Sized> Allocator<D> {
     fn map(&mut self, zone: Zone, pages: Range<usize>) -> Result<()> {
         let missing = self.regions[zone as usize].mapped.gaps(pages);
         let bytes: usize = missing.iter().map(Range::len).sum();
-        let allowed = if bytes > 0 {
-            Some(self.ceiling())
-        } else {
-            self.limit
+        let allowed = match bytes {
+            WORTH_ASKING.. => self.ceiling(),
+            _ => self.driver.capacity().min(self.limit.unwrap_or(usize::MAX)),
         };
-        if allowed.is_some_and(|allowed| self.statistics.reserved + bytes > allowed) {
+        if self.statistics.reserved + bytes > allowed {
             return Err(self.shortage(bytes));
         }
         let (region, statistics) = (&mut self.regions[zone as usize], &mut self.statistics);

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::MemoryKind;
+use super::{ByKind, Holding, MemoryKind};
 use crate::{error::Site, shape::Meta};
 
 /// One buffer's stay in the arena. Time counts the program's kernels.
 #[derive(Clone, Debug)]
 pub(crate) struct Resident {
     pub bytes: usize,
+    /// Where in the arena, once it has been placed.
+    pub offset: usize,
     pub first: usize,
     /// Inclusive.
     pub last: usize,
@@ -21,11 +23,15 @@ pub(crate) struct Resident {
     pub site: Site,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Footprint {
+    /// For a step's program, a hash of the lines that it runs, whatever their sizes. Otherwise zero.
+    pub code: u64,
     pub residents: Vec<Resident>,
     /// When the most bytes are live.
     pub peak_time: usize,
+    /// The bytes live then.
+    pub live: usize,
     /// How far the live bytes then exceed those inherited.
     pub growth: usize,
     /// The part of the live bytes then that is workspace.
@@ -53,13 +59,23 @@ impl Footprint {
             residents,
             peak_time,
             growth: growth as usize,
-            workspace: 0,
+            ..Footprint::default()
         };
+        footprint.live = footprint.at_peak().map(|resident| resident.bytes).sum();
         let scratch = footprint
             .at_peak()
             .filter(|r| r.kind == MemoryKind::Workspace);
         footprint.workspace = scratch.map(|resident| resident.bytes).sum();
         footprint
+    }
+
+    /// How much of the arena its values reach.
+    pub fn extent(&self) -> usize {
+        self.residents
+            .iter()
+            .map(|resident| resident.offset + resident.bytes)
+            .max()
+            .unwrap_or(0)
     }
 
     pub fn at_peak(&self) -> impl Iterator<Item = &Resident> {
@@ -71,13 +87,22 @@ impl Footprint {
 /// The moment at which the most bytes were live.
 #[derive(Clone, Default)]
 pub(crate) struct Peak {
-    /// Indexed by [`MemoryKind`].
-    pub by_kind: [usize; MemoryKind::ALL.len()],
+    pub by_kind: ByKind,
     /// The program then running, if one was.
     pub program: Option<Arc<Footprint>>,
+    /// How many blocks had ever been allocated.
+    pub serial: u64,
 }
 
 impl Peak {
+    /// New state is a plain tensor until its program has run. This counts it as what it became.
+    pub(super) fn reclassify(&mut self, serial: u64, holding: &Holding) {
+        if serial < self.serial {
+            self.by_kind[MemoryKind::Tensors as usize] -= holding.bytes;
+            self.by_kind[holding.kind as usize] += holding.bytes;
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         self.by_kind.iter().sum()
     }

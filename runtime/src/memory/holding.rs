@@ -32,6 +32,9 @@ impl MemoryKind {
     ];
 }
 
+/// Bytes, indexed by [`MemoryKind`].
+pub(crate) type ByKind = [usize; MemoryKind::ALL.len()];
+
 impl fmt::Display for MemoryKind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
@@ -60,10 +63,29 @@ pub(crate) struct Holding {
     pub bytes: usize,
     pub kind: MemoryKind,
     pub site: Site,
+    /// Where it was taken out of its step, or out of its parameter.
+    pub kept_at: Option<Site>,
     pub label: Option<Arc<Label>>,
+    /// Its number in order of allocation, until it gets its first label.
+    pub serial: Option<u64>,
 }
 
 impl Holding {
+    /// The line that answers for it.
+    pub fn location(&self) -> Site {
+        self.label
+            .as_ref()
+            .map(|label| label.site)
+            .or(self.kept_at)
+            .unwrap_or(self.site)
+    }
+
+    /// The line that computed a kept tensor, if that is another one.
+    pub fn origin(&self) -> Option<Site> {
+        let line = |site: Site| (site.file(), site.line());
+        (self.label.is_none() && line(self.site) != line(self.location())).then_some(self.site)
+    }
+
     pub fn name(&self) -> Option<String> {
         self.label
             .as_ref()

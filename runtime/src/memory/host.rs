@@ -17,6 +17,16 @@ impl HostDriver {
     }
 }
 
+/// What Linux could still give without killing a process. Other systems have no such file.
+fn spare() -> Option<usize> {
+    let table = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let bytes = |name: &str| {
+        let figure = table.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(figure.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+    };
+    Some(bytes("MemAvailable:")? + bytes("SwapFree:").unwrap_or(0))
+}
+
 fn refused(bytes: usize) -> Error {
     let cause = io::Error::last_os_error();
     let message = format!(
@@ -34,6 +44,10 @@ impl Driver for HostDriver {
     // Systems that overcommit would grant more than this, and then kill the process.
     fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    fn available(&self) -> usize {
+        spare().unwrap_or(self.capacity)
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<u64> {

@@ -5,20 +5,26 @@ mod driver;
 #[cfg(test)]
 mod fake;
 mod footprint;
+mod growth;
+mod history;
 mod holding;
 mod host;
 mod pool;
 mod ranges;
+mod routines;
 #[cfg(test)]
 mod tests;
 mod unbacked;
 
-pub(crate) use allocator::{Allocator, Statistics};
+pub(crate) use allocator::Allocator;
 pub(crate) use driver::Driver;
 pub(crate) use footprint::{Footprint, Peak, Resident};
+pub(crate) use growth::Growth;
+pub(crate) use history::{History, Sample, Timeline};
 pub use holding::MemoryKind;
-pub(crate) use holding::{Bytes, Holding, Label};
+pub(crate) use holding::{ByKind, Bytes, Holding, Label};
 pub(crate) use host::HostDriver;
 pub(crate) use pool::{Block, Lease, Place, Pool, Span, Storage};
 pub(crate) use ranges::Ranges;
+pub(crate) use routines::Swell;
 pub(crate) use unbacked::Unbacked;

@@ -92,7 +92,9 @@ impl Pool {
             bytes,
             kind: MemoryKind::Tensors,
             site,
+            kept_at: None,
             label: None,
+            serial: None,
         })
     }
 
@@ -164,6 +166,13 @@ impl Block {
         (self.pool.backing == Backing::Host).then(bytes)
     }
 
+    /// Names the line that has taken this block as a tensor.
+    pub fn keep_at(&self, site: Site) {
+        self.pool
+            .allocator()
+            .edit(self.address, |holding| holding.kept_at = Some(site));
+    }
+
     /// Counts this block as the state that `label` names.
     pub fn label(&self, label: &Arc<Label>) {
         self.pool.allocator().edit(self.address, |holding| {
@@ -211,7 +220,9 @@ impl Lease {
             bytes: allocator.rounded(bytes),
             kind: MemoryKind::Activations,
             site,
+            kept_at: None,
             label: None,
+            serial: None,
         };
         let address = allocator.keep(offset, holding);
         self.pool.block(Zone::Arena, address, bytes)

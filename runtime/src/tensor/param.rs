@@ -56,7 +56,12 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn snapshot_of(store: &Store) -> Tensor {
         match store.content() {
-            Some(content) => Tensor::from_storage(store.meta, content),
+            Some(content) => {
+                if let Ok(storage) = &content {
+                    storage.keep_at(std::panic::Location::caller());
+                }
+                Tensor::from_storage(store.meta, content)
+            }
             None => Tensor::filled(
                 "snapshot",
                 Fill::Constant(Literal::Int(0), store.meta.dtype),

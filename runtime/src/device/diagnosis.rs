@@ -1,0 +1,321 @@
+//! Saying why a device's memory is high or climbing.
+
+use std::{fmt, ops::Deref, panic::Location};
+
+use rustc_hash::FxHashMap;
+
+use super::{Device, Open};
+use crate::memory::{Allocator, Bytes, Footprint, Growth, MemoryKind, Resident, Swell};
+
+const MIB: usize = 1 << 20;
+
+/// By this step the libraries have loaded what the loop needs.
+const WARM_STEP: usize = 16;
+
+/// Why memory is high or climbing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The program keeps tensors, step after step.
+    KeptTensors,
+    /// One step had larger values than others that ran the same code.
+    LongerBatch,
+    /// Much reserved memory holds nothing, and recent steps have not needed it.
+    Cache,
+    /// Scratch memory of kernels and libraries.
+    Workspace,
+}
+
+/// One cause of high or climbing memory. It prints as a sentence.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What is going on.
+    pub cause: Cause,
+    /// How much memory it accounts for.
+    pub bytes: usize,
+    /// The line to look at, if there is one.
+    pub location: Option<&'static Location<'static>>,
+    /// How fast kept tensors pile up.
+    pub bytes_per_step: Option<usize>,
+    /// When kept tensors will leave no room for a step, within the limit or the device.
+    pub steps_until_full: Option<usize>,
+    sentence: String,
+}
+
+/// The [`Finding`]s of [`Device::diagnose`]. It prints one to a line, and nothing if all is well.
+///
+/// ```
+/// use stepscope::{Cause, prelude::*};
+///
+/// #[eval_step]
+/// fn keep_outputs(kept: &mut Vec<Tensor>) {
+///     for _ in 0..20 {
+///         kept.push(step.randn([256]).detach());
+///     }
+/// }
+/// let mut kept = Vec::new();
+/// keep_outputs(&mut kept);
+/// let diagnosis = Device::cpu().diagnose();
+/// assert_eq!((diagnosis[0].cause, diagnosis[0].bytes_per_step), (Cause::KeptTensors, Some(1024)));
+/// println!("{diagnosis}");
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Diagnosis(Vec<Finding>);
+
+impl Finding {
+    fn new(
+        cause: Cause,
+        bytes: usize,
+        location: Option<&'static Location<'static>>,
+        sentence: String,
+    ) -> Self {
+        Finding {
+            cause,
+            bytes,
+            location,
+            bytes_per_step: None,
+            steps_until_full: None,
+            sentence,
+        }
+    }
+}
+
+fn kept_tensors(allocator: &Allocator) -> Vec<Finding> {
+    let growing = allocator.history.growing();
+    let rate: usize = growing.iter().map(|growth| growth.bytes_per_step).sum();
+    let finding = |Growth {
+                       site,
+                       bytes,
+                       blocks,
+                       bytes_per_step,
+                   }| {
+        let steps = allocator
+            .ceiling()
+            .saturating_sub(allocator.history.need(allocator.by_kind()))
+            / rate;
+        let example = allocator
+            .blocks()
+            .values()
+            .find(|holding| holding.location() == site);
+        let origin = example
+            .and_then(|holding| holding.origin())
+            .map(|origin| format!(" (made at {origin})"));
+        let sentence = format!(
+            "The program keeps tensors from {site}{}: {} a step, {} in {blocks} so far, and memory will \
+             be full in {steps} steps; keep numbers (`item`, `to_vec`, `Mean`) instead, or drop them.",
+            origin.unwrap_or_default(),
+            Exact(bytes_per_step),
+            Bytes(bytes),
+        );
+        Finding {
+            bytes_per_step: Some(bytes_per_step),
+            steps_until_full: Some(steps),
+            ..Finding::new(Cause::KeptTensors, bytes, Some(site), sentence)
+        }
+    };
+    growing.into_iter().map(finding).collect()
+}
+
+/// A size in bytes, and in a larger unit if it has one.
+struct Exact(usize);
+
+impl fmt::Display for Exact {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            ..1024 => write!(f, "{} bytes", self.0),
+            _ => write!(f, "{} bytes ({})", self.0, Bytes(self.0)),
+        }
+    }
+}
+
+fn values(program: &Footprint) -> impl Iterator<Item = &Resident> {
+    program
+        .residents
+        .iter()
+        .filter(|resident| resident.kind == MemoryKind::Activations)
+}
+
+/// The first value of `large` that is larger than any that its line makes in `small`, and that one.
+fn first_larger<'a>(
+    small: &'a Footprint,
+    large: &'a Footprint,
+) -> Option<(&'a Resident, &'a Resident)> {
+    let mut largest = FxHashMap::default();
+    for value in values(small) {
+        let known = largest.entry((value.site, value.op)).or_insert(value);
+        if value.meta.bytes() > known.meta.bytes() {
+            *known = value;
+        }
+    }
+    let pairs =
+        values(large).filter_map(|value| Some((value, *largest.get(&(value.site, value.op))?)));
+    pairs
+        .into_iter()
+        .find(|(value, before)| value.meta.bytes() > before.meta.bytes())
+}
+
+fn longer_batch(allocator: &Allocator) -> Option<Finding> {
+    let finding = |Swell { step, small, large }: &Swell| {
+        let more = large.live - small.live;
+        if more < small.live / 10 || more < allocator.history.largest.as_ref()?.1.bytes() / 20 {
+            return None;
+        }
+        let counts = [large, small].map(|program| values(program).count());
+        let (site, evidence) = match first_larger(small, large) {
+            Some((value, before)) => (
+                Some(value.site),
+                format!(
+                    "a value at {} had shape {:?} in place of {:?}",
+                    value.site, value.meta.shape, before.meta.shape
+                ),
+            ),
+            None if counts[0] > counts[1] + counts[1] / 10 => (
+                None,
+                format!("it made {} values in place of {}", counts[0], counts[1]),
+            ),
+            None => return None,
+        };
+        let sentence = format!(
+            "A longer batch raised the peak: step {step} needed {} where an earlier one needed {}, since {evidence}; \
+             memory rises no further unless batches do, and `Device::plan` tells the worst beforehand.",
+            Bytes(large.live),
+            Bytes(small.live),
+        );
+        Some(Finding::new(Cause::LongerBatch, more, site, sentence))
+    };
+    allocator
+        .history
+        .swells(allocator.by_kind())
+        .filter_map(finding)
+        .max_by_key(|finding| finding.bytes)
+}
+
+fn cache(allocator: &Allocator) -> Option<Finding> {
+    let reserved = allocator.statistics().reserved;
+    let unused = reserved.saturating_sub(allocator.history.need(allocator.by_kind()));
+    (unused >= (reserved / 3).max(MIB).max(4 * allocator.page())).then(|| {
+        let sentence = format!(
+            "{} of the {} reserved is cached but unused; it is reused or given back before anything fails, \
+             and `Device::empty_cache` gives it back now.",
+            Bytes(unused),
+            Bytes(reserved),
+        );
+        Finding::new(Cause::Cache, unused, None, sentence)
+    })
+}
+
+fn workspace(allocator: &Allocator) -> Option<Finding> {
+    let (_, peak) = allocator.history.largest.as_ref()?;
+    let bytes = peak.by_kind[MemoryKind::Workspace as usize];
+    let least = (peak.bytes() / 2).min((peak.bytes() / 10).max(256 * MIB));
+    let scratch = peak
+        .program
+        .as_ref()?
+        .at_peak()
+        .filter(|resident| resident.kind == MemoryKind::Workspace);
+    let user = scratch.max_by_key(|resident| resident.bytes)?;
+    (bytes >= least.max(MIB).max(8 * allocator.page())).then(|| {
+        let sentence = format!(
+            "{} of the {} peak is library workspace, for {} at {}; it lasts for that op alone, and changes only with its shapes.",
+            Bytes(bytes),
+            Bytes(peak.bytes()),
+            user.op,
+            user.site,
+        );
+        Finding::new(Cause::Workspace, bytes, Some(user.site), sentence)
+    })
+}
+
+impl Device {
+    /// Why memory is high or climbing here: tensors that the program keeps each step, a longer batch,
+    /// cached but unused memory, or library workspaces. It is empty for a healthy loop.
+    pub fn diagnose(&self) -> Diagnosis {
+        let Some(open) = self.if_open() else {
+            return Diagnosis::default();
+        };
+        let allocator = open.pool.allocator();
+        let mut findings = kept_tensors(&allocator);
+        findings.extend(longer_batch(&allocator));
+        findings.extend(cache(&allocator));
+        findings.extend(workspace(&allocator));
+        findings.extend(self.libraries(&allocator));
+        Diagnosis(findings)
+    }
+
+    /// What a GPU holds beyond this allocator: contexts, libraries and other processes.
+    fn outside(&self, allocator: &Allocator) -> Option<usize> {
+        let (free, total) = self.card_memory()?;
+        Some((total - free).saturating_sub(allocator.statistics().reserved))
+    }
+
+    fn libraries(&self, allocator: &Allocator) -> Option<Finding> {
+        let (before, now) = (allocator.history.outside?, self.outside(allocator)?);
+        (now >= before + 512 * MIB).then(|| {
+            let sentence = format!(
+                "Library workspaces or other processes hold {} of the card, up from {} at step {WARM_STEP}; \
+                 `nvidia-smi` tells which, and `Device::close` gives back the libraries' share.",
+                Bytes(now),
+                Bytes(before),
+            );
+            Finding::new(Cause::Workspace, now - before, None, sentence)
+        })
+    }
+
+    /// Notes a step's end in the history, and warns if tensors have begun to pile up.
+    pub(super) fn observe_step(&self, open: &Open) {
+        let mut allocator = open.pool.allocator();
+        let warning = allocator
+            .end_step()
+            .then(|| Diagnosis(kept_tensors(&allocator)));
+        if allocator.history.steps == WARM_STEP {
+            allocator.history.outside = self.outside(&allocator);
+        }
+        drop(allocator);
+        if let Some(warning) = warning {
+            log::warn!("memory on {self} is growing. {warning}");
+        }
+        // What a GPU's steps produce is often kept on the host.
+        if let Some(host) = self.is_cuda().then(|| Device::cpu().if_open()).flatten() {
+            Device::cpu().observe_step(&host);
+        }
+    }
+}
+
+impl Deref for Diagnosis {
+    type Target = [Finding];
+
+    fn deref(&self) -> &[Finding] {
+        &self.0
+    }
+}
+
+impl IntoIterator for Diagnosis {
+    type Item = Finding;
+    type IntoIter = std::vec::IntoIter<Finding>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a Diagnosis {
+    type Item = &'a Finding;
+    type IntoIter = std::slice::Iter<'a, Finding>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.sentence)
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.iter().map(|finding| &*finding.sentence)).join("\n"))
+    }
+}
