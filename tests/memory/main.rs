@@ -1,0 +1,16 @@
+//! Memory that is planned, explained, survivable and fully returned.
+
+#[macro_use]
+#[path = "../common/mod.rs"]
+mod common;
+
+mod closing;
+mod diagnosis;
+mod examples;
+mod failures;
+mod holders;
+mod loader;
+mod models;
+mod plans;
+mod recomputation;
+mod reports;
