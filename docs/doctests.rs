@@ -1,1 +1,8 @@
 //! Compiles the code in the manual as doctests.
+
+#[doc = include_str!("../macros/docs/train_step.md")]
+mod train_step {}
+#[doc = include_str!("../macros/docs/eval_step.md")]
+mod eval_step {}
+#[doc = include_str!("../macros/docs/module.md")]
+mod module {}

@@ -75,14 +75,18 @@ impl Failure {
     }
 
     /// `value`, about to be returned from inside `steps`, innermost first.
-    pub fn leave(&self, steps: &[Ident], value: TokenStream) -> TokenStream {
+    pub fn leave(&self, steps: &[Ident], value: TokenStream, at: Span) -> TokenStream {
         let support = support();
         let policy = match self {
             Failure::Returned(_) => hidden("policy").into_token_stream(),
             Failure::Panics { has_try: true } => quote!(#support::Policy::of_attempt()),
             Failure::Panics { has_try: false } => quote!(#support::Policy::of_value()),
         };
-        let leave = |value, step| quote!(#step.leave(#policy, #value));
+        let at = names::generated_at(at);
+        let leave = |value, step: &Ident| {
+            let step = Ident::new(&step.to_string(), at);
+            quote_spanned!(at=> #step.leave(#policy, #value))
+        };
         steps.iter().fold(value, leave)
     }
 
@@ -169,18 +173,15 @@ impl OpenStep {
     pub fn borrow(&mut self, at: Span) -> TokenStream {
         self.first_use.get_or_insert(at);
         let owner = self.owner(at);
-        let path = support().into_iter().map(|mut token| {
-            token.set_span(at);
-            token
-        });
-        quote_spanned!(at=> #(#path)*::handle(&#owner))
+        let support = names::support_at(at);
+        quote_spanned!(at=> #support::handle(&#owner))
     }
 
     pub fn begin(&mut self, training: &TokenStream, at: Span) -> TokenStream {
         let first_use = self.first_use.unwrap_or(self.handle.span());
         let variable = self.needs_variable.then(|| {
             let (handle, borrow) = (self.named(first_use), self.borrow(first_use));
-            quote!(#[allow(unused_variables)] let #handle = #borrow;)
+            quote!(let #handle = #borrow; let _ = &#handle;)
         });
         let (owner, alias) = (self.owner(at.resolved_at(first_use)), &self.alias);
         let (exits, begin) = (
@@ -189,7 +190,6 @@ impl OpenStep {
         );
         quote! {
             let #owner = #exits #begin;
-            #[allow(unused_variables)]
             let #alias = &#owner;
             #variable
         }

@@ -78,7 +78,7 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
             *span,
             format!(
                 "`{handle}` is used in a closure, which may run any number of times; make each run \
-                 a step with `|..| #[{attribute}] {{ .. }}`, or {whole_call}"
+                 a step with `|..| {{ #[{attribute}] {{ .. }} }}`, or {whole_call}"
             ),
         );
     }

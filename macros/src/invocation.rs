@@ -119,7 +119,7 @@ fn opened(invocation: &Macro, attrs: &[syn::Attribute]) -> Option<Expr> {
     Some(Expr::Call(ExprCall {
         attrs: attrs.to_vec(),
         func: Box::new(Expr::Verbatim(invocation.to_token_stream())),
-        paren_token: Default::default(),
+        paren_token: syn::token::Paren(*invocation.delimiter.span()),
         args,
     }))
 }

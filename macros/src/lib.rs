@@ -1,4 +1,4 @@
-//! The macros of `stepscope`. Use them through that crate, which documents them.
+//! The macros of `stepscope`. Use them through that crate.
 
 mod check;
 mod derive;
@@ -11,6 +11,7 @@ mod probe;
 mod recover;
 mod rewrite;
 mod scope;
+mod signature;
 mod syntax;
 mod wording;
 
@@ -22,16 +23,19 @@ use syn::{ItemFn, Result};
 use find::Handles;
 use options::{Mode, Options};
 
+#[doc = include_str!("../docs/train_step.md")]
 #[proc_macro_attribute]
 pub fn train_step(options: TokenStream, item: TokenStream) -> TokenStream {
     attribute(Mode::Train, options, item)
 }
 
+#[doc = include_str!("../docs/eval_step.md")]
 #[proc_macro_attribute]
 pub fn eval_step(options: TokenStream, item: TokenStream) -> TokenStream {
     attribute(Mode::Eval, options, item)
 }
 
+#[doc = include_str!("../docs/module.md")]
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(input: TokenStream) -> TokenStream {
     derive::module(&syn::parse_macro_input!(input)).into()

@@ -1,7 +1,7 @@
 //! The identifiers, paths and spans of generated code.
 
 use proc_macro2::{Delimiter, Group, Ident, Span, TokenStream};
-use quote::{ToTokens, quote};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 
 /// The handle's name when `as name` gives no other.
@@ -12,9 +12,19 @@ pub fn support() -> TokenStream {
     quote!(::stepscope::__private)
 }
 
+/// The same path, spanned so that an expression which starts with it is reported at `span`.
+pub fn support_at(span: Span) -> TokenStream {
+    quote_spanned!(span=> ::stepscope::__private)
+}
+
 /// A local variable that the user's code can neither name nor shadow.
 pub fn hidden(name: &str) -> Ident {
-    Ident::new(name, Span::mixed_site())
+    hidden_at(name, Span::call_site())
+}
+
+/// Hygiene does not hide the user's constants from a pattern, hence the prefix.
+pub fn hidden_at(name: &str, span: Span) -> Ident {
+    Ident::new(&format!("__{name}"), generated_at(span))
 }
 
 /// Generated code that is reported at `span`. Lints leave it alone, as it is still a macro's.

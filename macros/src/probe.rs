@@ -6,10 +6,11 @@
 
 use proc_macro2::{Delimiter, Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
-use syn::Expr;
+use syn::{Expr, ItemFn};
 
 use crate::names::{self, hidden, support, types_only};
 use crate::wording::Wording;
+use crate::{exit, syntax};
 
 /// The probes of one function or closure.
 #[derive(Default)]
@@ -53,7 +54,7 @@ impl Probes {
                 #checks
             }}
         });
-        quote!(#[allow(unreachable_code, dead_code)] { #(#blocks)* };)
+        quote!(#[allow(unreachable_code)] { #(#blocks)* };)
     }
 
     /// Reports one error over `extent` if any of the verdicts is a `Var`.
@@ -74,27 +75,59 @@ impl Probes {
     }
 }
 
-/// The verdict on a value of type `value` that is put into a `destination`. Both are slots.
-pub fn verdict(destination: &impl ToTokens, value: &impl ToTokens) -> TokenStream {
-    quote!((&#destination.receiving(#value)).chosen_verdict())
+/// How far into a type a verdict looks.
+#[derive(Clone, Copy)]
+pub enum Sight {
+    /// Into the standard containers.
+    Shallow,
+    /// Into the user's types too, by way of auto traits.
+    Deep,
 }
 
-/// The verdict on everything that `destination` holds.
-pub fn verdict_on_contents(destination: &Ident) -> TokenStream {
-    let support = support();
-    verdict(destination, &quote!(#support::CONTENTS))
+impl Sight {
+    /// Auto traits are not yet known for a closure or future that may own its captures, nor for the opaque type that the
+    /// function defines.
+    pub fn of(function: &ItemFn) -> Sight {
+        let captures = |word: &Ident| syntax::is_one_of(word, &["async", "move"]);
+        let has_captures = syntax::any_word(function.block.to_token_stream(), &captures);
+        match has_captures
+            || syntax::binds_closure(&function.block)
+            || exit::is_opaque(&function.sig.output)
+        {
+            true => Sight::Shallow,
+            false => Sight::Deep,
+        }
+    }
+
+    /// The verdict on a value of type `value` that is put into a `destination`. Both are slots.
+    pub fn verdict(self, destination: &impl ToTokens, value: &impl ToTokens) -> TokenStream {
+        match self {
+            Sight::Shallow => quote!((&#destination.receiving(#value)).chosen_verdict()),
+            Sight::Deep => quote!((&&&&&&#destination.receiving(#value)).chosen_deep_verdict()),
+        }
+    }
+
+    /// The verdict on a value of type `value` that is outside the step.
+    pub fn verdict_outside(self, value: &impl ToTokens) -> TokenStream {
+        let support = support();
+        self.verdict(&quote!(#support::OUTSIDE), value)
+    }
 }
 
-/// The destination of a value that leaves the step without being stored.
-pub fn outside() -> TokenStream {
-    let support = support();
-    quote!(#support::OUTSIDE)
+/// The slot for what a standard container holds, or else for the whole of `container`.
+pub fn contents(container: &Ident) -> TokenStream {
+    quote!((&&&#container).chosen_contents())
+}
+
+/// The slot for what `reference` points to, or else for a harmless type.
+pub fn referent(reference: TokenStream) -> TokenStream {
+    quote!((&#reference).chosen_referent())
 }
 
 /// Evaluates `expr` and gives it to `then` as `value`. Its temporaries live as long as before.
 pub fn with_value(expr: &Expr, then: impl FnOnce(&Ident) -> TokenStream) -> TokenStream {
-    let at = names::generated_at(crate::syntax::extent(expr).0);
-    let value = Ident::new("value", at);
+    let at = names::generated_at(syntax::extent(expr).0);
+    let value = names::hidden_at("value", at);
     let (expr, then) = (names::parenthesized(expr), then(&value));
     quote_spanned!(at=> match #expr { #[allow(unreachable_code)] #value => #then })
 }
@@ -111,9 +144,9 @@ pub fn observed(expr: &Expr, statements: impl FnOnce(&Ident) -> TokenStream) -> 
 /// `expr`, with its type tied to `slot`. A `Var` where another type is expected passes as that
 /// type and marks the slot, so that our error takes the place of "mismatched types".
 pub fn leaving(expr: &Expr, slot: &Ident, other_ties: TokenStream) -> Expr {
-    let (support, expected) = (support(), hidden("expected"));
     Expr::Verbatim(with_value(expr, |value| {
-        let fit = Ident::new("fit", value.span());
+        let [fit, expected] = ["fit", "expected"].map(|name| names::hidden_at(name, value.span()));
+        let support = names::support_at(value.span());
         let ties = types_only(quote!(#other_ties #fit.record(#slot, &#value);));
         // The first arm never runs. It learns the type that the context expects.
         quote_spanned! {value.span()=>

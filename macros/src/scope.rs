@@ -3,8 +3,12 @@
 //! A *depth* counts the steps that are open: 0 outside every step, 1 in a step, 2 in a nested one.
 
 use syn::visit::{self, Visit};
-use syn::{Expr, FieldValue, Ident, Item, Macro, Member, Pat, Path, Type, UnOp};
+use syn::{
+    Block, Expr, ExprCall, FieldValue, FnArg, Ident, Item, Macro, Member, Pat, PatIdent, Path,
+    Signature, Stmt, Type, UnOp,
+};
 
+use crate::signature::{may_hold_vars, returns_vars_of_self};
 use crate::{invocation, syntax};
 
 /// Methods whose result has no history, whatever they are called on.
@@ -44,6 +48,9 @@ const LENDING: &[&str] = &[
     "write",
 ];
 
+/// Those of them that need no `mut`.
+const UNLOCKING: &[&str] = &["borrow_mut", "lock", "write"];
+
 #[derive(Clone)]
 pub struct Binding {
     /// As text, since comparing identifiers converts both each time.
@@ -53,10 +60,20 @@ pub struct Binding {
     target: Option<usize>,
     /// The depth of the innermost step that went into its value.
     source: usize,
+    /// The same, where syntax proves it.
+    proven_target: Option<usize>,
+    /// The depth of what it would point to if it were one.
+    lender: usize,
+    /// Whether values of the caller's step, or of two steps, may have gone into it.
+    is_mixed: bool,
     is_plain: bool,
+    /// Whether its type is known from the start, and is likely a `Tensor`.
+    pub is_data: bool,
     is_mut: bool,
-    /// Declared with no value, so it need not hold one when the step ends.
-    pub is_deferred: bool,
+    /// Whether a `let` outside every step declares it.
+    pub is_outer_local: bool,
+    /// If its value is a closure, the variables that this names, with their positions.
+    pub captures: Vec<(Ident, usize)>,
     /// The header of the loop whose body declares it, unless that body is in a step.
     pub declared_in: Option<String>,
     /// If its value is a struct literal, the fields that come from a step.
@@ -73,13 +90,31 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn new(has_foreign_vars: bool) -> Scope {
-        Scope {
+    /// The scope in which the body of a function with this signature begins.
+    pub fn new(signature: &Signature) -> Scope {
+        let mut scope = Scope {
             bindings: Vec::new(),
             handles: Vec::new(),
-            has_foreign_vars,
+            has_foreign_vars: false,
             outer_loop: None,
+        };
+        for input in &signature.inputs {
+            let (mut bindings, is_foreign) = match input {
+                FnArg::Typed(it) => (scope.bindings_of(&it.pat, None), may_hold_vars(&it.ty)),
+                FnArg::Receiver(it) => {
+                    let name = Ident::new("self", it.self_token.span);
+                    (vec![scope.fresh(name)], returns_vars_of_self(signature))
+                }
+            };
+            bindings.iter_mut().for_each(|it| it.is_mixed = is_foreign);
+            scope.has_foreign_vars |= is_foreign;
+            scope.declare(bindings);
         }
+        scope
+    }
+
+    pub fn has_foreign_vars(&self) -> bool {
+        self.has_foreign_vars
     }
 
     pub fn depth(&self) -> usize {
@@ -114,6 +149,7 @@ impl Scope {
         self.handles.push(handle);
         for binding in self.bindings[header..].iter_mut().filter(|it| it.is_mut) {
             binding.depth = self.handles.len();
+            binding.is_data = true;
         }
     }
 
@@ -144,15 +180,34 @@ impl Scope {
         let target = value.and_then(|value| self.lent_from(value));
         let source = value.map_or(0, |value| self.source(value));
         let is_plain = is_number(pattern) || value.is_some_and(|value| self.is_plain(value));
-        let bind = |(name, is_mut)| Binding {
-            target,
+        let lender = value.map_or(self.depth(), |value| self.reach(value));
+        let is_mixed = value.is_some_and(|value| self.is_mixed(value));
+        let bind = |it: &PatIdent| Binding {
+            target: match value {
+                Some(value) if it.by_ref.is_some() => target.or(Some(self.home(value))),
+                _ => target,
+            },
+            proven_target: target.and(value).map(|value| self.proven_reach(value)),
+            lender,
             source,
+            is_mixed,
             is_plain,
-            is_mut,
+            is_data: value.is_some_and(is_new_tensor),
+            is_mut: it.mutability.is_some() && it.by_ref.is_none(),
+            captures: value.map_or(Vec::new(), |value| self.captures(value)),
             fields: self.fields_from_steps(pattern, value),
-            ..self.fresh(name)
+            ..self.fresh(it.ident.clone())
         };
         names.0.into_iter().map(bind).collect()
+    }
+
+    fn captures(&self, value: &Expr) -> Vec<(Ident, usize)> {
+        let Expr::Closure(closure) = value else {
+            return Vec::new();
+        };
+        let names = variables(&closure.body).into_iter();
+        let known = names.filter_map(|name| Some((name.clone(), self.resolve(&name)?)));
+        known.collect()
     }
 
     fn fields_from_steps(&self, pattern: &Pat, value: Option<&Expr>) -> Vec<(Path, Member)> {
@@ -192,9 +247,14 @@ impl Scope {
             depth: self.depth(),
             target: None,
             source: 0,
+            proven_target: None,
+            lender: self.depth(),
+            is_mixed: false,
             is_plain: false,
+            is_data: false,
             is_mut: false,
-            is_deferred: false,
+            is_outer_local: false,
+            captures: Vec::new(),
             fields: Vec::new(),
             declared_in: self.outer_loop.clone().filter(|_| self.depth() == 0),
         }
@@ -204,11 +264,39 @@ impl Scope {
     pub fn stored(&mut self, place: &Expr, source: usize) {
         if let Some(position) = root(place).and_then(|name| self.resolve(name)) {
             let binding = &mut self.bindings[position];
-            binding.source = binding.source.max(source.min(binding.depth));
+            let source = source.min(binding.depth);
+            binding.is_mixed |= source > 0 && binding.source > 0 && source != binding.source;
+            binding.source = binding.source.max(source);
         }
     }
 
-    /// The depth at which the storage of `place` was declared.
+    /// The depth at which the storage of `place` was declared, or the present one if that is in
+    /// doubt. A probe may refuse only what this proves to be outer.
+    pub fn proven_home(&self, place: &Expr) -> usize {
+        match syntax::as_name(place) {
+            Some(_) => self.home(place),
+            None => self.proven_reach(place),
+        }
+    }
+
+    pub fn proven_reach(&self, expr: &Expr) -> usize {
+        let is_standard = |name| {
+            [LENDING, UNWRAPPING, &["entry"]]
+                .iter()
+                .any(|it| syntax::is_one_of(name, it))
+        };
+        match syntax::peel(expr) {
+            Expr::MethodCall(it) if !is_standard(&it.method) => self.depth(),
+            Expr::Path(_) => match syntax::as_name(expr).and_then(|name| self.binding(name)) {
+                Some(binding) => binding.proven_target.unwrap_or(binding.depth),
+                None if syntax::path_ends_with(expr, &["None"]) => self.depth(),
+                None => self.reach(expr),
+            },
+            _ => base(expr).map_or(self.depth(), |base| self.proven_reach(base)),
+        }
+    }
+
+    /// The depth at which the storage of `place` most likely was declared.
     pub fn home(&self, place: &Expr) -> usize {
         match syntax::as_name(place) {
             Some(name) => self.binding(name).map_or(0, |it| it.depth),
@@ -219,27 +307,53 @@ impl Scope {
     /// The depth of the storage that can be reached through `expr`.
     pub fn reach(&self, expr: &Expr) -> usize {
         if let Some(base) = base(expr) {
-            return self.reach(base);
+            let lent = match syntax::peel(expr) {
+                Expr::MethodCall(it) if syntax::is_one_of(&it.method, UNLOCKING) => {
+                    let owner = root(base).and_then(|name| self.binding(name));
+                    owner.map(|it| it.target.unwrap_or(it.depth))
+                }
+                Expr::MethodCall(it) if it.method != "zip" => self.lent_by(&it.args),
+                _ => None,
+            };
+            return self.reach(base).max(lent.unwrap_or(0));
         }
         match (syntax::as_name(expr), syntax::peel(expr)) {
             (Some(name), _) => match self.binding(name) {
-                Some(binding) => binding.target.unwrap_or(binding.depth),
+                // Only a mutable borrow can be written through without being `mut` itself.
+                Some(it) if !it.is_mut => it.target.unwrap_or(it.lender.min(it.depth)),
+                Some(it) => it.target.unwrap_or(it.depth),
                 None => self.step_of(name).unwrap_or(0),
             },
             (None, Expr::Path(_)) => 0,
-            (None, Expr::Call(call)) => {
-                let arguments = call.args.iter().filter(|it| !self.is_plain(it));
-                let is_borrow =
-                    |it: &&Expr| matches!(it, Expr::Reference(it) if it.mutability.is_some());
-                let borrowed = arguments
-                    .clone()
-                    .filter(is_borrow)
-                    .map(|it| self.reach(it))
-                    .max();
-                borrowed
-                    .or_else(|| arguments.map(|it| self.reach(it)).next())
-                    .unwrap_or(0)
+            (None, Expr::Call(call)) if !makes_value(call) => {
+                let first = call.args.iter().find(|it| !self.is_plain(it));
+                let reached = || first.map(|it| self.reach(it));
+                self.lent_by(&call.args).or_else(reached).unwrap_or(0)
             }
+            (None, Expr::If(it)) => {
+                let otherwise = it.else_branch.as_ref().map_or(0, |it| self.reach(&it.1));
+                otherwise.max(self.reach_of_block(&it.then_branch))
+            }
+            (None, Expr::Block(it)) => self.reach_of_block(&it.block),
+            (None, Expr::Match(it)) => {
+                let arms = it.arms.iter().map(|arm| self.reach(&arm.body));
+                arms.max().unwrap_or(0)
+            }
+            _ => self.depth(),
+        }
+    }
+
+    /// The depth of the innermost storage that `arguments` borrow mutably.
+    fn lent_by<'e>(&self, arguments: impl IntoIterator<Item = &'e Expr>) -> Option<usize> {
+        arguments
+            .into_iter()
+            .filter_map(|it| self.lent_from(it))
+            .max()
+    }
+
+    fn reach_of_block(&self, block: &Block) -> usize {
+        match &block.stmts[..] {
+            [Stmt::Expr(value, None)] => self.reach(value),
             _ => self.depth(),
         }
     }
@@ -250,7 +364,7 @@ impl Scope {
             Expr::Reference(it) if it.mutability.is_some() => Some(self.home(&it.expr)),
             Expr::Try(it) => self.lent_from(&it.expr),
             Expr::MethodCall(it) if syntax::is_one_of(&it.method, LENDING) => {
-                Some(self.reach(&it.receiver))
+                Some(self.reach(value))
             }
             Expr::MethodCall(it) if syntax::is_one_of(&it.method, UNWRAPPING) => {
                 self.lent_from(&it.receiver)
@@ -280,6 +394,33 @@ impl Scope {
         }
     }
 
+    /// Whether `expr` is made of ops on `step.input(..)` or the like, and so stays in this step.
+    fn starts_at_handle(&self, expr: &Expr) -> bool {
+        match syntax::peel(expr) {
+            Expr::Binary(it) => self.starts_at_handle(&it.left),
+            Expr::MethodCall(it) => {
+                let has_closure = it.args.iter().any(|it| matches!(it, Expr::Closure(_)));
+                !has_closure && self.starts_at_handle(&it.receiver)
+            }
+            other => syntax::as_name(other).is_some_and(|name| Some(name) == self.handle()),
+        }
+    }
+
+    /// Whether `expr` names values of two steps, or of the caller's.
+    fn is_mixed(&self, expr: &Expr) -> bool {
+        if self.is_only_step() || self.starts_at_handle(expr) {
+            return false;
+        }
+        let mut first = None;
+        variables(expr).iter().any(|name| {
+            let binding = self.binding(name);
+            let source = self.step_of(name).or(binding.map(|it| it.source));
+            let source = source.filter(|depth| *depth > 0);
+            binding.is_some_and(|it| it.is_mixed)
+                || source.is_some_and(|it| *first.get_or_insert(it) != it)
+        })
+    }
+
     /// The depth of the innermost step that `expr` seems to be made from.
     pub fn source(&self, expr: &Expr) -> usize {
         let mut sources = Sources {
@@ -293,6 +434,23 @@ impl Scope {
 
 pub fn drops_history(call: &syn::ExprMethodCall) -> bool {
     call.args.is_empty() && syntax::is_one_of(&call.method, PLAIN)
+}
+
+/// The bare names whose history may go into `expr`.
+fn variables(expr: &Expr) -> Vec<Ident> {
+    struct Search(Vec<Ident>);
+    impl Visit<'_> for Search {
+        fn visit_expr(&mut self, expr: &Expr) {
+            match expr {
+                Expr::MethodCall(call) if drops_history(call) => {}
+                Expr::Path(it) => self.0.extend(it.path.get_ident().cloned()),
+                _ => visit::visit_expr(self, expr),
+            }
+        }
+    }
+    let mut search = Search(Vec::new());
+    search.visit_expr(expr);
+    search.0
 }
 
 /// What `expr` is a part of, or a method's result on.
@@ -311,6 +469,26 @@ fn base(expr: &Expr) -> Option<&Expr> {
 /// The variable that `expr` starts from.
 pub fn root(expr: &Expr) -> Option<&Ident> {
     base(expr).map_or_else(|| syntax::as_name(expr), root)
+}
+
+/// The `Tensor` in `Tensor::zeros(..)`.
+fn callee_owner(call: &ExprCall) -> Option<&Ident> {
+    let Expr::Path(callee) = &*call.func else {
+        return None;
+    };
+    Some(&callee.path.segments.iter().nth_back(1)?.ident)
+}
+
+fn is_new_tensor(value: &Expr) -> bool {
+    matches!(value, Expr::Call(call) if callee_owner(call).is_some_and(|it| it == "Tensor"))
+}
+
+/// Whether `call` is a constructor or a macro, which gives a new value and not a borrow.
+fn makes_value(call: &ExprCall) -> bool {
+    let is_new = |name| syntax::path_ends_with(&call.func, &[name]);
+    matches!(*call.func, Expr::Verbatim(_))
+        || syntax::is_constructor(&call.func)
+        || callee_owner(call).is_some() && ["default", "from", "new"].into_iter().any(is_new)
 }
 
 fn is_number(pattern: &Pat) -> bool {
@@ -332,13 +510,15 @@ fn split<'a>(pattern: &'a Pat, value: &'a Expr) -> Option<Vec<(&'a Pat, Option<&
     (values.len() == tuple.elems.len()).then(|| tuple.elems.iter().zip(values).collect())
 }
 
-/// Each name that a pattern binds, and whether it is `mut` by value.
-struct Names(Vec<(Ident, bool)>);
+/// Each name that a pattern binds.
+struct Names<'a>(Vec<&'a PatIdent>);
 
-impl Visit<'_> for Names {
-    fn visit_pat_ident(&mut self, binding: &syn::PatIdent) {
-        let is_mut = binding.mutability.is_some() && binding.by_ref.is_none();
-        self.0.push((binding.ident.clone(), is_mut));
+impl<'a> Visit<'a> for Names<'a> {
+    fn visit_pat_ident(&mut self, binding: &'a PatIdent) {
+        // `None` and constants are spelt like bindings.
+        if !binding.ident.to_string().starts_with(char::is_uppercase) {
+            self.0.push(binding);
+        }
         visit::visit_pat_ident(self, binding);
     }
 }
@@ -355,15 +535,15 @@ impl Sources<'_> {
         self.depth = self.depth.max(depth.unwrap_or(0));
     }
 
-    /// Where `Var`s of another step are about, a call could return one of those, so only the
-    /// forms that keep to one step count.
-    fn visit_strictly(&mut self, expr: &Expr) {
+    /// Where `Var`s of another step go in, the result could be one of those, so only what merely
+    /// groups its parts counts.
+    fn visit_parts(&mut self, expr: &Expr) {
         match expr {
-            Expr::MethodCall(call) if call.method != "forward" => self.visit_expr(&call.receiver),
             Expr::Call(call) if !syntax::is_constructor(&call.func) => {}
-            Expr::Index(index) => self.visit_expr(&index.expr),
-            Expr::Block(_) | Expr::Closure(_) | Expr::If(_) | Expr::Macro(_) | Expr::Match(_) => {}
-            _ => visit::visit_expr(self, expr),
+            Expr::Array(_) | Expr::Call(_) | Expr::Paren(_) | Expr::Struct(_) | Expr::Tuple(_) => {
+                visit::visit_expr(self, expr);
+            }
+            _ => {}
         }
     }
 }
@@ -373,12 +553,12 @@ impl Visit<'_> for Sources<'_> {
         match expr {
             Expr::Cast(_) => {}
             Expr::MethodCall(call) if drops_history(call) => {}
+            _ if syntax::mark(expr).is_some() => {}
+            _ if self.scope.is_mixed(expr) => self.visit_parts(expr),
             Expr::Path(_) => syntax::as_name(expr)
                 .into_iter()
                 .for_each(|it| self.note(it)),
-            _ if syntax::mark(expr).is_some() => {}
-            _ if self.scope.is_only_step() => visit::visit_expr(self, expr),
-            _ => self.visit_strictly(expr),
+            _ => visit::visit_expr(self, expr),
         }
     }
 

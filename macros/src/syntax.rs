@@ -170,6 +170,20 @@ pub fn has_try(block: &Block) -> bool {
     search.0
 }
 
+/// Whether a `let` in `block` names a closure that takes nothing, and so may consume its captures.
+pub fn binds_closure(block: &Block) -> bool {
+    struct Search(bool);
+    impl Visit<'_> for Search {
+        fn visit_local_init(&mut self, init: &syn::LocalInit) {
+            self.0 |= matches!(&*init.expr, Expr::Closure(it) if it.inputs.is_empty());
+            visit::visit_local_init(self, init);
+        }
+    }
+    let mut search = Search(false);
+    search.visit_block(block);
+    search.0
+}
+
 /// The functions that `block` calls by a bare name.
 pub fn called_names(block: &Block) -> Vec<Ident> {
     struct Search(Vec<Ident>);

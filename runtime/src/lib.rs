@@ -55,7 +55,7 @@ mod tensor;
 mod tests;
 
 #[doc(hidden)]
-pub use __private::Detached;
+pub use __private::{Detached, DetachedFrom};
 pub use checkpoint::Checkpoint;
 pub use device::{
     Cause, Device, Diagnosis, Finding, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue,

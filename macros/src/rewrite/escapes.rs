@@ -1,11 +1,11 @@
 //! Probes on the ways a value leaves its step: assigned, put in a container, or handed out.
 
-use proc_macro2::{Ident, Span, TokenStream};
+use proc_macro2::{Delimiter, Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprCall, ExprMethodCall, Token};
 
-use super::Rewriter;
+use super::{Rewriter, sums};
 use crate::names::{self, hidden, types_only};
 use crate::wording::{self, Way, Wider, Wording};
 use crate::{invocation, probe, scope, syntax};
@@ -36,6 +36,17 @@ const FILLING: &[&str] = &[
     "resize",
 ];
 
+/// Standard methods that give their closure a part of what they are called on.
+const VISITING: &[&str] = &[
+    "and_modify",
+    "fold",
+    "for_each",
+    "inspect",
+    "map",
+    "try_fold",
+    "try_for_each",
+];
+
 impl Rewriter<'_> {
     pub(super) fn assignment(&mut self, expr: &mut Expr) {
         let extent = syntax::extent(expr);
@@ -50,10 +61,12 @@ impl Rewriter<'_> {
         let Some(first) = escaping.iter().position(|it| *it).map(|i| places[i]) else {
             return visit_mut::visit_expr_assign_mut(self, it);
         };
-        let home = self.scope.home(first);
+        let home = self.scope.proven_home(first);
         let wording = self.stored_wording(first, adds_to(&it.right, first));
+        places.iter().for_each(|it| self.clear_of_suspicion(it));
+        let is_update = sums::computes_with(&it.right, &it.left) && self.is_leaf(&it.right, home);
         self.visit_expr_mut(&mut it.left);
-        let mut slots = Vec::new();
+        let (mut slots, mut verdicts) = (Vec::new(), Vec::new());
         if let Expr::Tuple(places) = &*it.left {
             // The language defines this as a `let` followed by plain assignments.
             self.visit_expr_mut(&mut it.right);
@@ -73,6 +86,9 @@ impl Rewriter<'_> {
             }
             let right = &it.right;
             *expr = Expr::Verbatim(quote!({ let (#(#parts,)*) = #right; #(#assignments)* }));
+        } else if is_update {
+            self.operands(&mut it.right, &it.left, &mut verdicts);
+            *it.right = self.leaf(&it.right, TokenStream::new(), &mut slots);
         } else {
             let is_one_leaf = self.is_leaf(&it.right, home);
             slots = self.leaves(&mut it.right, home);
@@ -82,39 +98,22 @@ impl Rewriter<'_> {
                 slots.push(slot);
             }
         }
-        self.refuse(leaving_verdicts(&slots), extent, wording);
+        verdicts.extend(self.leaving_verdicts(&slots));
+        self.refuse(verdicts, extent, wording);
     }
 
-    /// Probes what a helper is lent along with a value of the step: `remember(&mut log, loss)`.
     pub(super) fn function_call(&mut self, it: &mut ExprCall) {
         let source = it.args.iter().map(|it| self.scope.source(it)).max();
-        let is_suspect = |place: &Expr| {
-            let is_local = syntax::place_root(place).is_some_and(|root| root != "self");
-            is_local && self.scope.is_only_step() && self.outlives(place, source.unwrap_or(0))
-        };
-        let lent = it
-            .args
-            .iter()
-            .enumerate()
-            .find_map(|(i, argument)| match argument {
-                Expr::Reference(it) if it.mutability.is_some() && is_suspect(&it.expr) => Some((
-                    i,
-                    syntax::address_of(&it.expr),
-                    self.stored_wording(&it.expr, false),
-                )),
-                _ => None,
-            });
-        let lent = lent.map(|lent| (lent, syntax::extent(it)));
+        for argument in &it.args {
+            if matches!(argument, Expr::Reference(it) if it.mutability.is_some()) {
+                self.scope.stored(argument, source.unwrap_or(0));
+            }
+        }
         // The handle cannot be called, so `step(..)` is a function of the user's.
         if syntax::as_name(&it.func).is_none() {
             self.visit_expr_mut(&mut it.func);
         }
         it.args.iter_mut().for_each(|it| self.visit_expr_mut(it));
-        if let Some(((i, address, wording), extent)) = lent {
-            let slot = self.frame.probes.slot();
-            it.args[i] = preceded(quote!(#slot.tie(#address);), &it.args[i]);
-            self.refuse(leaving_verdicts(&[slot]), extent, wording);
-        }
     }
 
     pub(super) fn method_call(&mut self, it: &mut ExprMethodCall) {
@@ -125,23 +124,22 @@ impl Rewriter<'_> {
         let source = it.args.last().filter(|it| stores && !takes_hint(it));
         let source = source.map_or(0, |value| self.scope.source(value));
         self.scope.stored(&it.receiver, source);
-        let home = self.scope.reach(&it.receiver);
+        let home = self.scope.proven_reach(&it.receiver);
         if home >= source || !self.can_probe() || !it.attrs.is_empty() {
-            let outer = self.without_history;
-            self.without_history |= scope::drops_history(it);
-            visit_mut::visit_expr_method_call_mut(self, it);
-            self.without_history = outer;
-            return;
+            return self.plain_method_call(it);
         }
         let (extent, wording) = (syntax::extent(it), self.stored_wording(&it.receiver, false));
+        self.clear_of_suspicion(&it.receiver);
         self.visit_expr_mut(&mut it.receiver);
         let (container, address) = (self.frame.probes.slot(), syntax::address_of(&it.receiver));
         let tie = quote!(#container.tie(#address););
         let mut arguments = it.args.iter_mut();
         let value = arguments.next_back().expect("the source is an argument");
         arguments.for_each(|it| self.visit_expr_mut(it));
-        let (mut slots, mut verdicts) = (Vec::new(), Vec::new());
-        if keeps && self.is_leaf(value, home) {
+        let written_at = syntax::extent(value);
+        let is_borrow = matches!(value, Expr::Reference(it) if it.mutability.is_none());
+        let (mut slots, is_leaf) = (Vec::new(), keeps && self.is_leaf(value, home));
+        if is_leaf {
             self.visit_leaf(value, tie, &mut slots);
         } else {
             match keeps {
@@ -149,10 +147,49 @@ impl Rewriter<'_> {
                 false => self.visit_expr_mut(value),
             }
             *value = preceded(tie, value);
-            verdicts.push(probe::verdict_on_contents(&container));
         }
-        verdicts.extend(slots.iter().map(|slot| probe::verdict(&container, slot)));
+        *value = reported_at(written_at, value);
+        let (sight, contents) = (self.sight, probe::contents(&container));
+        let mut verdicts: Vec<_> = slots
+            .iter()
+            .map(|it| sight.verdict(&container, it))
+            .collect();
+        if !is_leaf || self.scope.is_only_step() {
+            verdicts.push(sight.verdict_outside(&contents));
+        }
+        // The next pass of a loop would find the borrow there still.
+        let in_loop = self
+            .frame
+            .targets
+            .iter()
+            .any(|it| it.is_loop && it.depth < source);
+        if is_borrow && in_loop && self.scope.is_only_step() {
+            verdicts.push(sight.verdict_outside(&probe::referent(contents)));
+        }
         self.refuse(verdicts, extent, wording);
+    }
+
+    fn plain_method_call(&mut self, it: &mut ExprMethodCall) {
+        let outer = self.without_history;
+        self.without_history |= scope::drops_history(it);
+        let visits = syntax::is_one_of(&it.method, VISITING);
+        let handle = self.scope.handle();
+        let stays = visits || handle.is_some_and(|handle| syntax::is_step_method(it, handle));
+        let mut item = match it.args.last() {
+            Some(Expr::Closure(closure)) if visits => closure.inputs.last(),
+            _ => None,
+        }
+        .map(|pattern| self.scope.bindings_of(pattern, Some(&it.receiver)));
+        self.visit_expr_mut(&mut it.receiver);
+        for argument in &mut it.args {
+            match argument {
+                Expr::Closure(closure) if closure.attrs.is_empty() => {
+                    self.closure(closure, item.take().unwrap_or_default(), stays);
+                }
+                _ => self.visit_expr_mut(argument),
+            }
+        }
+        self.without_history = outer;
     }
 
     /// Rewrites a value that goes to where only `depth` steps are open.
@@ -162,7 +199,11 @@ impl Rewriter<'_> {
         }
         let extent = syntax::extent(value);
         let leaves = self.leaves(value, depth);
-        self.refuse(leaving_verdicts(&leaves), extent, wording::handed_out(how));
+        self.refuse(
+            self.leaving_verdicts(&leaves),
+            extent,
+            wording::handed_out(how),
+        );
     }
 
     /// Rewrites the body of a step, whose value leaves it.
@@ -177,10 +218,7 @@ impl Rewriter<'_> {
 
     /// Whether `place` is worth a probe when something from the step at depth `source` goes in.
     pub(super) fn outlives(&self, place: &Expr, source: usize) -> bool {
-        let binding = syntax::as_name(place).and_then(|name| self.scope.binding(name));
-        // A variable with no first value may be emptied again before the step ends.
-        let is_deferred = binding.is_some_and(|it| it.is_deferred);
-        self.can_probe() && !is_deferred && self.scope.home(place) < source
+        self.can_probe() && self.scope.proven_home(place) < source
     }
 
     pub(super) fn stored_wording(&self, place: &Expr, is_sum: bool) -> Wording {
@@ -197,6 +235,13 @@ impl Rewriter<'_> {
         if !verdicts.is_empty() {
             self.frame.probes.refuse(verdicts, at, why);
         }
+    }
+
+    fn leaving_verdicts(&self, slots: &[Ident]) -> Vec<TokenStream> {
+        slots
+            .iter()
+            .map(|it| self.sight.verdict_outside(it))
+            .collect()
     }
 
     /// Rewrites `value`, and gives a slot for each part of it that may come from a step deeper
@@ -332,14 +377,16 @@ fn is_wrapper(call: &ExprCall) -> bool {
 ///
 /// A block would end the value's temporaries early. A call keeps them, and passes hints through.
 pub(super) fn preceded(statements: TokenStream, value: &Expr) -> Expr {
-    let (support, statements) = (names::support(), types_only(statements));
     let at = names::generated_at(syntax::extent(value).0);
+    let (support, statements) = (names::support_at(at), types_only(statements));
     Expr::Verbatim(quote_spanned!(at=> #support::second({ #statements }, #value)))
 }
 
-fn leaving_verdicts(slots: &[Ident]) -> Vec<TokenStream> {
-    let verdict = |slot| probe::verdict(&probe::outside(), slot);
-    slots.iter().map(verdict).collect()
+/// A generated argument that the compiler blames where the user wrote it, not on the attribute.
+fn reported_at((first, last): (Span, Span), value: &Expr) -> Expr {
+    let support = names::support_at(first);
+    let argument = names::delimited(Delimiter::Parenthesis, value.to_token_stream(), last);
+    Expr::Verbatim(quote_spanned!(first=> #support::same #argument))
 }
 
 /// What is on the left of `=`: one place, or a tuple of them. Other patterns get no probe.

@@ -1,32 +1,34 @@
 //! One walk over the function, which opens its steps and rewrites what is inside them.
 
 mod escapes;
+mod holders;
 mod steps;
 mod sums;
 
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Arm, Block, Expr, ExprMatch, FieldValue, FnArg, Item, ItemFn, Local, Macro, Pat, Stmt};
+use syn::{Arm, Block, Expr, ExprMatch, FieldValue, Item, ItemFn, Lit, Local, Macro, Pat, Stmt};
 
 use crate::exit::{Failure, OpenStep};
 use crate::find::{Handles, OwnStep};
 use crate::options::Options;
-use crate::probe::Probes;
+use crate::probe::{Probes, Sight};
 use crate::scope::Scope;
 use crate::{invocation, syntax};
+use holders::Suspects;
 use steps::Target;
 use sums::DetachedSum;
 
 pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own: OwnStep) {
-    let inputs = function.sig.inputs.to_token_stream();
-    let is_graph_type = |word: &Ident| syntax::is_one_of(word, &["Grads", "Step", "Var"]);
     let failure = Failure::of_function(&function.sig.output, syntax::has_try(&function.block));
     let mut rewriter = Rewriter {
         options,
         handles,
         own,
-        scope: Scope::new(syntax::any_word(inputs, &is_graph_type)),
+        scope: Scope::new(&function.sig),
+        sight: Sight::of(function),
+        suspects: Suspects::default(),
         steps: Vec::new(),
         called: syntax::called_names(&function.block),
         frame: Frame::new(failure, 0),
@@ -38,11 +40,6 @@ pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own
         edits: 0,
         hidden_exits: 0,
     };
-    for input in &function.sig.inputs {
-        if let FnArg::Typed(input) = input {
-            rewriter.bind(&input.pat, None);
-        }
-    }
     rewriter.function_body(function);
 }
 
@@ -55,6 +52,8 @@ struct Frame {
     probes: Probes,
     sums: Vec<DetachedSum>,
     is_function: bool,
+    /// Whether its probes and sums are those of the frame around it.
+    borrows_probes: bool,
 }
 
 impl Frame {
@@ -66,7 +65,13 @@ impl Frame {
             probes: Probes::default(),
             sums: Vec::new(),
             is_function: true,
+            borrows_probes: false,
         }
+    }
+
+    fn swap_probes(&mut self, other: &mut Frame) {
+        std::mem::swap(&mut self.probes, &mut other.probes);
+        std::mem::swap(&mut self.sums, &mut other.sums);
     }
 }
 
@@ -75,6 +80,8 @@ struct Rewriter<'a> {
     handles: &'a Handles,
     own: OwnStep,
     scope: Scope,
+    sight: Sight,
+    suspects: Suspects,
     steps: Vec<OpenStep>,
     called: Vec<Ident>,
     frame: Frame,
@@ -95,12 +102,8 @@ struct Rewriter<'a> {
 
 impl Rewriter<'_> {
     fn can_probe(&self) -> bool {
-        !self.may_vanish && !self.in_text && self.steps.len() > self.frame.outer_steps
-    }
-
-    fn bind(&mut self, pattern: &Pat, value: Option<&Expr>) {
-        let bindings = self.scope.bindings_of(pattern, value);
-        self.scope.declare(bindings);
+        let in_step = self.frame.borrows_probes || self.steps.len() > self.frame.outer_steps;
+        in_step && !self.may_vanish && !self.in_text
     }
 
     /// Rewrites `value`, then binds `pattern` to it.
@@ -117,14 +120,22 @@ impl Rewriter<'_> {
         result
     }
 
-    fn in_frame(&mut self, has_try: bool, walk: impl FnOnce(&mut Self)) -> Probes {
+    fn in_frame(&mut self, has_try: bool, lends: bool, walk: impl FnOnce(&mut Self)) -> Probes {
         let mut frame = Frame::new(Failure::Panics { has_try }, self.steps.len());
         frame.is_function = false;
+        frame.borrows_probes = lends;
+        if lends {
+            frame.swap_probes(&mut self.frame);
+        }
         let outer = std::mem::replace(&mut self.frame, frame);
         let outer_loop = self.scope.outer_loop.take();
         self.scoped(walk);
         self.scope.outer_loop = outer_loop;
-        std::mem::replace(&mut self.frame, outer).probes
+        let mut frame = std::mem::replace(&mut self.frame, outer);
+        if lends {
+            frame.swap_probes(&mut self.frame);
+        }
+        frame.probes
     }
 
     fn minding_cfg<T: ToTokens>(&mut self, node: &mut T, walk: impl FnOnce(&mut Self, &mut T)) {
@@ -158,6 +169,17 @@ impl Rewriter<'_> {
         }
     }
 
+    /// Notes a handle that a format string names, as in `"{step:?}"`.
+    fn format_string(&mut self, literal: &Lit) {
+        let (Lit::Str(text), Some(handle)) = (literal, self.scope.handle()) else {
+            return;
+        };
+        let names = |end| text.value().contains(&format!("{{{handle}{end}"));
+        if names('}') || names(':') {
+            self.plain_use(&Ident::new(&handle.to_string(), text.span()));
+        }
+    }
+
     fn unknown_macro(&mut self) {
         for step in &mut self.steps[self.frame.outer_steps..] {
             step.hides_jumps = true;
@@ -176,7 +198,7 @@ impl Rewriter<'_> {
         } else {
             self.unknown_macro();
             self.may_vanish = true;
-            self.in_frame(false, |this| visit_mut::visit_expr_mut(this, expr));
+            self.in_frame(false, false, |this| visit_mut::visit_expr_mut(this, expr));
         }
         (self.in_text, self.may_vanish) = outer;
         invocation::close(expr, self.edits != edits);
@@ -200,6 +222,7 @@ impl Rewriter<'_> {
     }
 
     fn expression(&mut self, expr: &mut Expr) {
+        self.suspect(expr, false);
         if let Expr::Call(_) = expr
             && let Some(invocation) = invocation::of(expr)
         {
@@ -209,11 +232,12 @@ impl Rewriter<'_> {
         match expr {
             Expr::ForLoop(_) | Expr::While(_) | Expr::Loop(_) => self.any_loop(expr),
             Expr::Block(_) => self.block_expression(expr),
-            Expr::Closure(closure) => self.closure(closure),
+            Expr::Closure(closure) => self.closure(closure, Vec::new(), false),
             Expr::Async(it) => self.async_block(&mut it.block),
             Expr::Break(_) | Expr::Continue(_) => self.jump(expr),
             Expr::Return(_) => self.early_return(expr),
             Expr::Path(_) => self.path(expr),
+            Expr::Lit(it) if self.in_text => self.format_string(&it.lit),
             Expr::Assign(_) => self.assignment(expr),
             Expr::Binary(it) if syntax::is_arithmetic_assignment(it.op) => self.compound(expr),
             Expr::MethodCall(it) => self.method_call(it),
@@ -246,7 +270,12 @@ impl VisitMut for Rewriter<'_> {
             Stmt::Expr(expr, _) => invocation::of(expr),
             _ => None,
         };
-        self.minding_cfg(stmt, visit_mut::visit_stmt_mut);
+        self.minding_cfg(stmt, |this, stmt| {
+            if let Stmt::Expr(expr, Some(_)) = stmt {
+                this.suspect(expr, true);
+            }
+            visit_mut::visit_stmt_mut(this, stmt);
+        });
         if let Some(invocation) = invocation.filter(|it| !invocation::is_standard(it)) {
             self.scope.declare_from_macro(&invocation);
         }
@@ -255,9 +284,12 @@ impl VisitMut for Rewriter<'_> {
     fn visit_local_mut(&mut self, local: &mut Local) {
         let value = local.init.as_ref().map(|init| &*init.expr);
         let mut bindings = self.scope.bindings_of(&local.pat, value);
-        match &mut local.init {
-            Some(init) => self.visit_local_init_mut(init),
-            None => bindings.iter_mut().for_each(|it| it.is_deferred = true),
+        let is_outer_local = self.steps.is_empty() && !self.may_vanish;
+        bindings
+            .iter_mut()
+            .for_each(|it| it.is_outer_local = is_outer_local);
+        if let Some(init) = &mut local.init {
+            self.visit_local_init_mut(init);
         }
         self.scope.declare(bindings);
     }

@@ -2,8 +2,9 @@
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote};
+use syn::token::Brace;
 use syn::visit_mut::VisitMut;
-use syn::{Block, Expr, ExprBlock, ExprClosure, ItemFn, Label, Lifetime, ReturnType, Stmt};
+use syn::{Block, Expr, ExprBlock, ExprClosure, ItemFn, Label, Lifetime, ReturnType, Stmt, Type};
 
 use super::{Rewriter, block_like, starts_with_cfg};
 use crate::exit::{self, Failure, OpenStep};
@@ -11,15 +12,16 @@ use crate::find::{self, OwnStep};
 use crate::names::{self, hidden, support};
 use crate::options::{Mode, Options};
 use crate::probe::Probes;
+use crate::scope::Binding;
 use crate::syntax;
 use crate::wording::Way;
 
 /// A loop or labelled block that `break` can leave.
 pub struct Target {
     label: Option<Lifetime>,
-    is_loop: bool,
+    pub is_loop: bool,
     /// How many steps are open outside it.
-    depth: usize,
+    pub depth: usize,
 }
 
 /// A step that is about to be opened.
@@ -29,6 +31,8 @@ struct Plan {
     training: TokenStream,
     /// Evaluates `if condition`, once, where the attribute stands.
     condition: TokenStream,
+    /// Uses the import that a mark is named through.
+    import: TokenStream,
     at: Span,
 }
 
@@ -36,10 +40,7 @@ impl Plan {
     fn new(options: &Options, handle: Ident, at: Span) -> Plan {
         let (name, value) = (hidden("training"), options.training());
         let (training, condition) = match options.condition {
-            Some(_) => (
-                name.to_token_stream(),
-                quote!(#[allow(unused_variables)] let #name: bool = #value;),
-            ),
+            Some(_) => (name.to_token_stream(), quote!(let #name: bool = #value;)),
             None => (value, TokenStream::new()),
         };
         Plan {
@@ -47,6 +48,7 @@ impl Plan {
             mode: options.mode,
             training,
             condition,
+            import: TokenStream::new(),
             at,
         }
     }
@@ -56,7 +58,9 @@ impl Rewriter<'_> {
     pub(super) fn function_body(&mut self, function: &mut ItemFn) {
         let at = function.sig.ident.span();
         let plan = Plan::new(self.options, self.handles.of_function.clone(), at);
-        let is_opaque = exit::is_opaque(&function.sig.output);
+        let output = &function.sig.output;
+        let is_never = matches!(output, ReturnType::Type(_, it) if matches!(**it, Type::Never(_)));
+        let is_opaque = is_never || exit::is_opaque(output);
         let is_unit = matches!(function.sig.output, ReturnType::Default);
         let body = &mut *function.block;
         self.learns_after_step = self.own == OwnStep::Loop && body.stmts.iter().any(learns_at_once);
@@ -72,17 +76,23 @@ impl Rewriter<'_> {
         statements = probed(&self.frame.probes, statements);
         let (condition, declarations) = (plan.condition, self.frame.failure.declarations(at));
         let support = support();
-        let choices = quote!(#[allow(unused_imports)] use #support::choices::*;);
+        let choices = quote!(use #support::choices::*;);
         *body = block_like(body, quote!(#choices #condition #declarations #statements));
     }
 
-    pub(super) fn closure(&mut self, closure: &mut ExprClosure) {
+    /// Rewrites a closure, whose last parameter may be known to bind `item`. One that `stays` in
+    /// the step may capture the function's slots, which are judged when more is inferred.
+    pub(super) fn closure(&mut self, closure: &mut ExprClosure, item: Vec<Binding>, stays: bool) {
+        let lends = stays && closure.capture.is_none() && self.can_probe();
         let mut body = Block {
             brace_token: Default::default(),
             stmts: vec![Stmt::Expr((*closure.body).clone(), None)],
         };
-        let probes = self.in_frame(syntax::has_try(&body), |this| {
-            closure.inputs.iter().for_each(|it| this.bind(it, None));
+        let probes = self.in_frame(syntax::has_try(&body), lends, |this| {
+            for input in &closure.inputs {
+                this.scope.declare(this.scope.bindings_of(input, None));
+            }
+            this.scope.declare(item);
             match &mut *closure.body {
                 Expr::Block(it) if it.attrs.is_empty() && it.label.is_none() => {
                     this.returned_block(&mut it.block, true, false);
@@ -103,7 +113,9 @@ impl Rewriter<'_> {
 
     pub(super) fn async_block(&mut self, body: &mut Block) {
         let has_try = syntax::has_try(body);
-        let probes = self.in_frame(has_try, |this| this.returned_block(body, true, false));
+        let probes = self.in_frame(has_try, false, |this| {
+            this.returned_block(body, true, false)
+        });
         if !probes.is_empty() {
             let statements = returning(body.to_token_stream(), true, |value| value);
             *body = block_like(body, probed(&probes, statements));
@@ -173,6 +185,7 @@ impl Rewriter<'_> {
         is_unit: bool,
     ) -> TokenStream {
         let failure = self.frame.failure.returning(syntax::tail(body).as_deref());
+        let at = syntax::tail(body).map_or(plan.at, |tail| syntax::extent(tail).0);
         let (begin, step) = self.step(plan, header, |this| match is_unit {
             true => this.visit_block_mut(body),
             false => this.block_with_value(body, Way::Return),
@@ -185,7 +198,7 @@ impl Rewriter<'_> {
             let end = returning(body.to_token_stream(), true, |value| value);
             return quote!(#begin #end);
         }
-        let leave = |value| failure.leave(&[step], value);
+        let leave = |value| failure.leave(&[step], value, at);
         let end = returning(body.to_token_stream(), is_opaque, leave);
         quote!(#begin #end)
     }
@@ -219,8 +232,9 @@ impl Rewriter<'_> {
         } else {
             TokenStream::new()
         };
-        let begin = step.begin(&plan.training, plan.at);
-        (quote!(#before #begin), step.alias)
+        let ties = self.steps.is_empty().then(|| self.probe_suspects());
+        let (import, begin) = (&plan.import, step.begin(&plan.training, plan.at));
+        (quote!(#import #ties #before #begin), step.alias)
     }
 
     /// Removes the mark from a loop or block, if it has one.
@@ -230,8 +244,12 @@ impl Rewriter<'_> {
         let enclosing = self.scope.handle().unwrap_or(&self.handles.of_function);
         let handle = self.handles.of_mark(&options, body, enclosing);
         let at = syntax::loop_header(expr).map_or(mark.pound_token.span, |header| header.0);
+        let mut plan = Plan::new(&options, handle, at);
+        if options.mode != self.options.mode {
+            plan.import = mark.path().get_ident().map(use_import).unwrap_or_default();
+        }
         syntax::markable_attributes(expr)?.retain(|it| Mode::of(it).is_none());
-        Some(Plan::new(&options, handle, at))
+        Some(plan)
     }
 
     /// The function's own step, if `expr` is its loop.
@@ -301,6 +319,8 @@ impl Rewriter<'_> {
                 this.block_with_value(block, Way::Block);
             });
         });
+        // The braces are needed, though they no longer look it.
+        it.block.brace_token = Brace(names::generated_at(it.block.brace_token.span.join()));
         let (attributes, condition) = (std::mem::take(&mut it.attrs), plan.condition);
         let finish = self.frame.failure.finish(&step);
         let block = match has_value {
@@ -362,8 +382,9 @@ impl Rewriter<'_> {
             Some(value) if steps.is_empty() => self.visit_expr_mut(value),
             Some(value) if !matches!(value, Expr::Closure(_)) => {
                 let failure = self.frame.failure.returning(Some(value));
+                let at = syntax::extent(value).0;
                 self.handed_out(value, self.frame.outer_steps, Way::Return);
-                *value = Expr::Verbatim(failure.leave(&steps, value.to_token_stream()));
+                *value = Expr::Verbatim(failure.leave(&steps, value.to_token_stream(), at));
             }
             None if steps.is_empty() => {}
             closure => {
@@ -373,6 +394,22 @@ impl Rewriter<'_> {
             }
         }
     }
+}
+
+/// Counts as a use of the user's import of `attribute`, if there is one. The compiler never sees
+/// a mark, and would call that import unused.
+fn use_import(attribute: &Ident) -> TokenStream {
+    let attribute = Ident::new(&attribute.to_string(), Span::mixed_site());
+    quote! {{
+        mod marks {
+            pub(super) use super::*;
+            pub(super) use self::ours::*;
+            mod ours {
+                pub use ::stepscope::#attribute;
+            }
+        }
+        use marks::#attribute as _;
+    }}
 }
 
 /// Whether `statement` calls `backward`, and has no loop.
@@ -405,7 +442,7 @@ fn returning(
     let support = support();
     if is_opaque {
         let value = wrap(body);
-        return quote!(#[allow(unreachable_code, unused_braces)] return #value;);
+        return quote!(#[allow(unreachable_code, unused_braces, clippy::diverging_sub_expression)] return #value;);
     }
     let value = wrap(quote!(if true #body else { #support::Slot::unknown().value() }));
     quote!(return #value;)

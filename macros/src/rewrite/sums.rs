@@ -7,7 +7,7 @@ use syn::{Expr, ExprBinary, UnOp};
 
 use super::Rewriter;
 use super::escapes::preceded;
-use crate::names::{hidden, support, types_only};
+use crate::names::{self, support, types_only};
 use crate::{probe, scope, syntax, wording};
 
 /// An outer sum that has been added to in this step.
@@ -33,7 +33,9 @@ impl Rewriter<'_> {
         let Expr::Binary(it) = expr else { return };
         let is_outer = self.scope.home(&it.left) < self.scope.depth();
         let may_be_var = syntax::is_sum(it.op) && !self.scope.is_plain(&it.right);
-        let is_number = !is_outer && self.scope.is_plain(&it.left) && self.can_probe();
+        let root = syntax::place_root(&it.left).and_then(|name| self.scope.binding(name));
+        let is_data = root.is_some_and(|it| it.is_data) || self.scope.is_plain(&it.left);
+        let is_inner_data = !is_outer && is_data && self.can_probe();
         let source = self.scope.source(&it.right);
         let may_store = self.scope.home(&it.left) > 0 && self.outlives(&it.left, source);
         let fed_back = self.sum_in(&it.right).filter(|_| !is_outer);
@@ -57,11 +59,11 @@ impl Rewriter<'_> {
                 self.judge_feedback(feedback, &slot);
             }
             if let Some(wording) = stored {
-                let verdict = probe::verdict(&probe::outside(), &slot);
+                let verdict = self.sight.verdict_outside(&slot);
                 self.refuse(vec![verdict], extent, wording);
             }
         }
-        if !may_be_var || !(is_outer || is_number) {
+        if !may_be_var || !(is_outer || is_inner_data) {
             return;
         }
         let added = self.can_probe().then(|| self.frame.probes.slot());
@@ -73,8 +75,39 @@ impl Rewriter<'_> {
                 binding,
                 added,
             }),
-            Some(added) => self.refuse(vec![was_var(&added)], extent, wording::inner_sum(&shown)),
+            Some(added) => {
+                let (was_var, route) = (was_var(&added), route(&added));
+                let verdict = quote!(#was_var.and(#route.verdict_inside()));
+                self.refuse(vec![verdict], extent, wording::inner_sum(&shown));
+            }
             None => {}
+        }
+    }
+
+    /// Rewrites the right side of `total = total + var`. An `f64` has no `+` for a `Var`, and a
+    /// bare `0.0` would be taken for an `f32`, so each `Var` stands in as a plain operand.
+    pub(super) fn operands(
+        &mut self,
+        expr: &mut Expr,
+        total: &Expr,
+        verdicts: &mut Vec<TokenStream>,
+    ) {
+        let has_total = computes_with(expr, total);
+        let is_from_step = self.scope.source(expr) > self.scope.home(total);
+        match expr {
+            Expr::Paren(it) if has_total => self.operands(&mut it.expr, total, verdicts),
+            Expr::Binary(it) if has_total => {
+                self.operands(&mut it.left, total, verdicts);
+                self.operands(&mut it.right, total, verdicts);
+            }
+            _ if is_from_step => {
+                self.visit_expr_mut(expr);
+                let added = self.frame.probes.slot();
+                let stand_in = |value: &Ident| passed(value, "stand_in", total, Some(&added));
+                *expr = Expr::Verbatim(names::parenthesized(&probe::with_value(expr, stand_in)));
+                verdicts.push(was_var(&added));
+            }
+            _ => self.visit_expr_mut(expr),
         }
     }
 
@@ -94,7 +127,10 @@ impl Rewriter<'_> {
             Expr::MethodCall(it) if it.attrs.is_empty() && self.scope.source(&it.receiver) > 0 => {
                 let name = syntax::as_name(&it.receiver);
                 let is_handle = name.is_some_and(|name| self.scope.step_of(name).is_some());
-                let mut arguments = it.args.iter().filter(|_| !is_handle);
+                let mut arguments = it
+                    .args
+                    .iter()
+                    .filter(|_| !is_handle || it.method == "input");
                 arguments.find_map(|argument| self.sum_in(argument))
             }
             _ => None,
@@ -112,7 +148,7 @@ impl Rewriter<'_> {
     }
 
     fn judge_feedback(&mut self, feedback: Feedback, result: &Ident) {
-        let verdict = probe::verdict(&probe::outside(), result);
+        let verdict = self.sight.verdict_outside(result);
         let verdicts = feedback
             .added
             .iter()
@@ -152,7 +188,34 @@ impl Rewriter<'_> {
 
 /// The verdict on what a sum added: a `Var` if it detached one.
 fn was_var(added: &Ident) -> TokenStream {
-    quote!((&#added.value()).chosen_route().verdict(#added))
+    let route = route(added);
+    quote!(#route.verdict(#added))
+}
+
+fn route(added: &Ident) -> TokenStream {
+    quote!((&#added.value()).chosen_route())
+}
+
+/// Whether `expr` is arithmetic with `place` among its operands.
+pub fn computes_with(expr: &Expr, place: &Expr) -> bool {
+    let text = |it: &Expr| bare(it).to_token_stream().to_string();
+    let has_place = |it: &Expr| computes_with(it, place) || text(it) == text(place);
+    matches!(syntax::peel(expr), Expr::Binary(it)
+        if syntax::is_arithmetic(it.op) && (has_place(&it.left) || has_place(&it.right)))
+}
+
+/// `value`, through `method` of the route that its type and the type of `total` choose.
+fn passed(value: &Ident, method: &str, total: &Expr, added: Option<&Ident>) -> TokenStream {
+    let at = value.span();
+    let (support, slot) = (support(), names::hidden_at("total", at));
+    let record = added.map(|added| quote!(#added.tie(&#slot.given(&#value));));
+    let ties = types_only(quote!(#slot.tie(&raw const #total); #record));
+    let method = Ident::new(method, at);
+    quote_spanned! {at=> {
+        let #slot = #support::Slot::unknown();
+        #ties
+        (&#slot.given(&#value)).chosen_route().#method(#value)
+    }}
 }
 
 /// `expr` without the operators that take one operand.
@@ -169,17 +232,8 @@ fn bare(expr: &Expr) -> &Expr {
 ///
 /// Only a sum of two numbers evaluates its right side first, so `v[0] += var - v[0]` needs help.
 fn routed(sum: &ExprBinary, added: Option<&Ident>, right_first: bool) -> Expr {
-    let (support, left, op) = (support(), &sum.left, sum.op);
-    let total = hidden("total");
-    let pass = |value: &Ident| -> TokenStream {
-        let record = added.map(|slot| quote!(#slot.tie(&#total.given(&#value));));
-        let ties = types_only(quote!(#total.tie(&raw const #left); #record));
-        quote_spanned! {value.span()=> {
-            let #total = #support::Slot::unknown();
-            #ties
-            (&#total.given(&#value)).chosen_route().pass(#value)
-        }}
-    };
+    let (left, op) = (&sum.left, sum.op);
+    let pass = |value: &Ident| passed(value, "pass", left, added);
     if right_first {
         return Expr::Verbatim(probe::with_value(&sum.right, |value| {
             let right = pass(value);

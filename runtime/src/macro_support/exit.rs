@@ -1,10 +1,13 @@
 //! Ending a step on every exit, and deciding where its failure goes.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ops::{ControlFlow, Deref};
 use std::panic::Location;
+use std::sync::Arc;
 use std::task::Poll;
-use std::thread;
+use std::{mem, thread};
+
+use parking_lot::Mutex;
 
 use super::slot::{Slot, unreached};
 use crate::error::Site;
@@ -26,39 +29,55 @@ impl Failed {
 }
 
 /// The steps of one call that a jump has left, but that nothing has finished yet.
-pub struct Exits {
-    left: RefCell<Vec<(Step, Site)>>,
-    /// Whether a call that ends with such a step is failing already, by `?` or by a macro.
-    can_fail: bool,
-}
+///
+/// Shared, not borrowed: a second lifetime would give each escape a second error.
+#[derive(Clone, Default)]
+struct Left(Arc<Mutex<Vec<(Step, Site)>>>);
 
-impl Exits {
-    pub fn new(can_fail: bool) -> Exits {
-        let left = RefCell::default();
-        Exits { left, can_fail }
-    }
-
-    #[track_caller]
-    pub fn begin(&self, training: bool) -> Owner<'_> {
-        Owner {
-            step: Some(Step::begin(training)),
-            site: Location::caller(),
-            exits: self,
-            is_finished: Cell::new(false),
-            began_unwinding: thread::panicking(),
-        }
+impl Left {
+    fn take(&self) -> Vec<(Step, Site)> {
+        mem::take(&mut self.0.lock())
     }
 
     /// Gives the first failure. Later ones wait on their devices.
-    pub fn finish(&self) -> Result<(), Failed> {
+    fn finish(&self) -> Result<(), Failed> {
         let mut outcome = Ok(());
-        for (step, site) in self.left.take() {
+        for (step, site) in self.take() {
             match outcome {
                 Ok(()) => outcome = step.finish().map_err(|error| Failed(error, site)),
                 Err(_) => step.finish_after_failure(),
             }
         }
         outcome
+    }
+}
+
+/// Begins the steps of one call, and finishes those that are left when the call ends.
+pub struct Exits {
+    left: Left,
+    /// Whether a call that ends with such a step is failing already, by `?` or by a macro.
+    can_fail: bool,
+}
+
+impl Exits {
+    pub fn new(can_fail: bool) -> Exits {
+        let left = Left::default();
+        Exits { left, can_fail }
+    }
+
+    #[track_caller]
+    pub fn begin(&self, training: bool) -> Owner {
+        Owner {
+            step: Some(Step::begin(training)),
+            site: Location::caller(),
+            left: self.left.clone(),
+            is_finished: Cell::new(false),
+            began_unwinding: thread::panicking(),
+        }
+    }
+
+    pub fn finish(&self) -> Result<(), Failed> {
+        self.left.finish()
     }
 }
 
@@ -75,16 +94,16 @@ impl Drop for Exits {
 }
 
 /// The local that owns a step. Every `Var` borrows it, so none outlives it.
-pub struct Owner<'call> {
+pub struct Owner {
     step: Option<Step>,
     site: Site,
-    exits: &'call Exits,
+    left: Left,
     is_finished: Cell<bool>,
     /// A step may run in a destructor during a panic that is not its own.
     began_unwinding: bool,
 }
 
-impl Deref for Owner<'_> {
+impl Deref for Owner {
     type Target = Step;
 
     fn deref(&self) -> &Step {
@@ -98,9 +117,9 @@ pub fn handle(step: &Step) -> &Step {
     step
 }
 
-impl Owner<'_> {
+impl Owner {
     pub fn finish(&self) -> Result<(), Failed> {
-        self.exits.finish()?;
+        self.left.finish()?;
         self.is_finished.set(true);
         let finished = Step::finish(self);
         finished.map_err(|error| Failed(error, self.site))
@@ -121,14 +140,14 @@ impl Owner<'_> {
     }
 }
 
-impl Drop for Owner<'_> {
+impl Drop for Owner {
     fn drop(&mut self) {
         let is_discarded = thread::panicking() && !self.began_unwinding;
         if let Some(step) = self.step.take()
             && !self.is_finished.get()
             && !is_discarded
         {
-            self.exits.left.borrow_mut().push((step, self.site));
+            self.left.0.lock().push((step, self.site));
         }
     }
 }

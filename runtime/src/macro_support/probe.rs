@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::{BTreeMap, HashMap, LinkedList, VecDeque, btree_map, hash_map};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockWriteGuard, mpsc};
 
@@ -51,14 +52,6 @@ impl Container for Outside {
 /// A type whose verdict is known when it is put into a `Destination`.
 pub trait Inspect<Destination: ?Sized> {
     type Verdict: Verdict;
-}
-
-/// Stands for whatever the destination holds.
-pub struct Contents;
-pub const CONTENTS: Slot<Contents> = Slot::unknown();
-
-impl<D: Container<Item: Inspect<D>> + ?Sized> Inspect<D> for Contents {
-    type Verdict = <D::Item as Inspect<D>>::Verdict;
 }
 
 /// Stands for a `Var` that was given where another type is expected.
@@ -154,25 +147,52 @@ macro_rules! tuples {
 }
 tuples!(T0 T1 T2 T3 T4 T5);
 
-pub trait Inspected {
-    type Verdict;
+/// Declares one candidate of a choice that gives a slot.
+macro_rules! candidates {
+    ($($(#[$doc:meta])* $name:ident::$method:ident [$($generics:tt)*] $on:ty => $given:ty;)*) => {$(
+        $(#[$doc])*
+        pub trait $name {
+            type Given: ?Sized;
 
-    fn chosen_verdict(&self) -> Slot<Self::Verdict> {
-        Slot::unknown()
-    }
+            fn $method(&self) -> Slot<Self::Given> {
+                Slot::unknown()
+            }
+        }
+
+        impl<$($generics)*> $name for $on {
+            type Given = $given;
+        }
+    )*};
 }
 
-impl<D: ?Sized, T: Inspect<D> + ?Sized> Inspected for Pair<D, T> {
-    type Verdict = T::Verdict;
+candidates! {
+    Inspected::chosen_verdict [D: ?Sized, T: Inspect<D> + ?Sized] Pair<D, T> => T::Verdict;
+    Uninspected::chosen_verdict [D: ?Sized, T: ?Sized] &Pair<D, T> => ();
 }
 
-pub trait Uninspected {
-    fn chosen_verdict(&self) -> Slot<()> {
-        Slot::unknown()
-    }
+// The fields of a user's type cannot be named, but auto traits see through them. A `Var` is
+// unwind-safe, yet neither `Unpin` nor `Send`. Type parameters and trait objects are not
+// unwind-safe, and besides futures hardly anything else is all of that.
+candidates! {
+    Known::chosen_deep_verdict [D: ?Sized, T: Inspect<D> + ?Sized] &&&&&Pair<D, T> => T::Verdict;
+    Movable::chosen_deep_verdict [D: ?Sized, T: Unpin + ?Sized] &&&&Pair<D, T> => ();
+    Sendable::chosen_deep_verdict [D: ?Sized, T: Send + ?Sized] &&&Pair<D, T> => ();
+    Awaitable::chosen_deep_verdict [D: ?Sized, T: Future + ?Sized] &&Pair<D, T> => ();
+    LikeVar::chosen_deep_verdict
+        [D: Container + ?Sized, T: UnwindSafe + RefUnwindSafe + ?Sized] &Pair<D, T> => Kept;
+    Unknown::chosen_deep_verdict [D: ?Sized, T: ?Sized] Pair<D, T> => ();
 }
 
-impl<D: ?Sized, T: ?Sized> Uninspected for &Pair<D, T> {}
+candidates! {
+    Standard::chosen_contents [D: Container + ?Sized] &&Slot<D> => D::Item;
+    Lent::chosen_contents [D: ?Sized] &Slot<&mut D> => D;
+    Whole::chosen_contents [D: ?Sized] Slot<D> => D;
+}
+
+candidates! {
+    Reference::chosen_referent [T: ?Sized] Slot<&T> => T;
+    NoReference::chosen_referent [T: ?Sized] &Slot<T> => ();
+}
 
 /// Hands a value on as it is.
 pub struct Fits;

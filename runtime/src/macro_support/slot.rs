@@ -48,3 +48,8 @@ pub fn unreached() -> ! {
 pub fn second<T>((): (), value: T) -> T {
     value
 }
+
+#[inline(always)]
+pub fn same<T>(value: T) -> T {
+    value
+}

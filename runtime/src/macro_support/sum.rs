@@ -1,56 +1,92 @@
-//! `outer += var`: detaching a `Var` on its way into a sum, and refusing it anywhere else.
+//! `outer += var`: detaching a `Var` on its way into a sum.
 
-use std::ops::{AddAssign, DivAssign, MulAssign, SubAssign};
+use std::ops::{Add, AddAssign, SubAssign};
 
-use super::probe::{Kept, Verdict};
+use super::probe::{Kept, Misfit, Verdict};
 use super::slot::{Pair, Slot, unreached};
 use crate::{Mean, Tensor, Var};
 
 /// What a `Var` is detached into.
-pub trait Sum {}
-impl Sum for f32 {}
-impl Sum for f64 {}
-impl Sum for Tensor {}
-impl Sum for Mean {}
+pub trait Sum {
+    /// Whether adding a `Var` is a mistake where the sum is inside the step.
+    type Inside: Verdict;
+    /// What can be added to it with `+`.
+    type Addend;
+}
+
+macro_rules! sums {
+    ($($sum:ty: $inside:ty, $addend:ty;)*) => {$(
+        impl Sum for $sum {
+            type Inside = $inside;
+            type Addend = $addend;
+        }
+    )*};
+}
+sums! {
+    f32: Kept, f32;
+    f64: Kept, f64;
+    Tensor: Kept, Tensor;
+    Mean: (), Misfit;
+}
+
+#[doc(hidden)]
+#[diagnostic::do_not_recommend]
+impl Add<Misfit> for Mean {
+    type Output = Mean;
+
+    fn add(self, _: Misfit) -> Mean {
+        self
+    }
+}
 
 /// What can be added to a `Total`. It covers plain values too, as lookup takes a type that is not
 /// yet known for a summand.
 pub trait Summand<Total> {
     type Passed;
+    type StandIn;
     type Verdict: Verdict;
 
     fn passed(self) -> Self::Passed;
+    fn stand_in(self) -> Self::StandIn;
 }
 
 /// A `Var` whose value, but not history, is about to be added.
 pub struct Term<'s>(Var<'s>);
 
-impl<'s, Total> Summand<Total> for Var<'s> {
-    type Passed = Term<'s>;
-    type Verdict = Kept;
+macro_rules! var_summands {
+    ($($var:ty),*) => {$(
+        impl<'s, Total: Sum> Summand<Total> for $var {
+            type Passed = Term<'s>;
+            type StandIn = Total::Addend;
+            type Verdict = Kept;
 
-    fn passed(self) -> Term<'s> {
-        Term(self)
-    }
+            fn passed(self) -> Term<'s> {
+                let var: &Var<'s> = &self;
+                Term(var.clone())
+            }
+
+            fn stand_in(self) -> Total::Addend {
+                unreached()
+            }
+        }
+    )*};
 }
-
-impl<'s, Total> Summand<Total> for &Var<'s> {
-    type Passed = Term<'s>;
-    type Verdict = Kept;
-
-    fn passed(self) -> Term<'s> {
-        Term(self.clone())
-    }
-}
+var_summands!(Var<'s>, &Var<'s>, &&Var<'s>, &mut Var<'s>);
 
 macro_rules! plain_summands {
     ($($total:ty: $($plain:ty),*;)*) => {$($(
         impl Summand<$total> for $plain {
             type Passed = Self;
+            type StandIn = Self;
             type Verdict = ();
 
             #[inline(always)]
             fn passed(self) -> Self {
+                self
+            }
+
+            #[inline(always)]
+            fn stand_in(self) -> Self {
                 self
             }
         }
@@ -65,7 +101,17 @@ plain_summands! {
 
 pub struct Detach<Total>(Slot<Total>);
 
-impl<Total> Detach<Total> {
+impl<Total: Sum> Detach<Total> {
+    pub fn verdict_inside(self) -> Slot<Total::Inside> {
+        Slot::unknown()
+    }
+
+    /// Passes a `Var` off as a plain operand, so that its verdict is the only error.
+    #[inline(always)]
+    pub fn stand_in<T: Summand<Total>>(self, value: T) -> T::StandIn {
+        value.stand_in()
+    }
+
     pub fn verdict<T: Summand<Total>>(self, _: Slot<Pair<Total, T>>) -> Slot<T::Verdict> {
         Slot::unknown()
     }
@@ -87,6 +133,15 @@ impl<Total: Sum, T: Summand<Total>> Detaching<Total> for Pair<Total, T> {}
 pub struct Keep;
 
 impl Keep {
+    pub fn verdict_inside(self) -> Slot<()> {
+        Slot::unknown()
+    }
+
+    #[inline(always)]
+    pub fn stand_in<T>(self, value: T) -> T {
+        value
+    }
+
     pub fn verdict<T>(self, _: Slot<T>) -> Slot<()> {
         Slot::unknown()
     }
@@ -141,33 +196,3 @@ impl AddAssign<Term<'_>> for Mean {
         *self += term.0;
     }
 }
-
-/// Never implemented: it words the error for a plain value that is updated with a `Var`.
-#[diagnostic::on_unimplemented(
-    message = "updating a plain value with a `Var` would drop its gradient",
-    label = "the left side cannot hold history",
-    note = "to train on the result, start it from a `Var`, such as its first term",
-    note = "if the value is all you want, add `.item()?` or `.detach()`"
-)]
-pub trait Detached {}
-
-// Not for `f64`: with two candidates, a sum that starts as a bare `0.0` would get neither's words.
-macro_rules! refused_updates {
-    ($($assign:ident $method:ident),*) => {$(
-        refused_updates!($assign $method: f32, Var<'s>);
-        refused_updates!($assign $method: f32, &Var<'s>);
-        refused_updates!($assign $method: Tensor, Var<'s>);
-        refused_updates!($assign $method: Tensor, &Var<'s>);
-    )*};
-    ($assign:ident $method:ident: $plain:ty, $var:ty) => {
-        impl<'s> $assign<$var> for $plain
-        where
-            Var<'s>: Detached,
-        {
-            fn $method(&mut self, _: $var) {
-                unreached()
-            }
-        }
-    };
-}
-refused_updates!(AddAssign add_assign, SubAssign sub_assign, MulAssign mul_assign, DivAssign div_assign);

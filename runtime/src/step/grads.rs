@@ -1,6 +1,6 @@
 //! The gradients of one loss.
 
-use std::{fmt, rc::Rc, vec};
+use std::{fmt, vec};
 
 use smallvec::smallvec;
 
@@ -32,11 +32,10 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 #[must_use = "gradients change nothing until an optimizer takes them: `opt.step(grads)?`"]
-#[derive(Clone)]
 pub struct Grads<'s> {
     step: &'s Step,
     /// Sorted by the parameters' ids, which is the order of their creation.
-    pairs: Rc<[(Param, Var<'s>)]>,
+    pairs: Vec<(Param, Var<'s>)>,
     /// The f64 sum of a `GradSum`'s weights, by which these count in a mean over ranks.
     pub(crate) weight: Option<Var<'s>>,
 }
@@ -46,7 +45,7 @@ impl<'s> Grads<'s> {
         pairs.sort_by_key(|(param, _)| param.0.id);
         Grads {
             step,
-            pairs: pairs.into(),
+            pairs,
             weight: None,
         }
     }
@@ -153,6 +152,17 @@ impl<'s> IntoIterator for Grads<'s> {
 
     fn into_iter(self) -> Self::IntoIter {
         Vec::from_iter(self.iter().map(|(param, grad)| (param.share(), grad))).into_iter()
+    }
+}
+
+impl Clone for Grads<'_> {
+    fn clone(&self) -> Self {
+        let pairs = self.iter().map(|(param, grad)| (param.share(), grad));
+        Grads {
+            step: self.step,
+            pairs: pairs.collect(),
+            weight: self.weight.clone(),
+        }
     }
 }
 

@@ -7,12 +7,7 @@ mod mean;
 mod scope;
 mod var;
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt,
-    panic::Location,
-    sync::Arc,
-};
+use std::{cell::RefCell, fmt, panic::Location, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -49,12 +44,20 @@ pub struct Step {
     pub(crate) core: Arc<Core>,
     /// Whether parameters have history and may change.
     trains: bool,
+    /// One cell, as the compiler reports each that a `Var` would take to another thread.
+    modes: RefCell<Modes>,
+}
+
+/// What a closure's scope can change.
+#[derive(Default)]
+struct Modes {
     /// The mode that layers see.
-    training: Cell<bool>,
+    training: bool,
     /// What stands in for parameters, by their ids. Each node is held once.
-    substitutes: RefCell<FxHashMap<u64, Node>>,
-    /// The checkpoint region being recorded, or zero; and how many there have been.
-    checkpoint: Cell<(u32, u32)>,
+    substitutes: FxHashMap<u64, Node>,
+    /// The checkpoint region being recorded, or zero.
+    checkpoint: u32,
+    checkpoints_so_far: u32,
 }
 
 // Scoped changes are undone on unwinding, so a caught panic leaves the step whole.
@@ -66,9 +69,10 @@ impl Step {
         Step {
             core: Core::new(true, Location::caller()),
             trains: training,
-            training: Cell::new(training),
-            substitutes: RefCell::default(),
-            checkpoint: Cell::new((0, 0)),
+            modes: RefCell::new(Modes {
+                training,
+                ..Modes::default()
+            }),
         }
     }
 
@@ -91,7 +95,7 @@ impl Step {
     pub(crate) fn context(&self) -> Context {
         Context {
             site: Location::caller(),
-            checkpoint: self.checkpoint.get().0,
+            checkpoint: self.modes.borrow().checkpoint,
         }
     }
 
@@ -111,16 +115,18 @@ impl Step {
             Argument::Tensor(tensor) => tensor.input(),
             Argument::Var(owner, node) => Input::Node(self.own(owner, *node)),
             Argument::Buffer(buffer) => Input::State(&buffer.0, Role::Buffer),
-            Argument::Param { param, factor } => match self.substitutes.borrow().get(&param.0.id) {
-                Some(node) => Input::Node(*node),
-                None => Input::State(
-                    &param.0,
-                    Role::Param {
-                        tracked: self.trains,
-                        factor,
-                    },
-                ),
-            },
+            Argument::Param { param, factor } => {
+                match self.modes.borrow().substitutes.get(&param.0.id) {
+                    Some(node) => Input::Node(*node),
+                    None => Input::State(
+                        &param.0,
+                        Role::Param {
+                            tracked: self.trains,
+                            factor,
+                        },
+                    ),
+                }
+            }
         };
         arguments.iter().map(input).collect()
     }
@@ -238,7 +244,7 @@ impl Step {
 
     /// Whether layers are in training mode.
     pub fn is_training(&self) -> bool {
-        self.training.get()
+        self.modes.borrow().training
     }
 
     /// Where the step runs, as far as is known: with its parameters.

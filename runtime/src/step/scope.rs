@@ -1,6 +1,6 @@
 //! Changes to a step that last for one closure.
 
-use std::borrow::Borrow;
+use std::{borrow::Borrow, mem};
 
 use smallvec::smallvec;
 
@@ -39,8 +39,8 @@ impl Step {
     /// Runs `body` with layers in training mode or not: off for a frozen teacher, on for dropout at
     /// eval. History is recorded as the step itself decides; cut it with [`Var::stop_grad`].
     pub fn with_training<T>(&self, on: bool, body: impl FnOnce() -> T) -> T {
-        let before = self.training.replace(on);
-        let _undo = Undo(|| self.training.set(before));
+        let before = mem::replace(&mut self.modes.borrow_mut().training, on);
+        let _undo = Undo(|| self.modes.borrow_mut().training = before);
         body()
     }
 
@@ -85,11 +85,12 @@ impl Step {
             });
             held.extend(checked.into_iter().map(|value| (param.0.id, value)));
         }
-        let mut before = self.substitutes.borrow().clone();
-        self.substitutes
+        let mut before = self.modes.borrow().substitutes.clone();
+        self.modes
             .borrow_mut()
+            .substitutes
             .extend(held.iter().map(|(id, value)| (*id, value.node)));
-        let _undo = Undo(|| *self.substitutes.borrow_mut() = std::mem::take(&mut before));
+        let _undo = Undo(|| self.modes.borrow_mut().substitutes = mem::take(&mut before));
         body()
     }
 
@@ -98,11 +99,13 @@ impl Step {
     ///
     /// A step that does not fit recomputes by itself, so this only chooses where.
     pub fn checkpoint<T>(&self, body: impl FnOnce() -> T) -> T {
-        let (outer, count) = self.checkpoint.get();
+        let outer = self.modes.borrow().checkpoint;
         if outer == 0 {
-            self.checkpoint.set((count + 1, count + 1));
+            let mut modes = self.modes.borrow_mut();
+            modes.checkpoints_so_far += 1;
+            modes.checkpoint = modes.checkpoints_so_far;
         }
-        let _undo = Undo(|| self.checkpoint.set((outer, self.checkpoint.get().1)));
+        let _undo = Undo(|| self.modes.borrow_mut().checkpoint = outer);
         body()
     }
 }

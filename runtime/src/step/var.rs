@@ -1,6 +1,6 @@
 //! Values inside a step.
 
-use std::fmt;
+use std::{fmt, marker::PhantomPinned};
 
 use smallvec::smallvec;
 
@@ -35,12 +35,18 @@ pub struct Var<'s> {
     step: &'s Step,
     /// Held once.
     pub(crate) node: Node,
+    /// Lets the macros' probes find a `Var` inside a user's type.
+    _mark: PhantomPinned,
 }
 
 impl<'s> Var<'s> {
     /// Takes over a hold on `node`.
     pub(crate) fn adopt(step: &'s Step, node: Node) -> Self {
-        Var { step, node }
+        Var {
+            step,
+            node,
+            _mark: PhantomPinned,
+        }
     }
 
     /// The step that this value belongs to.

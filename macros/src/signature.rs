@@ -1,0 +1,50 @@
+//! Whether a function may be given `Var`s of its caller's step, which it is free to keep.
+
+use syn::visit::{self, Visit};
+use syn::{GenericArgument, Ident, Lifetime, Signature, Type};
+
+use crate::syntax;
+
+/// What the types under one node are made of.
+#[derive(Default)]
+struct Parts<'a> {
+    names_graph: bool,
+    /// Those that are arguments of a type, as in `Context<'a>`.
+    lifetimes: Vec<&'a Lifetime>,
+}
+
+impl<'a> Visit<'a> for Parts<'a> {
+    fn visit_ident(&mut self, name: &Ident) {
+        self.names_graph |= syntax::is_one_of(name, &["Grads", "Step", "Var"]);
+    }
+
+    fn visit_generic_argument(&mut self, argument: &'a GenericArgument) {
+        match argument {
+            GenericArgument::Lifetime(it) if syntax::is_one_of(&it.ident, &["_", "static"]) => {}
+            GenericArgument::Lifetime(it) => self.lifetimes.push(it),
+            _ => visit::visit_generic_argument(self, argument),
+        }
+    }
+
+    /// A callback that takes a `Var` holds none.
+    fn visit_parenthesized_generic_arguments(&mut self, _: &syn::ParenthesizedGenericArguments) {}
+}
+
+pub fn may_hold_vars(declared: &Type) -> bool {
+    let mut parts = Parts::default();
+    parts.visit_type(declared);
+    parts.names_graph || !parts.lifetimes.is_empty()
+}
+
+/// Whether the function returns a `Var` whose lifetime is that of its `impl`.
+pub fn returns_vars_of_self(signature: &Signature) -> bool {
+    let mut parts = Parts::default();
+    parts.visit_return_type(&signature.output);
+    let is_own = |it: &&Lifetime| {
+        signature
+            .generics
+            .lifetimes()
+            .any(|own| own.lifetime == **it)
+    };
+    parts.names_graph && !parts.lifetimes.iter().all(is_own)
+}
