@@ -21,14 +21,14 @@ impl Bench {
         Bench {
             device: Device::cpu(),
             count: Param::new(Tensor::scalar(0.0)),
-            large: Tensor::from_vec(vec![1.0_f32; 1 << 22], [1 << 11, 1 << 11]),
+            large: Tensor::from_vec(vec![1.0_f32; 1 << 18], [1 << 9, 1 << 9]),
             _turn: turn,
         }
     }
 
     fn limited() -> Bench {
         let bench = Bench::new();
-        let limit = bench.device.memory().allocated + (8 << 20);
+        let limit = bench.device.memory().allocated + (512 << 10);
         bench.device.set_memory_limit(Some(limit));
         bench
     }
@@ -243,7 +243,10 @@ fn a_whole_call_returns_its_own_error_or_else_the_steps() {
     assert_eq!(call(&bench).err(), Some(OUT_OF_MEMORY));
     assert_eq!(block(&bench, &mut kept, Ok(())), Err(OUT_OF_MEMORY));
     assert_eq!(bench.waiting(), None);
-    assert_eq!(block(&bench, &mut kept, Err(Failure::Own)), Err(Failure::Own));
+    assert_eq!(
+        block(&bench, &mut kept, Err(Failure::Own)),
+        Err(Failure::Own)
+    );
     assert_eq!(bench.waiting(), Some(ErrorKind::OutOfMemory));
 }
 
@@ -267,9 +270,11 @@ fn a_failure_that_cannot_be_returned_panics() {
 
     #[train_step]
     fn in_closure(bench: &Bench) -> Result<Tensor> {
-        let run = || #[train_step]
-        {
-            Ok(bench.work(step))
+        let run = || {
+            #[train_step]
+            {
+                Ok(bench.work(step))
+            }
         };
         std::iter::repeat_with(run).next().unwrap()
     }
@@ -281,7 +286,10 @@ fn a_failure_that_cannot_be_returned_panics() {
         panic_message(|| optional(&bench, &mut Vec::new())),
         panic_message(|| in_closure(&bench)),
     ] {
-        assert!(message.starts_with(concat!("the step at ", file!())), "{message}");
+        assert!(
+            message.starts_with(concat!("the step at ", file!())),
+            "{message}"
+        );
         assert!(message.contains("memory"), "{message}");
     }
     assert_eq!(bench.waiting(), None);
@@ -297,9 +305,11 @@ fn an_error_of_its_own_still_wins_where_the_steps_would_panic() {
 
     #[eval_step]
     fn in_closure(inputs: &[Tensor]) -> Result<Vec<f32>> {
-        let read = |x| #[eval_step]
-        {
-            step.input(x).matmul(x).sum().item()
+        let read = |x| {
+            #[eval_step]
+            {
+                step.input(x).matmul(x).sum().item()
+            }
         };
         inputs.iter().map(read).collect()
     }
@@ -307,7 +317,12 @@ fn an_error_of_its_own_still_wins_where_the_steps_would_panic() {
     let bench = Bench::limited();
     assert_eq!(foreign(&bench, &mut Vec::new()), Err("own".to_owned()));
     assert_eq!(bench.waiting(), Some(ErrorKind::OutOfMemory));
-    assert_eq!(in_closure(std::slice::from_ref(&bench.large)).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(
+        in_closure(std::slice::from_ref(&bench.large))
+            .unwrap_err()
+            .kind(),
+        ErrorKind::OutOfMemory
+    );
     assert_eq!(bench.waiting(), None);
 }
 
@@ -391,7 +406,10 @@ fn a_nested_step_sees_the_updates_so_far_in_its_own_mode() -> Result<()> {
         Ok(seen)
     }
 
-    assert_eq!(outer(&Bench::new())?, [(1.0, false), (2.0, false), (2.0, true)]);
+    assert_eq!(
+        outer(&Bench::new())?,
+        [(1.0, false), (2.0, false), (2.0, true)]
+    );
     Ok(())
 }
 
@@ -452,7 +470,14 @@ fn outer_sums_detach_and_inner_ones_keep_their_history() -> Result<()> {
             slope += loss.backward().of(w).unwrap();
         }
         let (tensor, mean) = (tensor.item()?, mean.value()?);
-        Ok([single, double as f32, tensor, mean, smoothed.remove(0), slope])
+        Ok([
+            single,
+            double as f32,
+            tensor,
+            mean,
+            smoothed.remove(0),
+            slope,
+        ])
     }
 
     let _bench = Bench::new();

@@ -1,0 +1,9 @@
+//! Honest programs, written to strain the macros.
+
+pub mod control_flow;
+pub mod imports;
+pub mod lookalikes;
+pub mod modules;
+pub mod signatures;
+pub mod sums;
+pub mod syntax;

@@ -1,0 +1,11 @@
+use stepscope::prelude::*;
+
+#[train_step(call)]
+pub fn reinforce(w: &Param, opt: &mut AdamW, episode: &[Tensor]) -> Result<()> {
+    let mut log_probs = Vec::new();
+    for state in episode {
+        log_probs.push(step.input(state).matmul(w).ln().sum());
+    }
+    let total = log_probs.into_iter().reduce(|a, b| a + b).unwrap();
+    opt.step(total.backward())
+}

@@ -1,0 +1,10 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn modes(data: &[Tensor]) -> usize {
+    let mut seen = Vec::new();
+    for _ in data {
+        seen.push(step.is_training());
+    }
+    seen.len()
+}

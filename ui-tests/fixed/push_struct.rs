@@ -1,0 +1,17 @@
+use stepscope::prelude::*;
+
+pub struct Row<T> {
+    pub index: usize,
+    pub loss: T,
+}
+
+#[eval_step]
+pub fn score(data: &[Tensor]) -> usize {
+    let mut rows = Vec::new();
+    for (index, x) in data.iter().enumerate() {
+        let loss = step.input(x).mean();
+        let loss = loss.detach();
+        rows.push(Row { index, loss });
+    }
+    rows.len()
+}

@@ -1,0 +1,10 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn score(data: &[Tensor], history: &mut Vec<f32>) -> Result<()> {
+    for x in data {
+        let loss = step.input(x).mean();
+        history.push(loss.item()?);
+    }
+    Ok(())
+}

@@ -1,0 +1,11 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn score(data: &[Tensor]) -> usize {
+    let mut rows = Vec::new();
+    for (i, x) in data.iter().enumerate() {
+        let y = step.input(x).relu();
+        rows.push((i, y.mean().detach(), y.detach()));
+    }
+    rows.len()
+}

@@ -1,0 +1,6 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn predict(w: &Param, x: &Tensor) -> Tensor {
+    step.input(x).matmul(w).detach()
+}

@@ -1,0 +1,17 @@
+use stepscope::prelude::*;
+
+macro_rules! log {
+    ($list:expr, $value:expr) => {
+        $list.push($value)
+    };
+}
+
+#[eval_step]
+pub fn score(data: &[Tensor]) -> usize {
+    let mut history = Vec::new();
+    for x in data {
+        let loss = step.input(x).mean();
+        log!(history, loss.detach());
+    }
+    history.len()
+}

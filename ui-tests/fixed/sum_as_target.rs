@@ -1,0 +1,11 @@
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut AdamW, data: &[Tensor], target: &mut Tensor) -> Result<()> {
+    for x in data {
+        let y = step.input(x).matmul(w);
+        *target += y.detach();
+        opt.step(y.mse(&*target).backward())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,9 @@
+use stepscope::prelude::*;
+
+pub fn penalised<'s>(loss: &Var<'s>, activations: &[Var<'s>]) -> Var<'s> {
+    let mut penalty = loss * 0.0;
+    for a in activations {
+        penalty += a.sqr().sum();
+    }
+    loss + penalty
+}

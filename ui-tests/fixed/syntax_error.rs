@@ -1,0 +1,11 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+fn score(x: &Tensor) -> Result<f32> {
+    let y = step.input(x).sum();
+    y.item()
+}
+
+pub fn caller(x: &Tensor) -> Result<f32> {
+    score(x)
+}

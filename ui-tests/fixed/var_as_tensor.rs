@@ -1,0 +1,6 @@
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn observe(running: &Buffer, x: &Tensor) {
+    running.set(step.input(x).mean().detach());
+}

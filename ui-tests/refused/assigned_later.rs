@@ -1,0 +1,15 @@
+//! A variable with no first value is outer too.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn converge(x: &Tensor) -> Result<f32> {
+    let mut loss;
+    loop {
+        loss = step.input(x).mean();
+        if loss.item()? < 1.0 {
+            return loss.item();
+        }
+    }
+}
+
+fn main() {}

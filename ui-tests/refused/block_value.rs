@@ -1,0 +1,13 @@
+//! A `Var` as the value of a marked block.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn score(x: &Tensor) -> Result<f32> {
+    let y = #[eval_step]
+    {
+        step.input(x).sum()
+    };
+    y.item()
+}
+
+fn main() {}

@@ -1,0 +1,16 @@
+//! Each run of the closure is a step, so its `Var` cannot be collected.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn outputs(data: &[Tensor]) -> usize {
+    let each = |x| {
+        #[eval_step]
+        {
+            step.input(x).relu()
+        }
+    };
+    let outputs: Vec<_> = data.iter().map(each).collect();
+    outputs[1..].len()
+}
+
+fn main() {}

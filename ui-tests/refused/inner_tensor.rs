@@ -1,0 +1,11 @@
+//! The same, started from a `Tensor`.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut AdamW, x: &Tensor) -> Result<()> {
+    let mut penalty = Tensor::scalar(0.0);
+    penalty += step.param(w).sqr().sum();
+    opt.step((step.input(x).matmul(w).sum() + penalty).backward())
+}
+
+fn main() {}

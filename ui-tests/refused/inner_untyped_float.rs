@@ -1,0 +1,14 @@
+//! A penalty that would never be trained.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut AdamW, data: &[Tensor]) -> Result<()> {
+    for x in data {
+        let mut penalty = 0.0;
+        penalty += step.param(w).sqr().sum();
+        opt.step((step.input(x).matmul(w).sum() + penalty).backward())?;
+    }
+    Ok(())
+}
+
+fn main() {}

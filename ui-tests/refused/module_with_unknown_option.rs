@@ -1,0 +1,11 @@
+//! `skip` is the only option.
+use stepscope::prelude::*;
+
+#[derive(Module)]
+pub struct Net {
+    pub w: Param,
+    #[module(ignore)]
+    pub started: std::time::Instant,
+}
+
+fn main() {}

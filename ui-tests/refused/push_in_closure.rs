@@ -1,0 +1,14 @@
+//! The push is in a closure inside the step.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn score(data: &[Tensor]) -> usize {
+    let mut kept = Vec::new();
+    for x in data {
+        let heads = [step.input(x).mean(), step.input(x).sum()];
+        heads.iter().for_each(|head| kept.push(head.relu()));
+    }
+    kept.len()
+}
+
+fn main() {}

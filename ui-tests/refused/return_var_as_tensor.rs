@@ -1,0 +1,10 @@
+//! The return type is right, and the value is not.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn predict(w: &Param, x: &Tensor) -> Result<Tensor> {
+    let y = step.input(x).matmul(w);
+    Ok(y)
+}
+
+fn main() {}

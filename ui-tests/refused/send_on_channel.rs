@@ -1,0 +1,13 @@
+//! A loss sent to a logger.
+use stepscope::prelude::*;
+
+#[eval_step]
+pub fn score(data: &[Tensor]) -> usize {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    for x in data {
+        sender.send(step.input(x).mean()).unwrap();
+    }
+    receiver.try_iter().count()
+}
+
+fn main() {}
