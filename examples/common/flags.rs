@@ -46,6 +46,14 @@ pub fn positive(text: &str) -> Result<usize, String> {
     count.ok_or(format!("expected a whole number from 1 to {MAX_COUNT}"))
 }
 
+pub fn non_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|x| (0.0..f64::INFINITY).contains(x));
+    number.ok_or("expected a number, zero or more")
+}
+
 impl Flags {
     /// Opens and seeds the device. Without `--precision`, a GPU takes `on_gpu` and the CPU f32.
     pub fn open_device(&self, on_gpu: Precision) -> Result<Device> {

@@ -9,8 +9,8 @@ mod meter;
 
 use std::process::ExitCode;
 
-pub use files::{read_bytes, read_text};
-pub use flags::{Flags, positive};
+pub use files::{read_bytes, read_text, write_text};
+pub use flags::{Flags, non_negative, positive};
 pub use meter::Meter;
 
 /// The library's errors, and the example's own messages.
