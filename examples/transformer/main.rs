@@ -4,12 +4,14 @@
 mod common;
 mod corpus;
 mod model;
+mod resume;
 
-use std::{ops::Range, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
 use common::{Flags, Meter, Outcome};
 use corpus::Corpus;
 use model::{Config, Gpt};
+use resume::{Checkpoints, Progress};
 use stepscope::prelude::*;
 
 const DEFAULT_STEPS: usize = 250;
@@ -24,6 +26,9 @@ struct Arguments {
     /// The model: 0.8, 11 or 124 million parameters
     #[arg(long, default_value = "small", ignore_case = true)]
     size: Size,
+    /// Resume from this file if it exists, and save to it now and then, at the end and on Ctrl-C
+    #[arg(long, value_name = "PATH")]
+    checkpoint: Option<PathBuf>,
     /// Read the loss before or after every update, as many programs do, to see what that costs
     #[arg(long, value_name = "WHEN", ignore_case = true)]
     read_loss: Option<When>,
@@ -67,19 +72,21 @@ struct Trainer {
     schedule: Schedule,
     corpus: Corpus,
     meter: Meter,
+    progress: Progress,
+    checkpoints: Checkpoints,
     read_loss: Option<When>,
 }
 
 impl Trainer {
-    /// Takes these steps, and gives their mean loss.
+    /// Takes steps until `end` are done, or Ctrl-C is pressed.
     // The loop's body names `step`, so each pass through it is one step. There is no `zero_grad`,
     // no `model.train()`, and no moving of batches to the device.
     #[train_step]
-    fn train(&mut self, numbers: Range<usize>) -> Result<f32> {
+    fn train(&mut self, end: usize) -> Result<()> {
         let mut total = Mean::default();
-        for number in numbers {
+        while self.progress.done < end && !self.checkpoints.interrupted() {
             self.meter.step()?;
-            self.opt.set_lr(self.schedule.at(number));
+            self.opt.set_lr(self.schedule.at(self.progress.done));
             let batch = self.corpus.random_batch()?;
             let loss = self
                 .model
@@ -94,11 +101,13 @@ impl Trainer {
             }
             // This adds the value alone. Keeping `loss` itself would not compile.
             total += &loss;
+            self.progress.done += 1;
         } // The step runs here, as one planned program, and all that it made is gone.
-        total.value()
+        self.progress.loss_sum += total.sum()?;
+        Ok(())
     }
 
-    /// The loss on the held-out text, in nats a byte.
+    /// The loss on the held-out text, in nats a byte. Ctrl-C cuts it short.
     // An eval step records no history and turns dropout off.
     #[eval_step]
     fn validate(&self) -> Result<f32> {
@@ -109,8 +118,38 @@ impl Trainer {
                 .forward(&step.input(&batch.tokens))
                 .cross_entropy(&batch.next);
             total.add(loss, batch.next.numel());
+            if self.checkpoints.interrupted() {
+                break;
+            }
         }
         total.value()
+    }
+
+    /// Trains and reports until `steps` are done. On Ctrl-C, it saves and exits.
+    fn run(&mut self, steps: usize) -> Result<()> {
+        while self.progress.reported < steps {
+            let next_report = (self.progress.reported + 1).next_multiple_of(REPORT_EVERY);
+            self.train(steps.min(next_report))?;
+            self.meter.pause()?;
+            let done = self.progress.done;
+            let validates = done.is_multiple_of(VALIDATE_EVERY) || done >= steps;
+            let val_loss = validates.then(|| self.validate()).transpose()?;
+            let interrupted = self.checkpoints.interrupted();
+            if !interrupted {
+                self.meter.say(self.progress.report(val_loss));
+            }
+            if interrupted || validates || self.checkpoints.is_due() {
+                self.checkpoints
+                    .save(&self.model, &self.opt, &self.progress)?;
+            }
+            if interrupted {
+                self.meter.say(format!(
+                    "saved at step {done}: run the same command to go on"
+                ));
+                std::process::exit(resume::INTERRUPTED);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -134,6 +173,7 @@ fn run(
     Arguments {
         flags,
         size,
+        checkpoint,
         read_loss,
     }: Arguments,
 ) -> Outcome<()> {
@@ -148,7 +188,7 @@ fn run(
     model.to(&device)?;
     println!("training {} parameters on {device}", model.num_params());
 
-    let opt = AdamW::new(&model, rate)
+    let mut opt = AdamW::new(&model, rate)
         .betas(0.9, 0.99)
         .weight_decay(0.1)
         .group(
@@ -157,35 +197,27 @@ fn run(
         )
         .clip_norm(1.0);
     let schedule = Schedule::cosine(rate, rate / 10.0, steps).warmup(100.min(steps / 5));
+    let checkpoints = Checkpoints::new(checkpoint)?;
+    let progress = checkpoints.resume(&model, &mut opt)?;
     let mut trainer = Trainer {
         model,
         opt,
         schedule,
         corpus,
-        meter: Meter::new(&device, steps),
+        meter: Meter::new(&device, steps.saturating_sub(progress.done)),
+        progress,
+        checkpoints,
         read_loss,
     };
-
-    let (mut train_loss, mut val_loss, mut best_val_loss) = (f32::NAN, f32::NAN, f32::NAN);
-    for start in (0..steps).step_by(REPORT_EVERY) {
-        let end = steps.min(start + REPORT_EVERY);
-        train_loss = trainer.train(start..end)?;
-        trainer.meter.pause()?;
-        let mut line = format!("step {end:5}: train loss {train_loss:.4}");
-        if end % VALIDATE_EVERY == 0 || end == steps {
-            val_loss = trainer.validate()?;
-            best_val_loss = best_val_loss.min(val_loss);
-            line += &format!(", validation loss {val_loss:.4}");
-        }
-        trainer.meter.say(line);
-    }
+    trainer.run(steps)?;
     trainer.meter.say(sample(&trainer.model, 200)?);
 
+    let step_ms = trainer.meter.step_ms();
     let results = serde_json::json!({
-        "train_loss": train_loss,
-        "val_loss": val_loss,
-        "best_val_loss": best_val_loss,
-        "tokens_per_s": (rows * config.context) as f64 * 1e3 / trainer.meter.step_ms(),
+        "train_loss": trainer.progress.train_loss,
+        "val_loss": trainer.progress.val_loss,
+        "best_val_loss": trainer.progress.best_val_loss,
+        "tokens_per_s": if step_ms > 0.0 { (rows * config.context) as f64 * 1e3 / step_ms } else { 0.0 },
     });
     Ok(trainer.meter.finish(flags.json, results)?)
 }

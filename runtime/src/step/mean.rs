@@ -144,6 +144,11 @@ impl Mean {
         }
     }
 
+    /// The weighted sum so far. This waits for the device.
+    pub fn sum(&self) -> Result<f64> {
+        Ok(self.sums()?[0])
+    }
+
     /// The sum of the weights so far: with `+=`, how many elements have been added.
     pub fn weight(&self) -> Result<f64> {
         Ok(self.sums()?[1])
