@@ -35,6 +35,8 @@ pub enum ErrorKind {
     Io,
     /// Another rank of the job cannot be reached, or has died, left or stalled.
     Peer,
+    /// An op gave a NaN while [`Device::set_detect_nan`](crate::Device::set_detect_nan) was on.
+    Nan,
 }
 
 /// A failure with its cause and place. It owns no tensors, so keeping it keeps no device memory.

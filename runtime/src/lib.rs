@@ -64,12 +64,13 @@ pub use device::{
 pub use distributed::World;
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
+pub use io::TensorBoard;
 pub use memory::MemoryKind;
 pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{
     Conv, CrossEntropy, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction, Subscript,
 };
-pub use optim::{AdamW, GradSum, Group, Optimizer, Schedule, Sgd};
+pub use optim::{AdamW, GradSum, Group, Optimizer, Plateau, Schedule, Sgd};
 pub use shape::{Dim, Dims};
 pub use step::{Assignable, Grads, Mean, Operand, Sample, Step, Substitute, Var};
 pub use stepscope_macros::{Module, eval_step, train_step};

@@ -17,3 +17,6 @@ pub(crate) static POISON: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_POI
 
 /// Time every kernel.
 pub(crate) static PROFILE: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_PROFILE"));
+
+/// Start each device with `set_detect_nan(true)`.
+pub(crate) static DETECT_NAN: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_DETECT_NAN"));

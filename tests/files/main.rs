@@ -6,5 +6,9 @@ mod common;
 
 mod bad_input;
 mod checkpoints;
+mod npy;
+mod peers;
 mod support;
+mod tools;
+mod transformer;
 mod weights;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::runner::Done;
+use super::{nan::NanTrail, runner::Done};
 use crate::{
     backend::{Binding, Queue},
     compile::{Argument, Fate, Launch, Program, Source, single_map},
@@ -25,7 +25,9 @@ pub(super) fn run(
     pool: &Arc<Pool>,
     program: &Program,
     inputs: &[Data],
+    detect_nan: bool,
 ) -> Result<Done> {
+    let mut trail = detect_nan.then(|| NanTrail::new(program));
     let mut last_use = vec![0; program.slots.len()];
     for (position, work) in program.works.iter().enumerate() {
         work.inputs
@@ -48,6 +50,9 @@ pub(super) fn run(
             Primitive::Scalar(_) => executor.execute(&single_map(work))?,
             Primitive::Kernel(_) => executor.execute(work)?,
         }
+        if let Some(trail) = &mut trail {
+            trail.check(position, executor.queue, &executor.values)?;
+        }
         for slot in work
             .inputs
             .iter()
@@ -63,6 +68,7 @@ pub(super) fn run(
             }
         }
     }
+    trail.map_or(Ok(()), |trail| trail.verdict())?;
     let values = executor.values.into_iter().enumerate();
     let computed = values.filter(|(slot, _)| program.slots[*slot].source == Source::Computed);
     Ok(Done {

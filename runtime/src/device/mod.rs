@@ -5,6 +5,7 @@ mod eager;
 mod fit;
 mod holders;
 mod link;
+mod nan;
 mod plans;
 mod rehearsal;
 mod runner;
@@ -65,6 +66,7 @@ pub struct Device(&'static State);
 struct State {
     place: Place,
     bf16: AtomicBool,
+    detect_nan: AtomicBool,
     limit: Mutex<Option<usize>>,
     /// Failures of steps that had no way to return them, oldest first.
     parked: Mutex<Vec<Error>>,
@@ -103,6 +105,7 @@ impl State {
         State {
             place,
             bf16: AtomicBool::new(false),
+            detect_nan: AtomicBool::new(*crate::settings::DETECT_NAN),
             limit: Mutex::new(None),
             parked: Mutex::default(),
             open: Mutex::new(open),
@@ -215,6 +218,17 @@ impl Device {
         } else {
             Precision::F32
         }
+    }
+
+    /// Makes work that gives a NaN fail with [`ErrorKind::Nan`] before it changes anything. The error
+    /// names the line that made the first NaN. Work then runs op by op and every value is read, so
+    /// this is for debugging. `STEPSCOPE_DETECT_NAN=1` turns it on for every device.
+    pub fn set_detect_nan(&self, on: bool) {
+        self.0.detect_nan.store(on, Ordering::Relaxed);
+    }
+
+    pub(crate) fn detects_nan(&self) -> bool {
+        self.0.detect_nan.load(Ordering::Relaxed)
     }
 
     /// Caps the reserved memory, or lifts the cap. A step that would pass it recomputes activations,

@@ -35,6 +35,7 @@ pub(crate) struct Job<'a> {
     pub staged_bytes: usize,
     /// If it has collectives.
     pub pledge: Option<&'a dyn Pledge>,
+    pub detect_nan: bool,
 }
 
 #[derive(Default)]
@@ -67,6 +68,7 @@ impl Runner {
             may_recur,
             staged_bytes,
             pledge,
+            detect_nan,
         } = job;
         let confirm = || pledge.map_or(Ok(()), |pledge| pledge.confirm(pool.place));
         let real = pool.is_backed();
@@ -77,9 +79,9 @@ impl Runner {
                 .try_for_each(require_data)?;
         }
         let key = Key::new(program);
-        let mut done = if real && *settings::EAGER {
+        let mut done = if real && (*settings::EAGER || detect_nan) {
             confirm()?;
-            eager::run(&mut self.queue, pool, &key.program, inputs)?
+            eager::run(&mut self.queue, pool, &key.program, inputs, detect_nan)?
         } else {
             let workspace = |launch: &_| self.queue.workspace(launch);
             let target = Target {

@@ -60,6 +60,7 @@ impl Engine {
                 inputs: &mut inputs,
                 pool: &pool,
                 may_recur: self.is_step,
+                detect_nan: self.device.detects_nan(),
                 staged_bytes,
                 pledge: pledge.as_deref(),
             })

@@ -2,13 +2,19 @@
 
 mod atomic;
 mod convert;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod npy;
+mod protobuf;
 pub(crate) mod safetensors;
 pub(crate) mod shards;
 mod stored;
+mod tensorboard;
 
 use std::{fmt::Display, path::Path};
 
 pub(crate) use stored::Stored;
+pub use tensorboard::TensorBoard;
 
 use crate::error::{Error, ErrorKind, Result};
 

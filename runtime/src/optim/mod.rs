@@ -2,6 +2,7 @@
 
 mod grad_sum;
 mod group;
+mod plateau;
 mod replica;
 mod rules;
 mod schedule;
@@ -9,6 +10,7 @@ mod updater;
 
 pub use grad_sum::GradSum;
 pub use group::Group;
+pub use plateau::Plateau;
 pub use rules::{AdamW, Sgd};
 pub use schedule::Schedule;
 

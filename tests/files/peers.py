@@ -1,0 +1,117 @@
+"""The other side of peers.rs: `peers.py FUNCTION FOLDER`."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def weights(folder):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    torch.manual_seed(0)
+
+    def mlp():
+        return torch.nn.ModuleDict({"hidden": torch.nn.Linear(3, 5), "out": torch.nn.Linear(5, 2)})
+
+    def predict(model):
+        return model.out(model.hidden(torch.eye(3)).tanh()).detach().numpy()
+
+    model = mlp()
+    model.load_state_dict(load_file(folder / "ours.safetensors"))
+    np.testing.assert_allclose(
+        predict(model), np.load(folder / "ours.npy"), atol=1e-6, equal_nan=False
+    )
+    assert torch.equal(load_file(folder / "checkpoint")["model/out.bias"], model.out.bias)
+
+    for name in ["float32", "float16", "bfloat16", "float64"]:
+        model = mlp().to(getattr(torch, name))
+        save_file(model.state_dict(), folder / f"{name}.safetensors")
+        np.save(folder / f"{name}.npy", predict(model.float()))
+
+    model = mlp()
+    torch.save(model.state_dict(), folder / "zipped.pt")
+    torch.save(model.state_dict(), folder / "legacy.bin", _use_new_zipfile_serialization=False)
+    np.save(folder / "converted.npy", predict(model))
+    # The command that the error about pickles suggests.
+    _, flag, program, _, _ = shlex.split((folder / "refusal.txt").read_text().splitlines()[-1])
+    subprocess.run(
+        [sys.executable, flag, program, "zipped.pt", "converted.safetensors"],
+        cwd=folder,
+        check=True,
+    )
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, factor=0.5, patience=2, cooldown=1, threshold=0.01
+    )
+    losses, rates = np.linspace(2, 1, 60) + np.random.default_rng(0).random(60) / 3, []
+    for loss in losses:
+        plateau.step(loss)
+        rates.append(optimizer.param_groups[0]["lr"])
+    assert rates[-1] < 0.2
+    np.save(folder / "losses.npy", losses)
+    np.save(folder / "rates.npy", rates)
+
+
+def arrays(folder):
+    counting = np.arange(24).reshape(2, 3, 4)
+    types = {
+        "bool": "?",
+        "u8": "u1",
+        "i32": "i4",
+        "i64": "i8",
+        "bf16": "f4",
+        "f32": "f4",
+        "f64": "f8",
+    }
+    for name, code in types.items():
+        np.testing.assert_array_equal(
+            np.load(folder / f"{name}.npy"), counting.astype(code), strict=True
+        )
+    np.testing.assert_array_equal(np.load(folder / "scalar.npy"), np.float32(1.5), strict=True)
+
+    (folder / "theirs").mkdir()
+    for code in ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]:
+        for end, mark in [("little", "<"), ("big", ">")]:
+            for order in "CF":
+                np.save(
+                    folder / "theirs" / f"{code}-{end}-{order}",
+                    counting.astype(mark + code, order=order),
+                )
+    for major in [2, 3]:
+        with open(folder / "theirs" / f"version-{major}.npy", "wb") as file:
+            np.lib.format.write_array(file, counting, version=(major, 0))
+
+
+def events(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    run = EventAccumulator(str(folder)).Reload()
+    assert [(point.step, point.value) for point in run.Scalars("loss/train")] == [
+        (0, 2.5),
+        (300, 1.25),
+        (301, 1.0),
+    ]
+    assert [(point.step, point.value) for point in run.Scalars("größe")] == [(1 << 40, np.inf)]
+    spread = run.Histograms("spread")[0].histogram_value
+    assert (spread.min, spread.max, spread.num, spread.sum, spread.sum_squares) == (
+        0,
+        30,
+        4,
+        31,
+        900.5,
+    )
+    assert (spread.bucket_limit, spread.bucket) == (list(range(1, 31)), [3] + [0] * 28 + [1])
+    assert run.Histograms("flat")[0].histogram_value.bucket == [3]
+    assert list(run.PluginTagToContent("text")) == ["sample"]
+    page = markdown_to_safe_html(run.Tensors("sample")[0].tensor_proto.string_val[0])
+    assert "# not *markup*\n&lt;b&gt;nor this&lt;/b&gt;" in page, page
+
+
+if __name__ == "__main__":
+    {"weights": weights, "arrays": arrays, "events": events}[sys.argv[1]](Path(sys.argv[2]))
