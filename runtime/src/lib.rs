@@ -68,20 +68,21 @@ pub use io::TensorBoard;
 pub use memory::MemoryKind;
 pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{
-    Conv, CrossEntropy, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction, Subscript,
+    Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction,
+    Subscript,
 };
 pub use optim::{AdamW, GradSum, Group, Optimizer, Plateau, Schedule, Sgd};
 pub use shape::{Dim, Dims};
-pub use step::{Assignable, Grads, Mean, Operand, Sample, Step, Substitute, Var};
+pub use step::{Assignable, CustomOp, Grads, Mean, Operand, Sample, Step, Substitute, Var};
 pub use stepscope_macros::{Module, eval_step, train_step};
 pub use tensor::{Buffer, Param, Tensor};
 
 /// All that a training program usually needs: `use stepscope::prelude::*;`.
 pub mod prelude {
     pub use crate::{
-        AdamW, Buffer, Checkpoint, Conv, CrossEntropy, DType, Device, Error, ErrorKind, GradSum,
-        Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding, Param,
-        Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var, Weights,
-        World, eval_step, nn, train_step,
+        AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device, Error, ErrorKind,
+        GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding,
+        Param, Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var,
+        Weights, World, eval_step, nn, train_step,
     };
 }

@@ -5,8 +5,13 @@
 mod common;
 
 mod cases;
+mod custom;
 mod derivatives;
 mod inputs;
+mod layers;
 mod mistakes;
+mod onnx;
+mod printing;
 mod pytorch;
+mod pytorch_layers;
 mod sampling;

@@ -34,6 +34,8 @@ pub(crate) struct AttentionSettings<'r> {
     /// Query `i` sees key `j` only if `j <= i + offset`.
     pub causal: Option<usize>,
     pub padding: Option<Expr<'r>>,
+    /// Added to the scores if it is a float, and hides them if it is a bool.
+    pub bias: Option<Expr<'r>>,
     /// The rate, and the random key.
     pub dropout: Option<(f64, u64)>,
 }
@@ -198,6 +200,15 @@ impl<'r> AttentionInputs<'r> {
                 .filter(|_| attention.drops())
                 .map(|(_, key)| recorder.random_key(key)),
         );
+        if let Some(bias) = settings.bias {
+            let bias = by_group(bias, &attention);
+            return composed(
+                &Arc::new(attention),
+                &inputs,
+                Some(bias),
+                Meta { shape, dtype },
+            );
+        }
         let results = [
             Meta { shape, dtype },
             Meta::new(&[batch, heads, queries], dtype.accumulator()),
@@ -234,7 +245,27 @@ fn window(a: &Attention, layout: HeadLayout, heads: usize, length: usize) -> Win
     }
 }
 
-fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> {
+/// A bias with its heads split as [`window`] has them.
+fn by_group<'r>(bias: Expr<'r>, a: &Attention) -> Expr<'r> {
+    let scores = Shape::new(&[a.batch, a.heads, a.queries, a.keys]);
+    let is_integer = bias.dtype().category() == DType::I64.category();
+    if is_integer || bias.shape().broadcast(&scores) != Some(scores) {
+        mistake!(
+            "the mask is {:?}, but these scores need bools or floats that broadcast to {scores:?}",
+            bias.meta()
+        );
+    }
+    let [batch, heads, queries, keys] = [3, 2, 1, 0].map(|back| bias.shape().size_from_end(back));
+    let groups = if heads == 1 { 1 } else { a.kv_heads };
+    bias.reshape(Shape::new(&[batch, groups, heads / groups, queries, keys]))
+}
+
+fn composed<'r>(
+    a: &Arc<Attention>,
+    inputs: &[Expr<'r>],
+    bias: Option<Expr<'r>>,
+    out: Meta,
+) -> Expr<'r> {
     let recorder = inputs[0].recorder;
     let view = |layout: HeadLayout, heads, length| {
         inputs[layout.source].slice(window(a, layout, heads, length))
@@ -244,7 +275,14 @@ fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> 
         view(a.k, a.kv_heads, a.keys),
         view(a.v, a.kv_heads, a.keys),
     );
-    let scores = q.matmul(k.transpose(3, 4)).widened() * a.scale.get();
+    let mut scores = q.matmul(k.transpose(3, 4)).widened() * a.scale.get();
+    let masked = bias.map(|bias| {
+        if bias.dtype() == DType::Bool {
+            return bias;
+        }
+        scores = scores + bias;
+        bias.equals(bias.number(f64::NEG_INFINITY))
+    });
     let future = a.causal.map(|offset| {
         let (rows, columns) = (
             recorder.positions(Shape::new(&[a.queries, 1])),
@@ -258,6 +296,7 @@ fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> 
     let mut weights = match future
         .into_iter()
         .chain(padding)
+        .chain(masked)
         .reduce(|a, b| a.binary(Binary::Or, b))
     {
         // A finite fill keeps a row with no visible key, and its derivatives, free of NaN.
@@ -288,7 +327,7 @@ fn gradients(p: &mut Pullback) {
     };
     let out = p.gradient.meta();
     if p.differentiable {
-        return p.through(|inputs| composed(&attention, inputs, out));
+        return p.through(|inputs| composed(&attention, inputs, None, out));
     }
     let mut inputs = p.inputs();
     inputs.extend([p.output(0), p.output(1), p.gradient]);

@@ -5,6 +5,7 @@
 //! and their rules.
 
 mod attention;
+mod custom;
 mod elementwise;
 mod index;
 mod layout;
@@ -16,9 +17,11 @@ mod recorder;
 mod reduce;
 mod sliding;
 mod tape;
+mod walk;
 
 pub(crate) use attention::{AttentionInputs, AttentionSettings};
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
 pub(crate) use sliding::Sweep;
 pub(crate) use tape::{Leaf, TapeId};
+pub(crate) use walk::Walk;

@@ -47,6 +47,8 @@ pub(super) enum Detail {
     None,
     Primitive(Primitive),
     Dim(usize),
+    /// The number by which the step knows a user's op.
+    Custom(usize),
     Sweeps(Arc<[Sweep]>),
 }
 

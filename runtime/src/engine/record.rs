@@ -190,17 +190,10 @@ impl Core {
         })
     }
 
-    /// Records the gradients of `loss`, and gives them held once each.
-    pub fn backward(&self, context: Context, loss: Node) -> Vec<(Arc<Store>, Node)> {
-        let (session, _) = self.enter(context, |engine| engine.admit(&[]));
-        let Engine {
-            recorder, tracked, ..
-        } = &*session.0;
-        let gradients = recorder.expr(loss).backward().into_iter();
-        gradients
-            .map(|(id, gradient)| (tracked[&id].clone(), gradient.node))
-            .inspect(|(_, node)| recorder.retain(node))
-            .collect()
+    /// The parameters with these ids, which have been given history.
+    pub fn tracked(&self, ids: &[u64]) -> Vec<Arc<Store>> {
+        let engine = self.0.lock();
+        ids.iter().map(|id| engine.tracked[id].clone()).collect()
     }
 
     /// Holds a node once more. After the step's end nothing is counted.

@@ -39,7 +39,8 @@ impl Graph {
             if !outputs.clone().any(|value| value.is_claimed()) {
                 self.retire(work);
                 choices.push(Choice::Forget);
-            } else if goal == Goal::Everything && work.phase != Phase::Redo
+            } else if goal == Goal::Everything
+                && (work.phase != Phase::Redo || outputs.clone().any(|value| value.holds > 0))
                 || outputs.any(|value| value.mark != 0)
             {
                 work.inputs.iter().for_each(|input| need(self, input.value));

@@ -78,6 +78,18 @@ pub(crate) enum Kernel {
     Assign,
     /// The queue runs these through the device's peers, so no back end is given one.
     Collective(Collective),
+    Foreign(Arc<Foreign>),
+}
+
+/// A user's CUDA kernel, which only that back end runs. It takes the address of each input, that of
+/// its one output, and then `arguments`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Foreign {
+    pub source: &'static str,
+    pub name: &'static str,
+    pub blocks: [usize; 3],
+    pub threads: usize,
+    pub arguments: Vec<u64>,
 }
 
 /// A float attribute, compared by its bits so that kernels can be keys.
@@ -246,6 +258,7 @@ impl Kernel {
             Kernel::Update(_) => "update",
             Kernel::Assign => "assign",
             Kernel::Collective(_) => "collective",
+            Kernel::Foreign(kernel) => kernel.name,
         }
     }
 }

@@ -127,7 +127,7 @@ pub(crate) fn join<V: Value>(
     let first = blame(name, || {
         parts
             .first()
-            .unwrap_or_else(|| mistake!("there are no values to join"))
+            .unwrap_or_else(|| mistake!("it needs at least one value"))
     });
     op(first.borrow(), name, &arguments, |_, parts| join(parts))
 }

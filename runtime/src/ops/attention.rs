@@ -2,11 +2,12 @@
 
 use super::{
     apply::{Value, op},
+    pad,
     random::checked_rate,
 };
 use crate::{
-    autodiff::{AttentionInputs, AttentionSettings},
-    dtype::Number,
+    autodiff::{AttentionInputs, AttentionSettings, Expr},
+    dtype::{Literal, Number},
     error::mistake,
     step::{Argument, Operand, Var},
 };
@@ -26,6 +27,7 @@ use crate::{
 pub struct Mask<'a> {
     causal: bool,
     padding: Option<Argument<'a>>,
+    bias: Option<Argument<'a>>,
     dropout: f64,
     scale: Option<f64>,
 }
@@ -69,6 +71,16 @@ impl<'a> Mask<'a> {
         }
     }
 
+    /// Also applies any mask that broadcasts to `[batch, heads, queries, keys]`: a bool hides where
+    /// it is true, and a float is added to the scores and has a gradient. The scores are then
+    /// stored, in memory that grows with the product of the lengths.
+    pub fn with_bias<'s>(self, bias: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            bias: Some(bias.argument()),
+            ..self
+        }
+    }
+
     /// Also drops this share of the weights, in training.
     pub fn with_dropout(self, rate: impl Number) -> Self {
         Mask {
@@ -87,13 +99,14 @@ impl<'a> Mask<'a> {
 
     #[track_caller]
     pub(crate) fn attend<V: Value>(self, on: &V, sources: &[Argument], packing: Packing) -> V {
-        let arguments = Vec::from_iter(sources.iter().copied().chain(self.padding));
+        let arguments =
+            Vec::from_iter(sources.iter().copied().chain(self.padding).chain(self.bias));
         let training = on.in_training();
         op(on, "attention", &arguments, |recording, x| {
             let length = |source: usize| x[source].shape().size_from_end(1);
             let (inputs, offset) = match packing {
                 Packing::Heads => (
-                    AttentionInputs::Heads([x[0], x[1], x[2]]),
+                    AttentionInputs::Heads(one_head_size([x[0], x[1], x[2]])),
                     length(1).saturating_sub(length(0)),
                 ),
                 Packing::Packed(heads) => (AttentionInputs::Packed { qkv: x[0], heads }, 0),
@@ -109,15 +122,33 @@ impl<'a> Mask<'a> {
             if checked_rate(self.dropout) == 1.0 {
                 mistake!("attention's dropout rate must be below 1");
             }
-            inputs.attend(AttentionSettings {
-                scale: self.scale,
+            let head_size = |source: usize| x[source].shape().size_from_end(0);
+            let uneven = matches!(packing, Packing::Heads) && head_size(0) != head_size(2);
+            let own_scale = uneven.then(|| (head_size(0).max(1) as f64).sqrt().recip());
+            let mixed = inputs.attend(AttentionSettings {
+                scale: self.scale.or(own_scale),
                 causal: self.causal.then_some(offset),
-                padding: x.get(sources.len()).copied(),
+                padding: self.padding.map(|_| x[sources.len()]),
+                bias: self.bias.map(|_| x[x.len() - 1]),
                 dropout: (training && self.dropout > 0.0)
                     .then(|| (self.dropout, recording.random_key())),
-            })
+            });
+            if uneven {
+                mixed.narrow(3, 0, head_size(2))
+            } else {
+                mixed
+            }
         })
     }
+}
+
+/// The kernels take one head size, and added zeros change no score.
+fn one_head_size(qkv: [Expr; 3]) -> [Expr; 3] {
+    let [q, k, v] = qkv.map(|x| x.shape());
+    if [q, k, v].iter().any(|shape| shape.len() != 4) || q[3] != k[3] || k[..3] != v[..3] {
+        return qkv;
+    }
+    qkv.map(|x| pad::constant(x, &[[0, q[3].max(v[3]) - x.shape()[3]]], Literal::Int(0)))
 }
 
 impl std::fmt::Debug for Mask<'_> {

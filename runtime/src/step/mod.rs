@@ -2,6 +2,8 @@
 
 mod argument;
 mod create;
+mod custom;
+mod differentiate;
 mod grads;
 mod mean;
 mod scope;
@@ -14,6 +16,7 @@ use smallvec::{SmallVec, smallvec};
 
 pub(crate) use argument::{Argument, ToArgument};
 pub use argument::{Assignable, Operand};
+pub use custom::CustomOp;
 pub use grads::Grads;
 pub use mean::{Mean, Sample};
 pub use scope::Substitute;
@@ -48,7 +51,7 @@ pub struct Step {
     modes: RefCell<Modes>,
 }
 
-/// What a closure's scope can change.
+/// What changes during a step, outside its graph.
 #[derive(Default)]
 struct Modes {
     /// The mode that layers see.
@@ -58,6 +61,8 @@ struct Modes {
     /// The checkpoint region being recorded, or zero.
     checkpoint: u32,
     checkpoints_so_far: u32,
+    /// The custom ops that history refers to by number.
+    customs: Vec<custom::Custom>,
 }
 
 // Scoped changes are undone on unwinding, so a caught panic leaves the step whole.

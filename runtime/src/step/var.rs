@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::{Argument, Grads, Step, ToArgument};
 use crate::{
-    autodiff::{Expr, Leaf, Node},
+    autodiff::{Expr, Leaf, Node, Walk},
     dtype::{DType, Element},
     error::{Error, Result, blame, mistake},
     tensor::{self, Param, Tensor},
@@ -99,7 +99,7 @@ impl<'s> Var<'s> {
         { watched }.remove(0)
     }
 
-    fn read<T: Element>(&self) -> Result<Vec<T>> {
+    pub(super) fn read<T: Element>(&self) -> Result<Vec<T>> {
         self.step.core.read(self.node, |storage| {
             tensor::elements(storage, self.node.meta)
         })
@@ -152,11 +152,18 @@ impl<'s> Var<'s> {
     /// If this is not a single float, or was not computed from `x`, or `x` has no history.
     #[track_caller]
     pub fn grad(&self, x: &Var) -> Self {
-        self.step
-            .record("grad", &[self.argument(), x.argument()], &mut |_, x| {
-                x[0].gradients(&x[1..]).into()
-            })
+        self.derivatives("grad", &[self.argument(), x.argument()])
             .remove(0)
+    }
+
+    /// The derivatives of the first argument by each of the others.
+    #[track_caller]
+    fn derivatives(&self, name: &str, arguments: &[Argument]) -> Vec<Self> {
+        let start = &mut |x: &[Expr]| Walk::to_values(x[0], &x[1..]);
+        self.step
+            .differentiate(name, arguments, start, &mut |walk, x| {
+                walk.gradients(&x[1..])
+            })
     }
 
     /// The derivatives of this scalar by those of `params` that it reaches, with their history.
@@ -166,19 +173,24 @@ impl<'s> Var<'s> {
             std::iter::once(self.argument()).chain(params.iter().map(Param::argument)),
         );
         let mut reached = Vec::new();
-        let gradients = self.step.record("grads", &arguments, &mut |_, x| {
+        self.step.record("grads", &arguments, &mut |_, x| {
             reached = x[0].reaches(&x[1..]);
-            let targets: Vec<Expr> = x[1..].iter().zip(&reached).filter(|(_, reached)| **reached).map(|(x, _)| *x).collect();
-            if targets.is_empty() {
+            if !reached.contains(&true) {
                 mistake!("this value was computed from none of these parameters. They have history only in a train step, and when not frozen");
             }
-            x[0].gradients(&targets).into()
+            smallvec![]
         });
-        let params = params
-            .into_iter()
-            .zip(reached)
-            .filter_map(|(param, reached)| reached.then_some(param));
-        Grads::new(self.step, params.zip(gradients).collect())
+        let params = Vec::from_iter(
+            params
+                .iter()
+                .zip(reached)
+                .filter_map(|(param, reached)| reached.then(|| param.share())),
+        );
+        let arguments = Vec::from_iter(
+            std::iter::once(self.argument()).chain(params.iter().map(Param::argument)),
+        );
+        let gradients = self.derivatives("grads", &arguments);
+        Grads::new(self.step, params.into_iter().zip(gradients).collect())
     }
 
     /// The gradient of this scalar for each parameter that it reaches. Those that nothing reads are
@@ -188,15 +200,16 @@ impl<'s> Var<'s> {
     /// If this is not a single float, or an earlier `backward` has spent part of its history.
     #[track_caller]
     pub fn backward(&self) -> Grads<'s> {
-        let context = self.step.context();
+        let (start, mut ids) = (&mut |x: &[Expr]| Walk::to_params(x[0]), Vec::new());
         let gradients =
-            blame("backward", || self.step.core.backward(context, self.node)).into_iter();
-        Grads::new(
-            self.step,
-            gradients
-                .map(|(store, node)| (Param(store), Var::adopt(self.step, node)))
-                .collect(),
-        )
+            self.step
+                .differentiate("backward", &[self.argument()], start, &mut |walk, x| {
+                    let gradients;
+                    (ids, gradients) = walk.spend(x[0]).into_iter().unzip();
+                    gradients
+                });
+        let params = self.step.core.tracked(&ids).into_iter().map(Param);
+        Grads::new(self.step, params.zip(gradients).collect())
     }
 }
 

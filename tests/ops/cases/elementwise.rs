@@ -86,4 +86,5 @@ cases! {
     unary(real), |x| x.isinf() => "x.isinf()";
     unary(real), |x| x.floor_divide(0.375) => "x.div(0.375, rounding_mode='floor')";
     binary(mask, mask), |x, y| x.logical_xor(y) => "x.logical_xor(y)";
+    &binary(real, real)[..5], |x, y| crate::custom::Hypot.apply(&[x, y]) * x => "(x * x + y * y).sqrt() * x";
 }

@@ -58,6 +58,12 @@ cases! {
         |x, y, z| Var::einsum("bn,anm,bm->ba", &[x, y, z]) => "torch.einsum('bn,anm,bm->ba', x, y, z)";
     [reals(&[&[2, 3, 2], &[], &[3, 4]])],
         |x, y, z| Var::einsum("ijk,,jl->j", &[x, y, z]) => "torch.einsum('ijk,,jl->j', x, y, z)";
+    [reals(&[&[1, 2, 3, 4], &[1, 2, 5, 4], &[1, 2, 5, 7]]), reals(&[&[2, 2, 3, 4], &[2, 1, 5, 4], &[2, 1, 5, 1]])],
+        |q, k, v| q.attention(k, v, Mask::none()) => "sdpa(q, k, v, enable_gqa=True)";
+    [biased(real(&[4, 2, 3])), biased(real(&[2, 1, 1, 3])), Inputs { smooth: false, ..biased(given(&[0.5, -INF, 1.0, -INF, -INF, -INF], &[2, 3])) }],
+        |q, k, v, bias| q.attention(k, v, Mask::none().with_bias(bias)) => "sdpa(q, k, v, bias, enable_gqa=True)";
+    [biased(mask(&[2, 4, 2, 3]))], |q, k, v, hidden| q.attention(k, v, Mask::causal().with_bias(hidden))
+        => "sdpa(q, k, v, (~hidden).tril(1), enable_gqa=True)";
 }
 
 fn heads(heads: usize, kv_heads: usize, queries: usize, keys: usize) -> Inputs {
@@ -68,5 +74,11 @@ fn heads(heads: usize, kv_heads: usize, queries: usize, keys: usize) -> Inputs {
 fn padded(hidden: [bool; 6]) -> Inputs {
     let mut inputs = heads(2, 2, 2, 3);
     inputs.tensors.push(given(&hidden, &[2, 3]));
+    inputs
+}
+
+fn biased(bias: Tensor) -> Inputs {
+    let mut inputs = heads(4, 2, 2, 3);
+    inputs.tensors.push(bias);
     inputs
 }

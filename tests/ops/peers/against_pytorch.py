@@ -21,7 +21,11 @@ TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 5e-5, torch.float64: 1e-9}
 
 
 def joined(parts):
-    return torch.cat([part.flatten() for part in parts])
+    return torch.cat([joined(x) if isinstance(x, tuple) else x.flatten() for x in parts])
+
+
+def future(x):
+    return torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
 
 
 def rotary(x, positions, features=None, base=1e4, interleaved=False):
@@ -36,7 +40,39 @@ def rotary(x, positions, features=None, base=1e4, interleaved=False):
     return torch.cat([own.to(x.dtype), x[..., features:]], -1)
 
 
+def projections(**sizes):
+    return {name: torch.nn.Linear(*pair, bias=False) for name, pair in sizes.items()}
+
+
+class SwiGlu(torch.nn.ModuleDict):
+    def __init__(self, width, hidden):
+        up, down = (width, hidden), (hidden, width)
+        super().__init__(projections(gate_proj=up, up_proj=up, down_proj=down))
+
+    def forward(self, x):
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class GroupedQueryAttention(torch.nn.ModuleDict):
+    def __init__(self, width, heads, kv_heads):
+        full, shared = (width, width), (width, width // heads * kv_heads)
+        super().__init__(projections(q_proj=full, k_proj=shared, v_proj=shared, o_proj=full))
+        self.size = width // heads
+
+    def forward(self, x):
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.size)).transpose(1, 2)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = (rotary(part, torch.arange(x.size(1))) for part in (q, k))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
 SCOPE = {
+    "SwiGlu": SwiGlu,
+    "GroupedQueryAttention": GroupedQueryAttention,
+    "future": future,
     "rotary": rotary,
     "torch": torch,
     "nn": torch.nn,
@@ -97,10 +133,54 @@ def check_op(record):
         yield from compare_gradient(name, ours, leaf, tolerance, edge, undefined)
 
 
+def loaded(module, record):
+    module.load_state_dict({name: decode(x) for name, x in record["state"].items()})
+    return module
+
+
+def compare_state(module, record):
+    for name, theirs in module.state_dict().items():
+        ours = decode(record["state_after"][name])
+        yield from compare(name, ours, theirs, TOLERANCES[torch.float32])
+
+
+def check_layer(record):
+    module, tolerance = loaded(eval(record["module"], SCOPE), record), TOLERANCES[torch.float32]
+    inputs = [tracked(decode(x)) for x in record["inputs"]]
+    scope = SCOPE | dict(zip(record["operands"], inputs), m=module)
+    result = eval(record["expression"], scope)
+    yield from compare("the result", decode(record["result"]), result, tolerance)
+    backward(result, record)
+    for name, ours, leaf in zip(record["operands"], record["gradients"], inputs):
+        yield from compare_gradient(name, ours, leaf, tolerance)
+    for name, param in module.named_parameters():
+        yield from compare_gradient(name, record["param_gradients"][name], param, tolerance)
+    module.eval()
+    result = eval(record["expression"], scope)
+    yield from compare("the eval result", decode(record["eval_result"]), result, tolerance)
+    yield from compare_state(module, record)
+
+
+def check_optimizer(record):
+    model = loaded(torch.nn.ModuleList(torch.nn.Linear(5, 5) for _ in range(2)), record)
+    groups = {"weights": [m.weight for m in model], "biases": [m.bias for m in model]}
+    optimizer, x = eval(record["optimizer"], vars(torch.optim) | groups), decode(record["input"])
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+    for number in range(20):
+        optimizer.zero_grad()
+        y = model[0](x).tanh()
+        F.mse_loss(model[1](y) if number % 3 == 1 else y, x).backward()
+        if record["clip"]:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), record["clip"])
+        optimizer.step()
+        schedule.step()
+    yield from compare_state(model, record)
+
+
 def main():
     warnings.simplefilter("ignore")
     kind, records = sys.argv[1], json.load(sys.stdin)
-    check = {"ops": check_op}[kind]
+    check = {"ops": check_op, "layers": check_layer, "optimizers": check_optimizer}[kind]
     failures = 0
     for record in records:
         try:

@@ -36,7 +36,11 @@ use self::{
     team::Team,
 };
 use super::{Backend, Call, Fault, Peers, collective::Double};
-use crate::{cluster::Lines, error::Result, kernel::Kernel};
+use crate::{
+    cluster::Lines,
+    error::{Error, ErrorKind, Result},
+    kernel::Kernel,
+};
 
 pub(crate) struct Cpu {
     team: Team,
@@ -128,6 +132,7 @@ impl Cpu {
                     with_float!(first(), attention::backward(team, spec, call))
                 }
                 Kernel::AttentionKeep(spec) => attention::keep(team, spec, call),
+                Kernel::Foreign(_) => unreachable!("`launch` refuses it"),
                 Kernel::SquareSum => update::square_sum(team, call),
                 Kernel::Update(_) | Kernel::Assign if self.fault.is_some() => {}
                 Kernel::Update(update) => update::run(team, update, call),
@@ -162,6 +167,16 @@ impl Backend for Cpu {
         calls: &[Call],
         mut times: Option<&mut Vec<Duration>>,
     ) -> Result<()> {
+        if let Some(call) = calls
+            .iter()
+            .find(|call| matches!(call.kernel, Kernel::Foreign(_)))
+        {
+            let message = format!(
+                "the CUDA kernel `{}` cannot run on the CPU. Launch it only if `step.device().is_cuda()`",
+                call.kernel.name()
+            );
+            return Err(Error::new(ErrorKind::Usage, message));
+        }
         for call in calls {
             let start = times.is_some().then(Instant::now);
             // SAFETY: passed on from the caller.

@@ -43,6 +43,8 @@ pub(super) struct Entry {
     name: &'static str,
     choices: SmallVec<[Choice; 4]>,
     program: Option<Program>,
+    /// Whether it starts with `await_previous_kernel()`, and so may be launched early.
+    pub awaits: bool,
 }
 
 /// `entry!(SOURCE, name<dtype, 64, true>)`, where each argument is a `DType`, `usize` or `bool`.
@@ -60,6 +62,15 @@ impl Entry {
             name,
             choices: choices.into(),
             program: None,
+            awaits: true,
+        }
+    }
+
+    /// A user's kernel.
+    pub fn foreign(source: &'static Source, name: &'static str) -> Self {
+        Entry {
+            awaits: false,
+            ..Entry::new(source, name, &[])
         }
     }
 

@@ -174,7 +174,7 @@ impl Plan {
                     Command::Launch(entry, grid, parameters) => {
                         let function = functions.next().expect("each launch has a function");
                         // SAFETY: by the caller's terms.
-                        unsafe { self.start(context, function, grid, parameters) }.map_err(
+                        unsafe { self.start(context, entry, function, grid, parameters) }.map_err(
                             |error| error.noting(format!("launching {entry:?} on {grid:?}")),
                         )?;
                     }
@@ -197,6 +197,7 @@ impl Plan {
     unsafe fn start(
         &self,
         context: &Context,
+        entry: &Entry,
         function: &Function,
         grid: &Grid,
         parameters: &Range<usize>,
@@ -223,11 +224,11 @@ impl Plan {
             sharedMemBytes: grid.shared as u32,
             hStream: context.stream,
             attrs: &mut early,
-            numAttrs: self.card.launches_early.into(),
+            numAttrs: (self.card.launches_early && entry.awaits).into(),
         };
         let (handle, pointers, extra) = (function.handle, pointers.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: by the caller's terms, and every kernel awaits the one ahead before it touches
-        // memory. The driver copies the parameters, and does not write them.
+        // SAFETY: by the caller's terms, and a kernel that starts early awaits the one ahead
+        // before it touches memory. The driver copies the parameters, and does not write them.
         unsafe {
             driver!(
                 context.api,

@@ -72,7 +72,7 @@ macro_rules! methods {
         /// Scaled dot-product attention with these queries, in memory linear in the lengths.
         ///
         /// All three are `[batch, heads, length, head size]`. Keys and values may have fewer heads, each
-        /// serving a group of the queries' heads.
+        /// serving a group of the queries' heads, and values may have their own head size.
         #[must_use]
         #[track_caller]
         fn attention(

@@ -8,6 +8,7 @@ macro_rules! launch {
 }
 
 pub(super) mod delay;
+mod foreign;
 mod geometry;
 mod lookup;
 mod map;
@@ -54,6 +55,7 @@ pub(super) fn plan(plan: &mut Plan, call: &Call) {
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),
         Kernel::SquareSum => update::square_sum(plan, call),
         Kernel::Update(update) => update::update(plan, update, call),
+        Kernel::Foreign(kernel) => foreign::plan(plan, kernel, call),
         Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {
             unreachable!("attention plans its own calls")
         }

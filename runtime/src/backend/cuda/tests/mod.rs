@@ -21,7 +21,7 @@ use super::{context::Card, entry, kernels, nvrtc::Compiler, plan::Plan};
 use crate::{
     backend::{Arg, Call},
     dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
-    kernel::Kernel,
+    kernel::{Foreign, Kernel},
 };
 
 const FLOATS: [DType; 3] = [Bf16, F32, F64];
@@ -233,6 +233,38 @@ fn gpu_deterministic_switch_orders_scatters() {
     if in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
         compare(indexing::scatters());
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_a_foreign_kernel_or_names_its_mistake() {
+    let compile = |source, name| {
+        let kernel = Foreign {
+            source,
+            name,
+            blocks: [1; 3],
+            threads: 1,
+            arguments: Vec::new(),
+        };
+        let mut plan = Plan::new(card(90), 0);
+        kernels::plan(
+            &mut plan,
+            &Case::exact(Kernel::Foreign(kernel.into()), Vec::new(), Vec::new()).call,
+        );
+        let entries = Vec::from_iter(plan.launches().map(|(entry, _)| entry));
+        entry::compile(&Compiler::find(13, 90).unwrap(), &entries).map(|modules| modules.len())
+    };
+    let template =
+        "template <class T> __global__ void twice(T* x) { *x = narrow<T>(2 * widen(*x)); }";
+    assert_eq!(compile(template, "twice<bf16>").unwrap(), 1);
+    assert_eq!(
+        compile("extern \"C\" __global__ void idle() {}", "idle").unwrap(),
+        1
+    );
+    let error = compile("\n__global__ void broken() { oops; }", "broken")
+        .unwrap_err()
+        .to_string();
+    assert!(error.contains("(2)") && error.contains("oops"), "{error}");
 }
 
 #[test]

@@ -1,0 +1,262 @@
+//! Walking history backwards.
+//!
+//! A custom op's gradient is the user's code, which must not run under the engine's lock. So a walk
+//! pauses there, and is taken up again with the answer.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    pullback::Pullback,
+    recorder::{Expr, Node, Recorder},
+    tape::{Detail, Leaf, Link, Origin, Rule, TapeId},
+};
+use crate::{dtype::Literal, error::mistake, graph::Phase};
+
+pub(crate) struct Walk {
+    /// The entries to cross, latest first, and how many have been.
+    path: Vec<TapeId>,
+    crossed: usize,
+    wanted: FxHashSet<TapeId>,
+    /// The entries whose gradients are the result. Without them the result is the parameters'
+    /// gradients, which have no history.
+    targets: Option<FxHashSet<TapeId>>,
+    /// The gradients so far. They are held once each during a pause.
+    pub(super) sums: FxHashMap<TapeId, Node>,
+}
+
+/// Asks for the gradients of a custom op's inputs.
+pub(crate) struct Question<'r> {
+    pub op: usize,
+    /// Its inputs, its output, and the output's gradient.
+    pub operands: Vec<Expr<'r>>,
+}
+
+/// Marks a gradient as a function of `x` even where it is constant, so that its own derivative is
+/// zero rather than "not reached".
+const DEPENDS: Rule = Rule {
+    needs: &[0],
+    apply: |p| p.give(0, |p| p.gradient),
+};
+
+impl Walk {
+    pub(super) fn new(root: Expr, seed: Expr, targets: Option<&[TapeId]>) -> Walk {
+        let path = root.recorder.path(root, targets);
+        Walk {
+            crossed: 0,
+            wanted: path.iter().copied().collect(),
+            targets: targets.map(|targets| targets.iter().copied().collect()),
+            sums: FxHashMap::from_iter(path.first().map(|root| (*root, seed.node))),
+            path,
+        }
+    }
+
+    /// From a scalar to `inputs`, for [`Walk::gradients`].
+    pub fn to_values(root: Expr, inputs: &[Expr]) -> Walk {
+        let seed = root.seed();
+        let target = |x: &Expr| {
+            x.node.tape.unwrap_or_else(|| {
+                mistake!(
+                    "the {:?} value to differentiate by has no history. Bring it in with `step.watch(..)` \
+                     rather than `step.input(..)`; parameters have history only in a train step",
+                    x.meta()
+                )
+            })
+        };
+        let walk = Walk::new(root, seed, Some(&Vec::from_iter(inputs.iter().map(target))));
+        if let Some(x) = inputs.iter().find(|x| !walk.wanted.contains(&target(x))) {
+            mistake!(
+                "this value was not computed from the {:?} value to differentiate by, or the path between \
+                 them passes through `detach()`, `stop_grad()` or an integer",
+                x.meta()
+            );
+        }
+        walk
+    }
+
+    /// From a scalar to every parameter that it reaches, for [`Walk::spend`].
+    pub fn to_params(root: Expr) -> Walk {
+        root.recorder.phase.set(Phase::Backward);
+        Walk::new(root, root.seed(), None)
+    }
+
+    fn is_result(&self, recorder: &Recorder, id: TapeId) -> bool {
+        match &self.targets {
+            Some(targets) => targets.contains(&id),
+            None => recorder.param(id).is_some(),
+        }
+    }
+
+    /// Applies rules up to the end, or to a question. `answer` is that to the last question.
+    pub fn advance<'r>(
+        &mut self,
+        recorder: &'r Recorder,
+        mut answer: Option<&[Option<Expr<'r>>]>,
+    ) -> Option<Question<'r>> {
+        let differentiable = self.targets.is_some();
+        if !differentiable {
+            recorder.phase.set(Phase::Backward);
+        }
+        if answer.is_some() {
+            for sum in self.sums.values() {
+                recorder.release(&recorder.borrow(*sum).node);
+            }
+        }
+        let (caller, mut links) = (recorder.site.get(), Vec::new());
+        for (position, &id) in self.path.iter().enumerate().skip(self.crossed) {
+            let sum = match self.is_result(recorder, id) {
+                true => self.sums.get(&id).copied(),
+                false => self.sums.remove(&id),
+            };
+            let Some(sum) = sum else { continue };
+            let tape = recorder.tape.borrow();
+            let entry = &tape.entries[id];
+            if !entry.sources().any(|source| self.wanted.contains(&source)) {
+                continue;
+            }
+            let (rule, detail) = match entry.origin.clone() {
+                Origin::Op(rule, detail) => (rule, detail),
+                Origin::Leaf(_) => continue,
+                Origin::Spent(first) => mistake!(
+                    "this differentiates history that `backward` at {first} has already spent. Add the \
+                     losses and call `backward` once, cut the shared part with `stop_grad()`, or take the \
+                     first derivative with `grad`, which spends nothing"
+                ),
+            };
+            links.clone_from(&entry.links);
+            let (inputs, outputs) = links.split_at(entry.inputs);
+            // Profiles and memory reports then charge a gradient to the line that it belongs to.
+            recorder.site.set(entry.site);
+            drop(tape);
+            let mut p = Pullback {
+                gradient: recorder.expr(sum),
+                differentiable,
+                detail: &detail,
+                id,
+                inputs,
+                outputs,
+                wanted: &self.wanted,
+                sums: &mut self.sums,
+            };
+            match (&detail, answer.take()) {
+                (&Detail::Custom(op), None) => {
+                    let operands = [p.inputs(), vec![p.output(0), p.gradient]].concat();
+                    self.sums.insert(id, sum);
+                    self.sums.values().for_each(|sum| recorder.retain(sum));
+                    self.crossed = position;
+                    return Some(Question { op, operands });
+                }
+                (_, Some(gradients)) => p.give_all(gradients),
+                (_, None) => (rule.apply)(&mut p),
+            }
+        }
+        recorder.site.set(caller);
+        None
+    }
+
+    /// The derivatives by the inputs of [`Walk::to_values`], with their own history.
+    pub fn gradients<'r>(&self, inputs: &[Expr<'r>]) -> Vec<Expr<'r>> {
+        let gradient = |x: &Expr<'r>| {
+            let (recorder, sum) = (x.recorder, x.node.tape.and_then(|id| self.sums.get(&id)));
+            let sum = sum.map_or_else(|| recorder.zeros(x.meta()), |sum| recorder.expr(*sum));
+            recorder.derive(&[sum], &[sum, *x], DEPENDS, Detail::None)
+        };
+        inputs.iter().map(gradient).collect()
+    }
+
+    /// The gradient for each parameter, in order of first use. This spends the history that was
+    /// crossed, and the gradients count as part of that history.
+    pub fn spend<'r>(&self, root: Expr<'r>) -> Vec<(u64, Expr<'r>)> {
+        let recorder = root.recorder;
+        // A parameter that was updated and used again has one leaf for each version.
+        let (mut gradients, mut positions) = (Vec::<(u64, Expr)>::new(), FxHashMap::default());
+        let leaves = self.path.iter().rev();
+        for (param, sum) in leaves.filter_map(|id| recorder.param(*id).zip(self.sums.get(id))) {
+            let position = *positions.entry(param).or_insert(gradients.len());
+            match gradients.get_mut(position) {
+                Some((_, total)) => *total = *total + recorder.expr(*sum),
+                None => gradients.push((param, recorder.expr(*sum))),
+            }
+        }
+
+        let site = recorder.site.get();
+        for id in &self.path {
+            recorder
+                .tape
+                .borrow_mut()
+                .spend(&mut recorder.graph.borrow_mut(), *id, site);
+        }
+        let loss = Link {
+            meta: root.meta(),
+            tape: root.node.tape,
+            saved: None,
+            weak: false,
+        };
+        for (_, gradient) in &mut gradients {
+            *gradient = recorder.with_origin(gradient.node, Origin::Spent(site), vec![loss], 1);
+        }
+        gradients
+    }
+}
+
+impl Recorder {
+    fn param(&self, id: TapeId) -> Option<u64> {
+        match self.tape.borrow().entries[id].origin {
+            Origin::Leaf(Leaf::Param(param)) => Some(param),
+            _ => None,
+        }
+    }
+
+    /// The entries between `root` and `targets` (or any leaf), latest first.
+    fn path(&self, root: Expr, targets: Option<&[TapeId]>) -> Vec<TapeId> {
+        let entries = &self.tape.borrow().entries;
+        let earliest =
+            targets.and_then(|targets| targets.iter().map(|id| entries[*id].order).min());
+        let mut path = Vec::from_iter(root.node.tape);
+        let mut seen = FxHashSet::from_iter(root.node.tape);
+        let mut next = 0;
+        while let Some(&id) = path.get(next) {
+            let sources = entries[id]
+                .sources()
+                .filter(|id| Some(entries[*id].order) >= earliest);
+            path.extend(sources.filter(|id| seen.insert(*id)));
+            next += 1;
+        }
+        path.sort_unstable_by_key(|id| entries[*id].order);
+        if let Some(targets) = targets {
+            let mut reaches = FxHashSet::from_iter(targets.iter().copied());
+            path.retain(|id| {
+                if entries[*id]
+                    .sources()
+                    .any(|source| reaches.contains(&source))
+                {
+                    reaches.insert(*id);
+                }
+                reaches.contains(id)
+            });
+        }
+        path.reverse();
+        path
+    }
+}
+
+impl<'r> Expr<'r> {
+    fn seed(self) -> Self {
+        if self.numel() != 1 || !self.dtype().is_float() {
+            mistake!(
+                "only a single float has a gradient, and this is {:?}. Reduce it with `sum()` or `mean()`",
+                self.meta()
+            );
+        }
+        self.recorder.full(Literal::Float(1.0), self.meta())
+    }
+
+    /// For each of `inputs`, whether this value's history leads to it.
+    pub fn reaches(self, inputs: &[Expr<'r>]) -> Vec<bool> {
+        let targets = Vec::from_iter(inputs.iter().filter_map(|x| x.node.tape));
+        let path = FxHashSet::from_iter(self.recorder.path(self, Some(&targets)));
+        inputs
+            .iter()
+            .map(|x| x.node.tape.is_some_and(|id| path.contains(&id)))
+            .collect()
+    }
+}
