@@ -61,12 +61,32 @@ impl Flags {
             .device
             .as_deref()
             .map_or_else(|| Ok(Device::best()), str::parse)?;
+        self.prepare(&device, on_gpu);
+        Ok(device)
+    }
+
+    /// As `open_device`, together with the other ranks if a launcher has started several. A plain
+    /// `cuda` is then each rank's own GPU.
+    pub fn join_world(&self, on_gpu: Precision) -> Result<World> {
+        let world = match self.device.as_deref().map(str::trim) {
+            None => World::join()?,
+            Some(name) if name.eq_ignore_ascii_case("cuda") => match World::join()? {
+                world if world.device().is_cuda() => world,
+                // This gives the reason why there is no GPU.
+                _ => World::join_on(&name.parse()?)?,
+            },
+            Some(name) => World::join_on(&name.parse()?)?,
+        };
+        self.prepare(&world.device(), on_gpu);
+        Ok(world)
+    }
+
+    fn prepare(&self, device: &Device, on_gpu: Precision) {
         device.set_precision(match self.precision {
             Some(Arithmetic::Bf16) => Precision::Bf16,
             None if device.is_cuda() => on_gpu,
             _ => Precision::F32,
         });
         device.seed(self.seed);
-        Ok(device)
     }
 }

@@ -12,6 +12,7 @@ const WARM_UP: usize = 10;
 pub struct Meter {
     device: Device,
     bar: ProgressBar,
+    speaks: bool,
     steps: usize,
     /// When the clock was started, if it is running.
     since: Option<Instant>,
@@ -29,12 +30,22 @@ impl Meter {
         Meter {
             device: device.clone(),
             bar,
+            speaks: true,
             steps: 0,
             since: None,
             first: zero,
             warming: zero,
             warm: zero,
         }
+    }
+
+    /// As `new`, but only rank 0 prints anything.
+    pub fn of_rank(world: &World, steps: usize) -> Self {
+        let mut meter = Meter::new(&world.device(), steps);
+        if world.rank() > 0 {
+            (meter.bar, meter.speaks) = (ProgressBar::hidden(), false);
+        }
+        meter
     }
 
     /// Call this at the start of each training step, before its batch is made.
@@ -68,7 +79,9 @@ impl Meter {
 
     /// Prints a line above the bar.
     pub fn say(&self, line: impl std::fmt::Display) {
-        self.bar.suspend(|| println!("{line}"));
+        if self.speaks {
+            self.bar.suspend(|| println!("{line}"));
+        }
     }
 
     /// Milliseconds a step after warm-up, or over all steps if there were no more.
@@ -85,6 +98,9 @@ impl Meter {
     pub fn finish(&mut self, as_json: bool, mut results: Value) -> Result<()> {
         self.pause()?;
         self.bar.finish_and_clear();
+        if !self.speaks {
+            return Ok(());
+        }
         let memory = self.device.memory();
         println!(
             "\n{:.2} ms a step on {}\n{memory}",

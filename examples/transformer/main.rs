@@ -29,6 +29,9 @@ struct Arguments {
     /// Resume from this file if it exists, and save to it now and then, at the end and on Ctrl-C
     #[arg(long, value_name = "PATH")]
     checkpoint: Option<PathBuf>,
+    /// Under torchrun or srun, keep only this rank's share of the optimizer's state
+    #[arg(long)]
+    shard: bool,
     /// Read the loss before or after every update, as many programs do, to see what that costs
     #[arg(long, value_name = "WHEN", ignore_case = true)]
     read_loss: Option<When>,
@@ -67,6 +70,7 @@ impl Size {
 }
 
 struct Trainer {
+    world: World,
     model: Gpt,
     opt: AdamW,
     schedule: Schedule,
@@ -84,7 +88,7 @@ impl Trainer {
     #[train_step]
     fn train(&mut self, end: usize) -> Result<()> {
         let mut total = Mean::default();
-        while self.progress.done < end && !self.checkpoints.interrupted() {
+        while self.progress.done < end && !self.checkpoints.stops_at_once() {
             self.meter.step()?;
             self.opt.set_lr(self.schedule.at(self.progress.done));
             let batch = self.corpus.random_batch()?;
@@ -112,17 +116,18 @@ impl Trainer {
     #[eval_step]
     fn validate(&self) -> Result<f32> {
         let mut total = Mean::default();
-        for batch in self.corpus.held_out_batches() {
+        let batches = self.corpus.held_out_batches();
+        for batch in batches.skip(self.world.rank()).step_by(self.world.size()) {
             let loss = self
                 .model
                 .forward(&step.input(&batch.tokens))
                 .cross_entropy(&batch.next);
             total.add(loss, batch.next.numel());
-            if self.checkpoints.interrupted() {
+            if self.checkpoints.stops_at_once() {
                 break;
             }
         }
-        total.value()
+        self.world.mean(&total)
     }
 
     /// Trains and reports until `steps` are done. On Ctrl-C, it saves and exits.
@@ -134,11 +139,11 @@ impl Trainer {
             let done = self.progress.done;
             let validates = done.is_multiple_of(VALIDATE_EVERY) || done >= steps;
             let val_loss = validates.then(|| self.validate()).transpose()?;
-            let interrupted = self.checkpoints.interrupted();
+            let interrupted = self.checkpoints.interrupted()?;
             if !interrupted {
-                self.meter.say(self.progress.report(val_loss));
+                self.meter.say(self.progress.report(&self.world, val_loss)?);
             }
-            if interrupted || validates || self.checkpoints.is_due() {
+            if interrupted || validates || self.checkpoints.is_due()? {
                 self.checkpoints
                     .save(&self.model, &self.opt, &self.progress)?;
             }
@@ -174,6 +179,7 @@ fn run(
         flags,
         size,
         checkpoint,
+        shard,
         read_loss,
     }: Arguments,
 ) -> Outcome<()> {
@@ -183,10 +189,21 @@ fn run(
         flags.batch.unwrap_or(rows),
     );
     let corpus = Corpus::load(flags.data.as_deref(), config.context, rows)?;
-    let device = flags.open_device(Precision::Bf16)?;
+    let world = flags.join_world(Precision::Bf16)?;
+    let (device, ranks) = (world.device(), world.size());
     let model = Gpt::new(config);
     model.to(&device)?;
-    println!("training {} parameters on {device}", model.num_params());
+    if world.rank() == 0 {
+        let others = if ranks > 1 {
+            format!(", as one of {ranks} ranks")
+        } else {
+            String::new()
+        };
+        println!(
+            "training {} parameters on {device}{others}",
+            model.num_params()
+        );
+    }
 
     let mut opt = AdamW::new(&model, rate)
         .betas(0.9, 0.99)
@@ -197,17 +214,23 @@ fn run(
         )
         .clip_norm(1.0);
     let schedule = Schedule::cosine(rate, rate / 10.0, steps).warmup(100.min(steps / 5));
-    let checkpoints = Checkpoints::new(checkpoint)?;
+    let checkpoints = Checkpoints::new(checkpoint, &world)?;
+    // With several ranks, each now draws batches of its own, and updates average their gradients.
+    match shard {
+        true => opt.replicate_sharded(&model, &world)?,
+        false => opt.replicate(&model, &world)?,
+    }
     let progress = checkpoints.resume(&model, &mut opt)?;
     let mut trainer = Trainer {
         model,
         opt,
         schedule,
         corpus,
-        meter: Meter::new(&device, steps.saturating_sub(progress.done)),
+        meter: Meter::of_rank(&world, steps.saturating_sub(progress.done)),
         progress,
         checkpoints,
         read_loss,
+        world,
     };
     trainer.run(steps)?;
     trainer.meter.say(sample(&trainer.model, 200)?);
@@ -217,7 +240,7 @@ fn run(
         "train_loss": trainer.progress.train_loss,
         "val_loss": trainer.progress.val_loss,
         "best_val_loss": trainer.progress.best_val_loss,
-        "tokens_per_s": if step_ms > 0.0 { (rows * config.context) as f64 * 1e3 / step_ms } else { 0.0 },
+        "tokens_per_s": if step_ms > 0.0 { (ranks * rows * config.context) as f64 * 1e3 / step_ms } else { 0.0 },
     });
     Ok(trainer.meter.finish(flags.json, results)?)
 }
