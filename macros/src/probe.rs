@@ -16,6 +16,8 @@ use crate::{exit, syntax};
 #[derive(Default)]
 pub struct Probes {
     slots: Vec<Ident>,
+    /// The place of each store that has a probe.
+    stores: Vec<String>,
     /// The statements that may fail, grouped by what they would say.
     checks: Vec<(Wording, TokenStream)>,
 }
@@ -29,6 +31,16 @@ impl Probes {
         let slot = hidden(&format!("slot_{}", self.slots.len()));
         self.slots.push(slot.clone());
         slot
+    }
+
+    /// Counts one more probe on a store into `place`, unless there are enough. Each takes the
+    /// compiler milliseconds, and all the stores into one place have one type.
+    pub fn admit_store(&mut self, place: &Expr) -> bool {
+        const MOST: usize = 6;
+        let place = syntax::show_place(place);
+        let is_admitted = self.stores.iter().filter(|it| **it == place).count() < MOST;
+        self.stores.extend(is_admitted.then_some(place));
+        is_admitted
     }
 
     pub fn declarations(&self) -> TokenStream {

@@ -122,7 +122,7 @@ pub fn plain_updates(data: &[Tensor], mut centre: Tensor) -> (f32, Duration, Ten
         let y = step.input(x);
         smoothed = 0.9 * smoothed + 0.1 * number(&y);
         spent = spent / 2 + Duration::from_secs_f32(number(&y));
-        centre = &centre * 0.9 + number(&y);
+        centre = centre * 0.9 + number(&y);
     }
     (smoothed, spent, centre)
 }

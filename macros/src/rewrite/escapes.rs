@@ -58,7 +58,8 @@ impl Rewriter<'_> {
         for place in &places {
             self.scope.stored(place, source);
         }
-        let Some(first) = escaping.iter().position(|it| *it).map(|i| places[i]) else {
+        let first = escaping.iter().position(|it| *it).map(|i| places[i]);
+        let Some(first) = first.filter(|place| self.frame.probes.admit_store(place)) else {
             return visit_mut::visit_expr_assign_mut(self, it);
         };
         let home = self.scope.proven_home(first);
@@ -125,7 +126,8 @@ impl Rewriter<'_> {
         let source = source.map_or(0, |value| self.scope.source(value));
         self.scope.stored(&it.receiver, source);
         let home = self.scope.proven_reach(&it.receiver);
-        if home >= source || !self.can_probe() || !it.attrs.is_empty() {
+        let may_escape = home < source && self.can_probe() && it.attrs.is_empty();
+        if !may_escape || !self.frame.probes.admit_store(&it.receiver) {
             return self.plain_method_call(it);
         }
         let (extent, wording) = (syntax::extent(it), self.stored_wording(&it.receiver, false));

@@ -207,10 +207,10 @@ pub fn computes_with(expr: &Expr, place: &Expr) -> bool {
 /// `value`, through `method` of the route that its type and the type of `total` choose.
 fn passed(value: &Ident, method: &str, total: &Expr, added: Option<&Ident>) -> TokenStream {
     let at = value.span();
-    let (support, slot) = (support(), names::hidden_at("total", at));
+    let (support, method) = (support(), Ident::new(method, at));
+    let slot = names::hidden_at("total", at);
     let record = added.map(|added| quote!(#added.tie(&#slot.given(&#value));));
     let ties = types_only(quote!(#slot.tie(&raw const #total); #record));
-    let method = Ident::new(method, at);
     quote_spanned! {at=> {
         let #slot = #support::Slot::unknown();
         #ties
@@ -233,7 +233,13 @@ fn bare(expr: &Expr) -> &Expr {
 /// Only a sum of two numbers evaluates its right side first, so `v[0] += var - v[0]` needs help.
 fn routed(sum: &ExprBinary, added: Option<&Ident>, right_first: bool) -> Expr {
     let (left, op) = (&sum.left, sum.op);
-    let pass = |value: &Ident| passed(value, "pass", left, added);
+    let pass = |value: &Ident| match (added, syntax::as_name(left)) {
+        // Naming a variable has no effects, and this form is much quicker to check.
+        (Some(added), Some(total)) => quote_spanned! {value.span()=>
+            (&#added.pair(&raw const #total, &#value)).chosen_route().pass(#value)
+        },
+        _ => passed(value, "pass", left, added),
+    };
     if right_first {
         return Expr::Verbatim(probe::with_value(&sum.right, |value| {
             let right = pass(value);

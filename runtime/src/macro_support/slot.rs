@@ -39,6 +39,12 @@ impl<T> Slot<T> {
     }
 }
 
+impl<Total, Given> Slot<Pair<Total, Given>> {
+    pub fn pair(self, _: *const Total, given: &Given) -> Pair<Total, Given> {
+        Slot::unknown().given(given)
+    }
+}
+
 /// Hides what follows from the borrow checker.
 pub fn unreached() -> ! {
     unreachable!("this code is only type-checked")
