@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::slot::{Slot, unreached};
 use crate::error::Site;
+use crate::step::Ending;
 use crate::{Error, Step};
 
 /// A step's failure, and the line where the step began.
@@ -32,10 +33,10 @@ impl Failed {
 ///
 /// Shared, not borrowed: a second lifetime would give each escape a second error.
 #[derive(Clone, Default)]
-struct Left(Arc<Mutex<Vec<(Step, Site)>>>);
+struct Left(Arc<Mutex<Vec<(Ending, Site)>>>);
 
 impl Left {
-    fn take(&self) -> Vec<(Step, Site)> {
+    fn take(&self) -> Vec<(Ending, Site)> {
         mem::take(&mut self.0.lock())
     }
 
@@ -44,8 +45,8 @@ impl Left {
         let mut outcome = Ok(());
         for (step, site) in self.take() {
             match outcome {
-                Ok(()) => outcome = step.finish().map_err(|error| Failed(error, site)),
-                Err(_) => step.finish_after_failure(),
+                Ok(()) => outcome = step.end().map_err(|error| Failed(error, site)),
+                Err(_) => step.end_after_failure(),
             }
         }
         outcome
@@ -85,8 +86,7 @@ impl Drop for Exits {
     fn drop(&mut self) {
         if self.can_fail || thread::panicking() {
             let left = self.left.take();
-            left.iter()
-                .for_each(|(step, _)| step.finish_after_failure());
+            left.iter().for_each(|(step, _)| step.end_after_failure());
         } else if let Err(failed) = self.finish() {
             failed.raise();
         }
@@ -121,7 +121,7 @@ impl Owner {
     pub fn finish(&self) -> Result<(), Failed> {
         self.left.finish()?;
         self.is_finished.set(true);
-        let finished = Step::finish(self);
+        let finished = self.core.end();
         finished.map_err(|error| Failed(error, self.site))
     }
 
@@ -130,7 +130,7 @@ impl Owner {
     pub fn leave<R>(&self, policy: Policy<R>, value: R) -> R {
         if (policy.has_failed)(&value) {
             self.is_finished.set(true);
-            self.finish_after_failure();
+            self.core.end_after_failure();
             return value;
         }
         match self.finish() {
@@ -147,7 +147,7 @@ impl Drop for Owner {
             && !self.is_finished.get()
             && !is_discarded
         {
-            self.left.0.lock().push((step, self.site));
+            self.left.0.lock().push((step.core, self.site));
         }
     }
 }

@@ -4,12 +4,13 @@ mod argument;
 mod create;
 mod custom;
 mod differentiate;
+mod ending;
 mod grads;
 mod mean;
 mod scope;
 mod var;
 
-use std::{cell::RefCell, fmt, panic::Location, sync::Arc};
+use std::{cell::RefCell, fmt, panic::Location};
 
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -17,6 +18,7 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) use argument::{Argument, ToArgument};
 pub use argument::{Assignable, Operand};
 pub use custom::CustomOp;
+pub(crate) use ending::Ending;
 pub use grads::Grads;
 pub use mean::{Mean, Sample};
 pub use scope::Substitute;
@@ -44,7 +46,7 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 pub struct Step {
-    pub(crate) core: Arc<Core>,
+    pub(crate) core: Ending,
     /// Whether parameters have history and may change.
     trains: bool,
     /// One cell, as the compiler reports each that a `Var` would take to another thread.
@@ -72,27 +74,12 @@ impl Step {
     #[track_caller]
     pub(crate) fn begin(training: bool) -> Step {
         Step {
-            core: Core::new(true, Location::caller()),
+            core: Ending(Core::new(true, Location::caller())),
             trains: training,
             modes: RefCell::new(Modes {
                 training,
                 ..Modes::default()
             }),
-        }
-    }
-
-    /// Runs what must outlast the step and frees the rest, whatever `Var`s are still alive.
-    pub(crate) fn finish(&self) -> Result<()> {
-        match self.core.finish() {
-            Some(error) => Err(error.delivered()),
-            None => self.device().take_parked(),
-        }
-    }
-
-    /// As `finish`, when the body's own error is already on its way out.
-    pub(crate) fn finish_after_failure(&self) {
-        if let Some(error) = self.core.finish() {
-            self.device().park(error);
         }
     }
 
@@ -262,12 +249,6 @@ impl Step {
     pub fn flush(&self) -> Result<()> {
         self.core.flush()?;
         self.device().take_parked()
-    }
-}
-
-impl Drop for Step {
-    fn drop(&mut self) {
-        self.core.discard();
     }
 }
 
