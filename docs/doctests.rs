@@ -10,3 +10,7 @@ mod module {}
 mod tools {}
 #[doc = include_str!("weights.md")]
 mod weights {}
+#[doc = include_str!("../README.md")]
+mod readme {}
+#[doc = include_str!("tutorial.md")]
+mod tutorial {}
