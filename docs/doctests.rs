@@ -14,3 +14,5 @@ mod weights {}
 mod readme {}
 #[doc = include_str!("tutorial.md")]
 mod tutorial {}
+#[doc = include_str!("ops.md")]
+mod ops {}

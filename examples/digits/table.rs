@@ -46,11 +46,17 @@ fn is_heading(fields: &[&str]) -> bool {
         || numbers.eq((0..fields.len()).map(|column| column as f32))
 }
 
+/// A comment or a Markdown fence, but not a row that starts with an error such as `#N/A`.
+fn is_remark(fields: &[&str]) -> bool {
+    let is_comment = |rest: &str| !rest.starts_with(char::is_uppercase) || is_heading(fields);
+    fields[0].starts_with("```") || fields[0].strip_prefix('#').is_some_and(is_comment)
+}
+
 fn parse(text: &str) -> Result<Images, String> {
     let (mut images, mut digit_column) = (Images::default(), None);
     for (line, text) in (1..).zip(text.lines()) {
         let fields = fields(text.trim_end_matches('\x1a'));
-        if fields.first().is_none_or(|first| first.starts_with('#')) {
+        if fields.is_empty() || is_remark(&fields) {
             continue;
         }
         if images.digits.is_empty() && is_heading(&fields) {
@@ -137,6 +143,7 @@ mod tests {
         for variant in [
             ROWS.replace(',', ",0;"),
             ROWS.replace(',', "\t"),
+            format!("```csv\n{ROWS}#Checked\n```\n"),
             ROWS.replace(',', "  "),
             ROWS.replace(',', "\", \""),
             ROWS.replace('\n', ",,\n,,,\n\n"),
@@ -163,6 +170,7 @@ mod tests {
                 ROWS.replace(",8\n", ",3\n").repeat(60),
                 "every row's digit is 3",
             ),
+            (format!("#N/A{}", &ROWS[1..]), "line 1 has \"#N/A\""),
             ("just words".into(), "no row of numbers"),
         ] {
             let error = parse(&text).unwrap_err();

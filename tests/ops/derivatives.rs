@@ -63,36 +63,41 @@ fn derivatives(step: &Step, case: &Case, params: &[Param], orders: usize) -> Ten
     Var::stack(&chain, 0).detach()
 }
 
+fn differentiable_sets(cases: &[Case]) -> impl Iterator<Item = (&Case, &Inputs)> {
+    smooth_sets(cases).filter(|(_, inputs)| inputs.tensors.iter().any(|x| x.dtype().is_float()))
+}
+
 #[train_step(call)]
-fn differentiate(cases: &[Case], device: &Device) -> Result<Vec<(String, [Tensor; 3])>> {
+fn differentiate(
+    cases: &[Case],
+    nudge: f64,
+    orders: usize,
+    device: &Device,
+) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for (case, inputs) in smooth_sets(cases) {
-        if !inputs.tensors.iter().any(|x| x.dtype().is_float()) {
-            continue;
-        }
-        let at = |nudge: f64, orders| -> Result<Tensor> {
-            let nudged = map_floats(&inputs.tensors, |i, x| x + direction(i, x.shape()) * nudge);
-            Ok(derivatives(
-                step,
-                case,
-                &as_params(&nudged, device)?,
-                orders,
-            ))
-        };
-        let points = [
-            at(-NUDGE, ORDERS - 1)?,
-            at(0.0, ORDERS)?,
-            at(NUDGE, ORDERS - 1)?,
-        ];
-        results.push((case.describe(inputs), points));
+    for (case, inputs) in differentiable_sets(cases) {
+        let nudged = map_floats(&inputs.tensors, |i, x| x + direction(i, x.shape()) * nudge);
+        results.push(derivatives(
+            step,
+            case,
+            &as_params(&nudged, device)?,
+            orders,
+        ));
     }
     Ok(results)
 }
 
 fn wrong_derivatives(cases: &[Case], device: &Device) -> Result<Vec<String>> {
+    let nearby = |nudge| differentiate(cases, nudge, ORDERS - 1, &Device::cpu());
+    let points = [
+        nearby(-NUDGE)?,
+        differentiate(cases, 0.0, ORDERS, device)?,
+        nearby(NUDGE)?,
+    ];
     let mut wrong = Vec::new();
-    for (name, points) in differentiate(cases, device)? {
-        let [below, here, above] = points.map(|point| values(&point));
+    for (set, (case, inputs)) in differentiable_sets(cases).enumerate() {
+        let [below, here, above] = points.each_ref().map(|point| values(&point[set]));
+        let name = case.describe(inputs);
         let slope = |order: usize| (above[order] - below[order]) / (2.0 * NUDGE);
         let expected = Vec::from_iter((0..ORDERS).chain([0]).map(slope));
         if !are_close(&here[1..], &expected, 2e-5) {

@@ -107,6 +107,7 @@ fn layers_match() {
         nn::Linear::new(5, 3) => "nn.Linear(5, 3)", each(&[&[2, 7, 5], &[5], &[0, 5]]);
         nn::Linear::new(1, 1).without_bias() => "nn.Linear(1, 1, False)", each(&[&[1, 1]]);
         nn::Embedding::new(5, 3) => "nn.Embedding(5, 3)", [[indices(5, &[2, 7])], [indices(5, &[0])]];
+        nn::Embedding::new(3, 2).padding_idx(1) => "nn.Embedding(3, 2, 1)", [[given(&[1_i64, 2, 0, 1], &[4])]];
         nn::Dropout::new(0) => "nn.Dropout(0)", each(&[&[3]]);
         nn::Gelu::new() => "nn.GELU()", each(&[&[7]]);
         nn::Gelu::tanh() => "nn.GELU('tanh')", each(&[&[7]]);

@@ -69,10 +69,10 @@ impl Linear {
 /// assert_eq!(embed(&nn::Embedding::new(256, 8), &Tensor::arange(5)).shape(), [5, 8]);
 /// ```
 #[derive(Debug, Module)]
-#[non_exhaustive]
 pub struct Embedding {
     /// `[count, width]`.
     pub weight: Param,
+    padding: Option<usize>,
 }
 
 impl Embedding {
@@ -84,13 +84,33 @@ impl Embedding {
 
     /// A table with this parameter.
     pub fn from_param(weight: Param) -> Self {
-        Embedding { weight }
+        Embedding {
+            weight,
+            padding: None,
+        }
+    }
+
+    /// Zeroes this row, and gives it no gradient.
+    #[must_use]
+    #[track_caller]
+    pub fn padding_idx(self, row: usize) -> Self {
+        let table = self.weight.snapshot();
+        self.weight
+            .set(table.slice_scatter(table.narrow(0, row, 1).zeros_like(), 0, row));
+        Embedding {
+            padding: Some(row),
+            ..self
+        }
     }
 
     /// From integer `[..]` to `[.., width]`.
     #[track_caller]
     pub fn forward<'s>(&self, indices: &Var<'s>) -> Var<'s> {
-        indices.embedding(&self.weight)
+        let rows = indices.embedding(&self.weight);
+        match self.padding {
+            Some(row) => rows.where_(indices.ne(row).unsqueeze(-1), rows.stop_grad()),
+            None => rows,
+        }
     }
 }
 

@@ -124,11 +124,11 @@ def compare_gradient(what, ours, leaf, tolerance, edge=False, undefined=False):
 
 def check_op(record):
     inputs = [tracked(decode(x)) for x in record["inputs"]]
-    result = eval(record["expression"], SCOPE | dict(zip(record["operands"], inputs)))
+    result = eval(record["expression"], SCOPE | dict(zip(record["operands"], inputs, strict=True)))
     tolerance, edge = tolerance_of([result, *inputs]), not record["smooth"]
     yield from compare("the result", decode(record["result"]), result, tolerance, edge)
     backward(result, record)
-    for name, ours, leaf in zip(record["operands"], record["gradients"], inputs):
+    for name, ours, leaf in zip(record["operands"], record["gradients"], inputs, strict=True):
         undefined = result.isnan() if result.shape == leaf.shape else False
         yield from compare_gradient(name, ours, leaf, tolerance, edge, undefined)
 
@@ -147,11 +147,11 @@ def compare_state(module, record):
 def check_layer(record):
     module, tolerance = loaded(eval(record["module"], SCOPE), record), TOLERANCES[torch.float32]
     inputs = [tracked(decode(x)) for x in record["inputs"]]
-    scope = SCOPE | dict(zip(record["operands"], inputs), m=module)
+    scope = SCOPE | dict(zip(record["operands"], inputs, strict=True), m=module)
     result = eval(record["expression"], scope)
     yield from compare("the result", decode(record["result"]), result, tolerance)
     backward(result, record)
-    for name, ours, leaf in zip(record["operands"], record["gradients"], inputs):
+    for name, ours, leaf in zip(record["operands"], record["gradients"], inputs, strict=True):
         yield from compare_gradient(name, ours, leaf, tolerance)
     for name, param in module.named_parameters():
         yield from compare_gradient(name, record["param_gradients"][name], param, tolerance)
@@ -190,7 +190,8 @@ def main():
         failures += bool(complaints)
         for complaint in complaints:
             print(f"{record['name']}: {complaint}")
-    print(f"{len(records) - failures} of {len(records)} {kind} cases match PyTorch {torch.__version__}")
+    matches = len(records) - failures
+    print(f"{matches} of {len(records)} {kind} cases match PyTorch {torch.__version__}")
     sys.exit(failures > 0 or not records)
 
 

@@ -35,7 +35,7 @@ def attribute(proto):
 
 def describe(case):
     (node,), (inputs, outputs) = case.model.graph.node, case.data_sets[0]
-    given = dict(zip((x.name for x in case.model.graph.input), inputs))
+    given = dict(zip((x.name for x in case.model.graph.input), inputs, strict=True))
     return {
         "name": case.name,
         "op": node.op_type,
