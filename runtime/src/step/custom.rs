@@ -1,6 +1,6 @@
 //! Ops with a gradient of the user's own, and host code for them to call.
 
-use std::{borrow::Borrow, rc::Rc};
+use std::{borrow::Borrow, sync::Arc};
 
 use smallvec::smallvec;
 
@@ -42,7 +42,7 @@ use crate::{
 /// assert_eq!(slope(&Tensor::scalar(2.7))?, 6.0);
 /// # Ok::<(), Error>(())
 /// ```
-pub trait CustomOp: 'static {
+pub trait CustomOp: Send + Sync + 'static {
     /// The result. The inputs come without history, and the result must have none: parameters come
     /// in as inputs.
     fn forward<'s>(&self, inputs: &[Var<'s>]) -> Var<'s>;
@@ -65,7 +65,7 @@ pub trait CustomOp: 'static {
         apply(
             Custom {
                 name: std::any::type_name::<Self>(),
-                op: Rc::new(self),
+                op: Arc::new(self),
             },
             &inputs,
         )
@@ -75,7 +75,7 @@ pub trait CustomOp: 'static {
 #[derive(Clone)]
 pub(super) struct Custom {
     name: &'static str,
-    op: Rc<dyn CustomOp>,
+    op: Arc<dyn CustomOp>,
 }
 
 #[track_caller]

@@ -184,7 +184,8 @@ impl<'s> Var<'s> {
             params
                 .iter()
                 .zip(reached)
-                .filter_map(|(param, reached)| reached.then(|| param.share())),
+                .filter(|(_, reached)| *reached)
+                .map(|(param, _)| param.share()),
         );
         let arguments = Vec::from_iter(
             std::iter::once(self.argument()).chain(params.iter().map(Param::argument)),
