@@ -15,7 +15,10 @@ use crate::{
     support::*,
 };
 
-on_both_devices!(a_resumed_run_ends_with_the_same_bytes);
+on_both_devices!(
+    a_resumed_run_ends_with_the_same_bytes,
+    unused_moments_take_no_memory_after_a_restore
+);
 
 /// Takes up from the checkpoint if there is one, trains until step `end`, and saves after each step.
 fn run(device: &Device, path: &Path, seed: u64, end: usize) -> Result<()> {
@@ -57,6 +60,19 @@ fn a_resumed_run_ends_with_the_same_bytes(device: &Device) -> Result<()> {
         assert_eq!(fs::read(&whole)?, fs::read(&resumed)?);
         fs::remove_file(&whole).and(fs::remove_file(&resumed))?;
     }
+    Ok(())
+}
+
+fn unused_moments_take_no_memory_after_a_restore(device: &Device) -> Result<()> {
+    let (folder, model) = (folder(), Mlp::on(device)?);
+    let path = folder.path().join("checkpoint");
+    let mut opt = AdamW::new(&model, 1e-2);
+    model.freeze(|name| name.starts_with("hidden."));
+    update(&model, &mut opt)?;
+    Checkpoint::new(&model, &opt).save(&path)?;
+    let before = device.memory().allocated;
+    Checkpoint::load(&path)?.restore(&model, &mut opt)?;
+    assert_eq!(device.memory().allocated, before);
     Ok(())
 }
 

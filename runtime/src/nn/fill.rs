@@ -173,8 +173,13 @@ impl<'a> Filling<'a> {
 /// Gives each store its tensor, on the place beside it, or changes nothing.
 #[track_caller]
 pub(crate) fn fill(stores: &[(&Arc<Store>, &Tensor, Place)]) -> Result<()> {
+    // Zeros that take no memory, as a frozen parameter's moments do, stay that way.
+    let is_zero = |bytes: &[u8]| Ok(bytes.iter().all(|byte| *byte == 0));
     let targets = stores
         .iter()
+        .filter(|(store, tensor, _)| {
+            store.content().is_some() || !tensor.with_bytes(is_zero).unwrap_or(false)
+        })
         .map(|&(store, tensor, place)| (&**store, Source::Held(tensor.clone()), place));
     Filling::prepare(targets.collect())?.commit()
 }
