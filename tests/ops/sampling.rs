@@ -31,7 +31,7 @@ fn multinomial_follows_the_weights(device: &Device) -> Result<()> {
     let shares = values(&drawn.one_hot(4).mean_dim(0, false));
     assert_close(&shares, &[0.2, 0.0, 0.5, 0.3], 0.015);
     assert_eq!(shares[1], 0.0);
-    for bad in [&weights * 0, &weights - 1, &weights / &weights] {
+    for bad in [weights.zeros_like(), &weights - 1, &weights * f32::NAN] {
         assert_eq!(
             bad.multinomial().to_vec::<i64>().unwrap_err().kind(),
             ErrorKind::BadIndex
