@@ -10,12 +10,13 @@ use stepscope::prelude::*;
 use crate::{
     common::weights,
     job::{Job, Place, assert_fails, is_rank, shared_file, succeed},
-    net::{self, ROWS, assert_matches, own_rows},
+    net::{self, Net, ROWS, assert_matches, own_rows},
 };
 
 jobs!(
     a_killed_rank_ends_the_job_which_then_resumes,
-    a_stalled_rank_times_out
+    a_rank_that_stalls_between_steps_times_out,
+    a_rank_that_stalls_in_a_collective_times_out,
 );
 
 fn ranks(job: &Job) -> usize {
@@ -65,15 +66,8 @@ fn a_killed_rank_ends_the_job_which_then_resumes(job: Job) {
     }
 }
 
-/// The last rank stalls after its vote to update, for as long as the others live.
-fn a_stalled_rank_times_out(job: Job) {
-    #[train_step]
-    fn stall(net: &net::Net, opt: &mut Sgd) -> Result<()> {
-        opt.step(net.loss(step, &net::batch(0, 0..2)).backward())?;
-        loop {
-            thread::park();
-        }
-    }
+/// The last rank calls `stall` in place of its third step, and the others must give up in time.
+fn outlast(job: Job, stall: fn(&Net, &mut Sgd) -> Result<()>) {
     let train = |world: &World| -> Result<()> {
         let (net, mut opt) = net::replicated(world, false)?;
         net.train(&mut opt, 0..2, own_rows(world))?;
@@ -85,9 +79,13 @@ fn a_stalled_rank_times_out(job: Job) {
         world.set_timeout(Duration::from_secs(1));
         let start = Instant::now();
         let outcome = net.train(&mut opt, 2..3, own_rows(world));
+        let outcome = outcome.and_then(|()| world.device().synchronize());
         println!("after {:?}: {outcome:?}", start.elapsed());
         assert_fails(outcome, ErrorKind::Peer, "has waited 1s for the others");
         assert_eq!(weights(&net), before);
+        // The device is still of use.
+        net.train(&mut net::sgd(&net), 0..1, 0..ROWS)?;
+        assert_ne!(weights(&net), before);
         Ok(())
     };
     if is_rank() {
@@ -96,6 +94,39 @@ fn a_stalled_rank_times_out(job: Job) {
     let mut survivors = job.start_all(ranks(&job));
     let _stalled = survivors.pop();
     succeed(survivors);
+}
+
+fn sleep_for_ever() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+fn a_rank_that_stalls_between_steps_times_out(job: Job) {
+    outlast(job, |_, _| sleep_for_ever());
+}
+
+/// The others have then queued their collectives, with the update behind them.
+fn a_rank_that_stalls_in_a_collective_times_out(job: Job) {
+    struct Trap;
+    impl log::Log for Trap {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record) {
+            if record.args().to_string().starts_with("starting Mean") {
+                sleep_for_ever();
+            }
+        }
+
+        fn flush(&self) {}
+    }
+    outlast(job, |net, opt| {
+        log::set_logger(&Trap).unwrap();
+        log::set_max_level(log::LevelFilter::Trace);
+        net.train(opt, 2..3, 0..2)
+    });
 }
 
 #[test]
