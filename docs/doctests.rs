@@ -6,6 +6,8 @@ mod train_step {}
 mod eval_step {}
 #[doc = include_str!("../macros/docs/module.md")]
 mod module {}
+#[doc = include_str!("distributed.md")]
+mod distributed {}
 #[doc = include_str!("tools.md")]
 mod tools {}
 #[doc = include_str!("weights.md")]

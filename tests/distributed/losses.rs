@@ -66,14 +66,14 @@ fn a_killed_rank_ends_the_job_which_then_resumes(job: Job) {
     }
 }
 
-/// The last rank calls `stall` in place of its third step, and the others must give up in time.
-fn outlast(job: Job, stall: fn(&Net, &mut Sgd) -> Result<()>) {
+/// One rank calls `stall` in place of its third step, and the others must give up in time.
+fn outlast(job: Job, stalled: usize, stall: fn(&Net, &mut Sgd) -> Result<()>) {
     let train = |world: &World| -> Result<()> {
         let (net, mut opt) = net::replicated(world, false)?;
         net.train(&mut opt, 0..2, own_rows(world))?;
         let before = weights(&net);
         world.barrier()?;
-        if world.rank() + 1 == world.size() {
+        if world.rank() == stalled {
             return stall(&net, &mut opt);
         }
         world.set_timeout(Duration::from_secs(1));
@@ -81,7 +81,8 @@ fn outlast(job: Job, stall: fn(&Net, &mut Sgd) -> Result<()>) {
         let outcome = net.train(&mut opt, 2..3, own_rows(world));
         let outcome = outcome.and_then(|()| world.device().synchronize());
         println!("after {:?}: {outcome:?}", start.elapsed());
-        assert_fails(outcome, ErrorKind::Peer, "has waited 1s for the others");
+        let blame = format!("waited 1s for the others, of which [{stalled}] stalled");
+        assert_fails(outcome, ErrorKind::Peer, &blame);
         assert_eq!(weights(&net), before);
         // The device is still of use.
         net.train(&mut net::sgd(&net), 0..1, 0..ROWS)?;
@@ -92,7 +93,7 @@ fn outlast(job: Job, stall: fn(&Net, &mut Sgd) -> Result<()>) {
         return train(&job.join().unwrap()).unwrap();
     }
     let mut survivors = job.start_all(ranks(&job));
-    let _stalled = survivors.pop();
+    let _stalled = survivors.remove(stalled);
     succeed(survivors);
 }
 
@@ -103,7 +104,7 @@ fn sleep_for_ever() -> ! {
 }
 
 fn a_rank_that_stalls_between_steps_times_out(job: Job) {
-    outlast(job, |_, _| sleep_for_ever());
+    outlast(job, 0, |_, _| sleep_for_ever());
 }
 
 /// The others have then queued their collectives, with the update behind them.
@@ -122,7 +123,7 @@ fn a_rank_that_stalls_in_a_collective_times_out(job: Job) {
 
         fn flush(&self) {}
     }
-    outlast(job, |net, opt| {
+    outlast(job, 1, |net, opt| {
         log::set_logger(&Trap).unwrap();
         log::set_max_level(log::LevelFilter::Trace);
         net.train(opt, 2..3, 0..2)

@@ -1,5 +1,5 @@
 //! The connections that the rendezvous leaves open. A collective cannot tell why a rank is absent,
-//! so these carry the news that one has left or died, which rank 0 passes on.
+//! so these carry the news that one has left, died or stalled, which rank 0 passes on.
 
 use std::{
     io::{self, Read, Write},
@@ -14,18 +14,21 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Launch, peer_error, rendezvous};
+use super::{LISTED_RANKS, Launch, peer_error, rendezvous};
 use crate::error::{Error, Result};
 
 /// A process may exit as soon as its own part of a collective is done, so the others get this long
 /// to finish theirs.
 const GRACE: Duration = Duration::from_millis(500);
+/// A rank that waits tells rank 0 so this often. Those that do not are the ones being waited for.
+const PULSE: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_millis(20);
 
 /// The kinds of frame. Each is followed by its length in eight bytes.
 const DATA: u8 = 0;
 const LEFT: u8 = 1;
 const FAILED: u8 = 2;
+const WAITING: u8 = 3;
 
 pub(crate) struct Lines {
     pub rank: usize,
@@ -48,9 +51,29 @@ struct News {
     departure: Option<[u64; 2]>,
     /// Why the job cannot go on, and when that became known.
     failure: Option<(String, Instant)>,
+    /// By rank, when it last said that it was waiting.
+    waiting: Vec<Option<Instant>>,
+}
+
+fn complaint(rank: usize, timeout: Duration) -> String {
+    format!("rank {rank} has waited {timeout:?} for the others")
 }
 
 impl News {
+    fn stall(&self, complaint: &str) -> String {
+        let is_waiting =
+            |rank: &usize| self.waiting[*rank].is_some_and(|last| last.elapsed() < 4 * PULSE);
+        let stalled = (0..self.waiting.len()).filter(|rank| !is_waiting(rank));
+        match Vec::from_iter(stalled.take(LISTED_RANKS)) {
+            none if none.is_empty() => format!(
+                "{complaint}, which are all waiting too, so the network or a GPU has stalled"
+            ),
+            stalled => format!(
+                "{complaint}, of which {stalled:?} stalled. If that was only slow work, raise STEPSCOPE_TIMEOUT"
+            ),
+        }
+    }
+
     fn deserter(&self) -> Option<String> {
         let [_, rank] = self
             .departure
@@ -99,6 +122,7 @@ fn listen(lines: &Weak<Lines>, stream: &TcpStream, rank: usize, inbox: &Sender<V
                     return;
                 }
             }
+            Ok((WAITING, body)) => lines.note_waiting(rank, &String::from_utf8_lossy(&body)),
             Ok((FAILED, body)) => drop(lines.fail(&String::from_utf8_lossy(&body))),
             _ => {
                 return drop(lines.fail(&format!(
@@ -131,6 +155,7 @@ impl Lines {
                 exchanges: 0,
                 departure: None,
                 failure: None,
+                waiting: vec![None; launch.size],
             }),
         });
         for ((stream, inbox), rank) in readers.into_iter().zip(usize::from(lines.rank == 0)..) {
@@ -189,18 +214,40 @@ impl Lines {
 
     /// Fails if there is no point in a wait for the other ranks that began at `start`.
     pub fn check(&self, start: Instant) -> Result<()> {
-        let news = self.news.lock();
+        let (mut news, waited) = (self.news.lock(), start.elapsed());
+        let timeout = news.timeout;
+        let is_overdue = waited > timeout;
+        let has_spoken = news.waiting[self.rank].is_some_and(|last| last.elapsed() < PULSE);
+        if waited > PULSE && !has_spoken {
+            news.waiting[self.rank] = Some(Instant::now());
+            if self.rank > 0 {
+                let complaint = is_overdue.then(|| complaint(self.rank, timeout));
+                self.tell_all(WAITING, complaint.unwrap_or_default().as_bytes());
+            }
+        }
         let reason = match &news.failure {
             Some((reason, known)) => (known.elapsed() > GRACE).then(|| reason.clone()),
-            None if start.elapsed() > news.timeout => Some(format!(
-                "rank {} has waited {:?} for the others, so one has stalled. If it was only slow, \
-                 raise STEPSCOPE_TIMEOUT",
-                self.rank, news.timeout
+            None if is_overdue && self.rank == 0 => Some(news.stall(&complaint(0, timeout))),
+            // Rank 0 would have named the stalled ranks by now.
+            None if waited.saturating_sub(timeout) > 2 * GRACE => Some(format!(
+                "{}, and rank 0 does not answer",
+                complaint(self.rank, timeout)
             )),
             None => news.deserter(),
         };
         drop(news);
         reason.map_or(Ok(()), |reason| Err(self.fail(&reason)))
+    }
+
+    /// Rank 0 hears that `rank` is waiting. With a complaint, that has gone on for too long.
+    fn note_waiting(&self, rank: usize, complaint: &str) {
+        let mut news = self.news.lock();
+        news.waiting[rank] = Some(Instant::now());
+        let stall = (!complaint.is_empty()).then(|| news.stall(complaint));
+        drop(news);
+        if let Some(reason) = stall {
+            self.fail(&reason);
+        }
     }
 
     fn line(&self, rank: usize) -> &Line {

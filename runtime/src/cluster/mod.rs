@@ -9,6 +9,9 @@ pub(crate) use lines::Lines;
 
 use crate::error::{Error, ErrorKind};
 
+/// How many ranks an error names.
+const LISTED_RANKS: usize = 16;
+
 fn peer_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Peer, message)
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Launch, peer_error};
+use super::{LISTED_RANKS, Launch, peer_error};
 use crate::error::Result;
 
 const MAGIC: &[u8; 8] = b"stepscop";
@@ -180,7 +180,6 @@ impl<'a> Host<'a> {
     }
 
     fn absentees(&self) -> String {
-        const LISTED: usize = 16;
         let absent = (1..).zip(&self.joined).filter(|(_, place)| place.is_none());
         let absent = Vec::from_iter(absent.map(|(rank, _)| rank));
         let address = self.listener.local_addr();
@@ -192,7 +191,7 @@ impl<'a> Host<'a> {
             absent.len(),
             self.launch.size,
             self.launch.timeout,
-            &absent[..absent.len().min(LISTED)],
+            &absent[..absent.len().min(LISTED_RANKS)],
             refused.map_or(String::new(), |why| format!(
                 ". A process was refused: {why}"
             )),
