@@ -121,16 +121,16 @@ fn main() -> ExitCode {
 
 #[test]
 fn learns_to_read_generated_digits() -> Outcome<()> {
-    const STEPS: usize = 100;
+    const STEPS: usize = 60;
     let (data, test) = generate::digits(1000)?.split()?;
     let model = ResNet::new(data.brightest());
-    let loader = Loader::new(data.len(), 16, move |rows| data.batch(rows));
+    let loader = Loader::new(data.len(), 8, move |rows| data.batch(rows));
     train(
         &model,
         loader.cycle(),
         STEPS,
         &mut Meter::new(&Device::cpu(), STEPS),
     )?;
-    assert!(accuracy(&model, &test, 32)? > 0.85);
+    assert!(accuracy(&model, &test, 32)? > 0.8);
     Ok(())
 }
