@@ -17,10 +17,14 @@ mod siblings;
 pub(crate) use fuse::single_map;
 pub(crate) use place::{Placement, Surroundings};
 pub(crate) use program::{Fate, Program, Slot, Source};
+#[cfg(test)]
+pub(crate) use recompute::FORCED;
 pub(crate) use recompute::Recompute;
 pub(crate) use schedule::{Argument, Home, Launch, Schedule, Target};
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
+    #[cfg(test)]
+    let recompute = FORCED.lock().unwrap_or(recompute);
     let (mut program, redo) = recompute.apply(program);
     rewrite::fold(&mut program);
     fuse::fuse(&mut program);

@@ -17,6 +17,10 @@ pub(crate) struct Recompute {
     dropped: usize,
 }
 
+/// Makes every program recompute, as if none fitted.
+#[cfg(test)]
+pub(crate) static FORCED: parking_lot::Mutex<Option<Recompute>> = parking_lot::Mutex::new(None);
+
 impl Recompute {
     pub const CHEAP: Recompute = Recompute {
         segments: 0,

@@ -13,7 +13,11 @@ use std::{
 };
 
 use self::programs::Options;
-use crate::{backend::fake, prelude::*};
+use crate::{
+    backend::fake,
+    compile::{FORCED, Recompute},
+    prelude::*,
+};
 
 const SIDE: &str = "STEPSCOPE_TEST_SIDE";
 const MARK: &str = "observed: ";
@@ -100,6 +104,20 @@ fn gpu() -> Device {
 #[test]
 fn random_programs_match_on_the_cpu() {
     compare_exactly(Device::cpu, 150);
+}
+
+#[test]
+fn random_programs_match_however_much_is_recomputed() {
+    compare(program_count(108), 1e-6, |seed, _| {
+        let rung = 1 + seed as usize % Recompute::TOP_RUNG;
+        *FORCED.lock() = Some(Recompute::at_rung(rung)[seed as usize / Recompute::TOP_RUNG % 3]);
+        let options = Options {
+            dtype: DType::F64,
+            fails: false,
+            flushes: false,
+        };
+        programs::run(seed, &Device::cpu(), options)
+    });
 }
 
 #[test]
