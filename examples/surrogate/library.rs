@@ -17,6 +17,9 @@ const MAX_PREAMBLE: usize = 20;
 
 const SEPARATORS: [char; 5] = ['\t', ';', ',', '|', ' '];
 
+/// What spreadsheets call the rows that they add below a table.
+const SUMMARIES: [&str; 5] = ["total", "grand total", "sum", "mean", "average"];
+
 /// No docking score comes near this, and its square is still an `f32`.
 const MAX_SCORE: f32 = 1e15;
 
@@ -101,6 +104,14 @@ impl Layout {
             cell(self.smiles, "SMILES")?.to_string(),
             cell(self.score, "score")?,
         );
+        if SUMMARIES
+            .iter()
+            .any(|word| smiles.eq_ignore_ascii_case(word))
+        {
+            return Err(format!(
+                "{smiles:?} is a summary, not a molecule. Remove this row"
+            ));
+        }
         let score = number(score).ok_or_else(|| format!("{score:?} is not a score"))?;
         Ok(Molecule { smiles, score })
     }

@@ -93,6 +93,22 @@ fn translate(model: &Translator, source: &[i64]) -> Result<Vec<i64>> {
     Ok(target)
 }
 
+/// The running loss when it was last printed.
+#[derive(Default)]
+struct Reported {
+    nats: f64,
+    tokens: f64,
+}
+
+impl Reported {
+    fn mean_since(&mut self, total: &Mean) -> Result<f32> {
+        let tokens = total.weight()?;
+        let nats = f64::from(total.value()?) * tokens;
+        let before = std::mem::replace(self, Reported { nats, tokens });
+        Ok(((nats - before.nats) / (tokens - before.tokens)) as f32)
+    }
+}
+
 fn load(arguments: &Arguments, vocabulary: usize, rows: usize) -> Outcome<Corpus> {
     let Flags { data, seed, .. } = &arguments.flags;
     Ok(match (&arguments.lengths, data) {
@@ -154,7 +170,7 @@ fn run(arguments: Arguments) -> Outcome<()> {
 
     let mut meter = Meter::new(&device, steps);
     let (mut total, mut train_loss, mut skipped) = (Mean::default(), f32::NAN, 0);
-    let mut stream = batches.cycle();
+    let (mut stream, mut reported) = (batches.cycle(), Reported::default());
     for number in 1..=steps {
         meter.step()?;
         opt.set_lr(schedule.at(number - 1));
@@ -166,8 +182,8 @@ fn run(arguments: Arguments) -> Outcome<()> {
             }
             outcome => outcome?,
         }
-        if (number % REPORT_EVERY == 0 || number == steps) && total.weight()? > 0.0 {
-            train_loss = std::mem::take(&mut total).value()?;
+        if (number % REPORT_EVERY == 0 || number == steps) && total.weight()? > reported.tokens {
+            train_loss = reported.mean_since(&total)?;
             meter.say(format!("step {number:5}: train loss {train_loss:.4}"));
         }
     }

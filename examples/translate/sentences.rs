@@ -36,7 +36,27 @@ pub fn read(path: &Path) -> Outcome<Vec<Sentences>> {
         };
         return Err(format!("{path:?}, line {line}: {fault}").into());
     }
+    // Quotes are text, unless a spreadsheet has put them around every sentence.
+    if pairs
+        .iter()
+        .all(|pair| unquoted(&pair.source).and(unquoted(&pair.target)).is_some())
+    {
+        for text in pairs
+            .iter_mut()
+            .flat_map(|pair| [&mut pair.source, &mut pair.target])
+        {
+            *text = unquoted(text).unwrap_or_default();
+        }
+    }
     Ok(pairs)
+}
+
+fn unquoted(text: &str) -> Option<String> {
+    Some(
+        text.strip_prefix('"')?
+            .strip_suffix('"')?
+            .replace("\"\"", "\""),
+    )
 }
 
 type Words = [(&'static str, &'static str); 6];

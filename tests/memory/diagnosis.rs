@@ -177,6 +177,14 @@ fn idle_cache_is_told_from_use(device: &Device) -> Result<()> {
     assert!(only_finding(device, Cause::Cache).bytes >= 31 * MIB);
     device.empty_cache();
     assert_silent(device);
+
+    // Memory that a rare long batch keeps coming back for is in use.
+    for number in 0..100 {
+        drop(output(&scale, if number % 20 == 0 { 4 * MIB } else { 256 }));
+    }
+    assert_silent(device);
+    (0..200).for_each(|_| drop(output(&scale, 256)));
+    only_finding(device, Cause::Cache);
     Ok(())
 }
 

@@ -53,7 +53,7 @@ fn assert_planned_and_tight(results: &Value) {
 #[test]
 fn translate_learns_in_the_memory_that_it_planned() {
     let results = run_without_data("translate", "--device cpu --steps 60 --batch 8");
-    // Its language has 43 common tokens, and guessing by their frequency costs over 3 nats.
+    // Guessing among the 30 or so words of the target language would cost over 3 nats.
     assert!(figure(&results, "val_loss") < 2.0, "{results}");
     assert_planned_and_tight(&results);
 }
@@ -62,12 +62,14 @@ fn translate_learns_in_the_memory_that_it_planned() {
 fn translate_reads_any_script_as_people_save_it() {
     let clean = "Hello.\tनमस्ते।\tcredit\nThanks\t谢谢你\n\"Go\"\tاذهب\nHello.\tПривет.\n";
     let saved = format!("\u{feff}{}\t\r\n", clean.replace('\n', "\r\n\r\n"));
-    let [clean, saved] =
-        [clean, &saved].map(|text| results(&run("translate", "--data", text, "--steps 2")));
-    assert_eq!(
-        (&clean["records"], figure(&clean, "val_loss")),
-        (&4.into(), figure(&saved, "val_loss"))
-    );
+    let quoted = clean.replace('"', "\"\"").replace('\t', "\"\t\"");
+    let quoted = String::from_iter(quoted.lines().map(|line| format!("\"{line}\"\n")));
+    let losses = [clean, &saved, &quoted].map(|text| {
+        let results = results(&run("translate", "--data", text, "--steps 2"));
+        assert_eq!(results["records"], 4);
+        figure(&results, "val_loss")
+    });
+    assert_eq!(losses, [losses[0]; 3]);
 }
 
 #[test]
@@ -160,6 +162,12 @@ fn malformed_lines_are_reported_by_number() {
             "--data",
             "smiles,score\nC,-1\n",
             "has 1 molecules",
+        ),
+        (
+            "surrogate",
+            "--data",
+            "smiles,score\nC,-1\nTotal,-1\n",
+            "line 3: \"Total\"",
         ),
     ];
     for (name, flag, text, expected) in cases {

@@ -177,7 +177,7 @@ fn longer_batch(allocator: &Allocator) -> Option<Finding> {
             None => return None,
         };
         let sentence = format!(
-            "A longer batch raised the peak: step {step} needed {} where an earlier one needed {}, since {evidence}; \
+            "A longer batch raised the peak: step {step} needed {} where the first of its kind needed {}, since {evidence}; \
              memory rises no further unless batches do, and `Device::plan` tells the worst beforehand.",
             Bytes(large.live),
             Bytes(small.live),

@@ -6,8 +6,9 @@ use super::Footprint;
 
 const MAX_ROUTINES: usize = 16;
 
-/// How many of a routine's last steps say what it needs.
-const RECENT: usize = 8;
+/// What a routine needs is the most over about the later half of its steps, kept in this many spans.
+const SPANS: usize = 8;
+const MAX_SPAN: usize = 128;
 
 /// The memory that one step used.
 #[derive(Clone, Copy, Default)]
@@ -17,7 +18,7 @@ pub(super) struct Need {
     pub standing: usize,
 }
 
-/// The largest step of a routine, and the smallest before it.
+/// The first step of a routine, and its largest.
 pub(crate) struct Swell {
     pub step: usize,
     pub small: Arc<Footprint>,
@@ -30,9 +31,10 @@ struct Routine {
     weights: usize,
     count: usize,
     last_step: usize,
-    /// The newest first.
-    needs: [Need; RECENT],
-    smallest: Option<Arc<Footprint>>,
+    /// By span, the newest first.
+    needs: [Need; SPANS],
+    /// How many steps the newest span has, beyond its first.
+    in_newest: usize,
     swell: Option<Swell>,
 }
 
@@ -41,20 +43,25 @@ struct Routine {
 pub(super) struct Routines(Vec<Routine>);
 
 impl Routine {
+    fn note(&mut self, step: usize, need: Need) {
+        self.in_newest += 1;
+        if self.in_newest > (self.count / (2 * SPANS)).min(MAX_SPAN) {
+            self.needs.rotate_right(1);
+            (self.needs[0], self.in_newest) = (need, 0);
+        } else if need.peak >= self.needs[0].peak {
+            self.needs[0] = need;
+        }
+        (self.count, self.last_step) = (self.count + 1, step);
+    }
+
     fn compare(&mut self, step: usize, program: &Arc<Footprint>) {
-        let smallest = self.smallest.get_or_insert_with(|| program.clone());
-        if program.live < smallest.live {
-            *smallest = program.clone();
-        } else if self
-            .swell
-            .as_ref()
-            .is_none_or(|swell| program.live > swell.large.live)
-        {
-            self.swell = Some(Swell {
-                step,
-                small: smallest.clone(),
-                large: program.clone(),
-            });
+        let swell = self.swell.get_or_insert_with(|| Swell {
+            step,
+            small: program.clone(),
+            large: program.clone(),
+        });
+        if program.live > swell.large.live {
+            (swell.step, swell.large) = (step, program.clone());
         }
     }
 }
@@ -80,11 +87,10 @@ impl Routines {
                 count: 0,
                 last_step: step,
                 needs: Default::default(),
-                smallest: None,
+                in_newest: 0,
                 swell: None,
             });
-        routine.needs.rotate_right(1);
-        (routine.needs[0], routine.count, routine.last_step) = (need, routine.count + 1, step);
+        routine.note(step, need);
         if let Some(program) = program {
             routine.compare(step, program);
         }
@@ -95,9 +101,7 @@ impl Routines {
     }
 
     pub fn reset_peak(&mut self) {
-        self.0
-            .iter_mut()
-            .for_each(|routine| (routine.smallest, routine.swell) = (None, None));
+        self.0.iter_mut().for_each(|routine| routine.swell = None);
     }
 
     /// Those likely to run again: their model is still there, and the pause is short for them.
@@ -112,7 +116,7 @@ impl Routines {
     pub fn need(&self, step: usize, weights: usize, allocated: usize) -> usize {
         let recent = self
             .current(step, weights)
-            .flat_map(|routine| &routine.needs[..(routine.count / 2).clamp(1, RECENT)]);
+            .flat_map(|routine| &routine.needs[..(routine.count / 2).clamp(1, SPANS)]);
         recent
             .map(|need| need.peak - need.standing.saturating_sub(allocated))
             .fold(allocated, usize::max)

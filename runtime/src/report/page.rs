@@ -21,6 +21,14 @@ fn tagged(tag: &str, text: impl Display) -> String {
     format!("<{tag}>{}</{tag}>", escaped(text))
 }
 
+/// Sets the parts between backticks as code.
+fn with_code(sentence: &str) -> String {
+    let parts = sentence
+        .split('`')
+        .zip(["span", "code"].into_iter().cycle());
+    parts.map(|(part, tag)| tagged(tag, part)).collect()
+}
+
 fn table<const N: usize>(
     id: &str,
     heads: [&str; N],
@@ -48,7 +56,7 @@ fn summary(device: &Device) -> String {
         device
             .diagnose()
             .iter()
-            .map(|finding| tagged("li", finding)),
+            .map(|finding| format!("<li>{}</li>", with_code(&finding.to_string()))),
     );
     if findings.is_empty() {
         findings = r#"<li class="healthy">Nothing piles up, and little is idle.</li>"#.to_owned();
