@@ -18,3 +18,5 @@ mod readme {}
 mod tutorial {}
 #[doc = include_str!("ops.md")]
 mod ops {}
+#[doc = include_str!("memory.md")]
+mod memory {}
