@@ -134,7 +134,7 @@ pub fn a_bad_index_cancels_the_update_for_all(world: &World) -> Result<()> {
     // Found on the host, before anything runs.
     survive(world, |net, opt| {
         let mut batch = batch(9, 0..4);
-        batch.tokens = batch.tokens + shift;
+        batch.tokens = &batch.tokens + shift;
         let outcome = update(net, opt, &batch, |tokens| tokens);
         assert_fails(outcome, ErrorKind::BadIndex, "out of range");
     })?;

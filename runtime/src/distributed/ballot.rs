@@ -29,7 +29,7 @@ const CALLS: [(Purpose, &str); 8] = [
 ];
 
 /// A failure travels as its position here, plus one. Any other kind becomes the first.
-const KINDS: [ErrorKind; 8] = [
+const KINDS: [ErrorKind; 9] = [
     ErrorKind::Peer,
     ErrorKind::OutOfMemory,
     ErrorKind::BadIndex,
@@ -38,6 +38,7 @@ const KINDS: [ErrorKind; 8] = [
     ErrorKind::Usage,
     ErrorKind::BadData,
     ErrorKind::Io,
+    ErrorKind::Nan,
 ];
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
