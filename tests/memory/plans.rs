@@ -8,6 +8,7 @@ on_both_devices!(
     a_plan_is_the_measured_peak,
     a_plan_under_a_limit_is_the_measured_peak,
     a_plan_changes_nothing,
+    a_plan_leaves_accumulated_gradients_alone,
     a_model_too_large_to_hold_can_be_planned,
     changing_lengths_reserve_little_more_than_they_use,
 );
@@ -100,6 +101,27 @@ fn a_plan_changes_nothing(device: &Device) -> Result<()> {
         Ok::<_, Error>((trainer.bits()?, trainer.total.value()?))
     };
     assert!(run(true)? == run(false)?);
+    Ok(())
+}
+
+fn a_plan_leaves_accumulated_gradients_alone(device: &Device) -> Result<()> {
+    /// Adds each slope as a gradient, and then takes their mean if asked to.
+    #[train_step(call)]
+    fn accumulate(w: &Param, sum: &mut GradSum, slopes: &[f32], take: bool) -> Result<f32> {
+        for slope in slopes {
+            sum.add((step.param(w) * slope).backward(), 1)?;
+        }
+        let mean = take.then(|| sum.take(step).of(w)).flatten();
+        mean.map_or(Ok(0.0), |mean| mean.item())
+    }
+    start_afresh(device)?;
+    let (w, mut sum) = (Param::new(Tensor::scalar(1.0).to(device)?), GradSum::new());
+    device.plan(|| accumulate(&w, &mut sum, &[9.0], false).unwrap())?;
+    assert!(sum.is_empty());
+    accumulate(&w, &mut sum, &[1.0, 3.0], false)?;
+    device.plan(|| accumulate(&w, &mut sum, &[9.0], true))?;
+    assert!(!sum.is_empty());
+    assert_eq!(accumulate(&w, &mut sum, &[], true)?, 2.0);
     Ok(())
 }
 

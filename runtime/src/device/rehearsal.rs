@@ -128,17 +128,22 @@ impl Rehearsal {
     }
 }
 
-/// What the closure of [`Device::plan`] may return: `()` or a [`Result`].
+/// What the closure of [`Device::plan`] may return: `()`, a number or a [`Result`].
 pub trait PlanOutcome {
     #[doc(hidden)]
     fn into_result(self) -> Result<()>;
 }
 
-impl PlanOutcome for () {
-    fn into_result(self) -> Result<()> {
-        Ok(())
-    }
+macro_rules! infallible {
+    ($($outcome:ty),*) => { $(
+        impl PlanOutcome for $outcome {
+            fn into_result(self) -> Result<()> {
+                Ok(())
+            }
+        }
+    )* };
 }
+infallible!((), f32, f64, usize);
 
 impl<T> PlanOutcome for Result<T> {
     fn into_result(self) -> Result<()> {

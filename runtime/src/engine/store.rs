@@ -151,13 +151,13 @@ impl Store {
                 Ok(storage) => Ok(rehearsal.stand_in(storage)),
                 Err(error) => Err(error.clone()),
             });
-            new_cell(
-                &self.label,
-                content,
-                real.mirror
-                    .as_ref()
-                    .map(|mirror| rehearsal.stand_in(mirror)),
-            )
+            let mirror = real
+                .mirror
+                .as_ref()
+                .map(|mirror| rehearsal.stand_in(mirror));
+            let copy = new_cell(&self.label, content, mirror);
+            copy.lock().version = real.version;
+            copy
         });
         understudy
             .clone()

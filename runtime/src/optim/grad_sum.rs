@@ -1,10 +1,16 @@
 //! Gradient accumulation.
 
-use std::{collections::BTreeMap, fmt, panic::Location, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    panic::Location,
+    sync::{Arc, Weak},
+};
 
 use smallvec::smallvec;
 
 use crate::{
+    device::Rehearsal,
     dtype::{DType, Number},
     engine::{Input, Role, Store},
     error::{Error, ErrorKind, Result, blame},
@@ -33,6 +39,13 @@ use crate::{
 /// }
 /// ```
 pub struct GradSum {
+    real: Ledger,
+    /// The copy that a plan changes in its place.
+    understudy: Option<(Weak<Rehearsal>, Ledger)>,
+}
+
+#[derive(Clone)]
+struct Ledger {
     /// By the parameters' ids.
     sums: BTreeMap<u64, Sum>,
     /// The sum of the weights. It is beside the sums, so that a failed step changes neither.
@@ -41,8 +54,9 @@ pub struct GradSum {
     asked_at: Option<u64>,
 }
 
+#[derive(Clone)]
 struct Sum {
-    param: Param,
+    param: Arc<Store>,
     store: Arc<Store>,
     /// Whether anything has been added since the last `take`.
     active: bool,
@@ -54,7 +68,7 @@ impl GradSum {
     /// A sum of nothing yet.
     #[track_caller]
     pub fn new() -> Self {
-        GradSum {
+        let real = Ledger {
             sums: BTreeMap::new(),
             asked_at: None,
             total: Store::new(
@@ -63,6 +77,10 @@ impl GradSum {
                 None,
                 Location::caller(),
             ),
+        };
+        GradSum {
+            real,
+            understudy: None,
         }
     }
 
@@ -70,11 +88,41 @@ impl GradSum {
     /// It is an error if there are none, or the weight is negative or not finite.
     #[track_caller]
     pub fn add(&mut self, grads: Grads<'_>, weight: impl Number) -> Result<()> {
-        self.add_weighted(&grads, weight.literal().float())
+        self.ledger().add(&grads, weight.literal().float())
     }
 
+    /// The weighted mean of what has been added, after which the sum starts again. If nothing has
+    /// been added there are no gradients, which an optimizer refuses.
     #[track_caller]
-    fn add_weighted(&mut self, grads: &Grads, weight: f64) -> Result<()> {
+    pub fn take<'s>(&mut self, step: &'s Step) -> Grads<'s> {
+        self.ledger().take(step)
+    }
+
+    /// Whether nothing has been added since the last [`GradSum::take`].
+    pub fn is_empty(&self) -> bool {
+        match &self.understudy {
+            Some((plan, copy)) if is_current(plan) => copy.is_empty(),
+            _ => self.real.is_empty(),
+        }
+    }
+
+    fn ledger(&mut self) -> &mut Ledger {
+        self.understudy.take_if(|(plan, _)| !is_current(plan));
+        let Some(plan) = Rehearsal::current() else {
+            return &mut self.real;
+        };
+        let copy = || (Arc::downgrade(&plan), self.real.clone());
+        &mut self.understudy.get_or_insert_with(copy).1
+    }
+}
+
+fn is_current(plan: &Weak<Rehearsal>) -> bool {
+    Rehearsal::current().is_some_and(|current| Arc::as_ptr(&current) == plan.as_ptr())
+}
+
+impl Ledger {
+    #[track_caller]
+    fn add(&mut self, grads: &Grads, weight: f64) -> Result<()> {
         let (step, context) = (grads.step(), grads.step().context());
         let refuse = |reason: &str| {
             Err(Error::new(
@@ -103,7 +151,7 @@ impl GradSum {
                     self.total.label.site,
                 );
                 Sum {
-                    param: param.share(),
+                    param: param.0.clone(),
                     store,
                     active: false,
                     was_active: false,
@@ -150,10 +198,8 @@ impl GradSum {
         self.asked_at = Some(self.total.progress().0);
     }
 
-    /// The weighted mean of what has been added, after which the sum starts again. If nothing has
-    /// been added there are no gradients, which an optimizer refuses.
     #[track_caller]
-    pub fn take<'s>(&mut self, step: &'s Step) -> Grads<'s> {
+    fn take<'s>(&mut self, step: &'s Step) -> Grads<'s> {
         let context = step.context();
         let mut pairs = Vec::new();
         self.catch_up();
@@ -180,7 +226,7 @@ impl GradSum {
                             .cast(x[0].dtype())
                     ]
                 });
-                pairs.push((sum.param.share(), Var::adopt(step, mean[0])));
+                pairs.push((Param(sum.param.clone()), Var::adopt(step, mean[0])));
                 sum.active = false;
             }
             // All of them, since a GPU may have cancelled the last `take` after its step had ended.
@@ -195,8 +241,7 @@ impl GradSum {
         Grads::new(step, pairs).weighing(Some(weight))
     }
 
-    /// Whether nothing has been added since the last [`GradSum::take`].
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         let dropped = self.last_change_ran() == Some(false);
         let is_active = |sum: &Sum| if dropped { sum.was_active } else { sum.active };
         !self.sums.values().any(is_active)
