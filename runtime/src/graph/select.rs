@@ -49,6 +49,14 @@ impl Graph {
                 choices.push(Choice::Wait);
             }
         }
+        // The oldest work that waits stays where it is, so many reads in one step do not move it.
+        let waits = |choice: &&Choice| **choice == Choice::Wait;
+        let settled = choices.iter().rev().take_while(waits).count();
+        choices.truncate(choices.len() - settled);
+        if settled > 0 {
+            let newer = queue.split_off(settled);
+            self.pending = std::mem::replace(&mut queue, newer);
+        }
         queue.retain(|work| {
             let choice = choices.pop();
             self.pending
