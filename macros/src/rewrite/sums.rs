@@ -240,12 +240,16 @@ fn routed(sum: &ExprBinary, added: Option<&Ident>, right_first: bool) -> Expr {
         },
         _ => passed(value, "pass", left, added),
     };
+    // A failure in the sum is placed at the user's line only if both its ends are the user's tokens.
+    let at = syntax::extent(&sum.right).1;
+    let support = names::support_at(at);
+    let placed = |right: TokenStream| quote_spanned!(at=> #support::same(#right));
     if right_first {
         return Expr::Verbatim(probe::with_value(&sum.right, |value| {
-            let right = pass(value);
+            let right = placed(pass(value));
             quote!(#left #op #right)
         }));
     }
-    let (attributes, right) = (&sum.attrs, probe::with_value(&sum.right, pass));
+    let (attributes, right) = (&sum.attrs, placed(probe::with_value(&sum.right, pass)));
     Expr::Verbatim(quote!(#(#attributes)* #left #op #right))
 }

@@ -10,7 +10,10 @@ mod run;
 mod state;
 mod store;
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    thread::{self, ThreadId},
+};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -39,6 +42,8 @@ struct Engine {
     recorder: Recorder,
     /// Whether this is a step's engine, rather than one tensor op's.
     is_step: bool,
+    /// The thread that records and ends it.
+    thread: ThreadId,
     /// Where the work runs: with the parameters, or else with the first input that is on a GPU.
     device: Device,
     /// The first parameter used, which fixes the device.
@@ -74,6 +79,7 @@ impl Core {
                 me: me.clone(),
                 recorder,
                 is_step,
+                thread: thread::current().id(),
                 device: Device::cpu(),
                 anchor: None,
                 rehearsal: Rehearsal::current(),

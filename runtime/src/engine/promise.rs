@@ -69,6 +69,19 @@ impl Promise {
         }
     }
 
+    /// The step that has yet to compute it, if that is this thread's and so cannot end meanwhile.
+    pub fn own_step(&self) -> Option<Arc<Core>> {
+        let Progress::Pending(core, _) = self.progress() else {
+            return None;
+        };
+        let is_own = |core: &Arc<Core>| core.0.lock().thread == std::thread::current().id();
+        core.upgrade().filter(is_own)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.progress(), Progress::Settled(Err(_)))
+    }
+
     pub fn device(&self) -> Device {
         match self.progress() {
             Progress::Settled(Ok(storage)) => Device::at(storage.pool.place),

@@ -106,19 +106,27 @@ impl Mean {
             }
             // If the value has failed, its step has reported that.
             Argument::Var(step, node) => drop(blame("+=", || add(&step.core, Input::Node(*node)))),
-            Argument::Tensor(tensor) => {
-                let core = Core::new(false, context.site);
-                let refused = add(&core, tensor.input()).err();
-                self.failure = self.failure.take().or(refused).or(core.finish());
-            }
+            Argument::Tensor(tensor) => match tensor.promise.own_step() {
+                // `loss.detach()` counts as `loss` does: without a read, and only if its step succeeds.
+                Some(step) => drop(blame("+=", || add(&step, tensor.input()))),
+                None => {
+                    let core = Core::new(false, context.site);
+                    let refused = add(&core, tensor.input()).err();
+                    self.failure = self.unreported().or(refused).or(core.finish());
+                }
+            },
             Argument::Param { .. } | Argument::Buffer(_) => unreachable!("state is no sample"),
         }
     }
 
+    /// A failed tensor adds nothing, and is an error only if no call has returned its failure.
+    fn unreported(&self) -> Option<Error> {
+        self.failure.clone().filter(|error| !error.is_delivered())
+    }
+
     /// The weighted sum of what has been added, and the sum of the weights.
     pub(crate) fn sums(&self) -> Result<[f64; 2]> {
-        self.failure
-            .clone()
+        self.unreported()
             .map_or(Ok(()), |error| Err(error.delivered()))?;
         let Some(storage) = self.sums.checked_content()? else {
             return Ok(self.on_host);

@@ -131,6 +131,10 @@ impl<'s> Var<'s> {
     /// For `tensor += var` and `tensor -= var`.
     #[track_caller]
     pub(crate) fn add_detached_to(&self, sum: &mut Tensor, subtract: bool) {
+        // The sum keeps an earlier step's failure for its reader. This step need not fail too.
+        if sum.promise.has_failed() {
+            return;
+        }
         let total = self.step.record(
             "+=",
             &[Argument::Tensor(sum), self.argument()],
