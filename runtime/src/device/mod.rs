@@ -272,6 +272,9 @@ impl Device {
     /// Gives back all memory, the libraries and the context. The next use opens the device again.
     ///
     /// If tensors or parameters still live here, the error lists them and nothing changes.
+    ///
+    /// This resets a GPU's primary context, unless other CUDA code in the process was using it
+    /// first. Code that began to use it later must be finished with it.
     pub fn close(&self) -> Result<()> {
         self.synchronize()?;
         let mut slot = self.0.open.lock();

@@ -34,6 +34,8 @@ function_table! {
         fn cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> Status;
         fn cuDeviceTotalMem_v2(*mut usize, CUdevice) -> Status;
         fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> Status;
+        fn cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int) -> Status;
+        fn cuDevicePrimaryCtxReset_v2(CUdevice) -> Status;
         fn cuDevicePrimaryCtxRelease_v2(CUdevice) -> Status;
         fn cuCtxPushCurrent_v2(CUcontext) -> Status;
         fn cuCtxPopCurrent_v2(*mut CUcontext) -> Status;

@@ -3,13 +3,14 @@
 use std::{ffi::c_int, marker::PhantomData, ptr, sync::Arc, time::Duration};
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute as Attribute, CUevent, CUevent_flags, CUstream,
+    self, CUdevice, CUdevice_attribute as Attribute, CUevent, CUevent_flags, CUstream,
     CUstream_flags,
 };
 
 use super::{
     api::{Api, driver},
     library::unavailable,
+    primary::Primary,
 };
 use crate::error::Result;
 
@@ -33,7 +34,7 @@ pub(super) struct Context {
     pub device: CUdevice,
     pub stream: CUstream,
     pub card: Card,
-    handle: CUcontext,
+    primary: Primary,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -59,9 +60,7 @@ impl Context {
         // SAFETY: the pointer is to a local.
         unsafe { driver!(api, cuDeviceGet(&mut device, ordinal as c_int)) }?;
         let card = describe(api, device)?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { driver!(api, cuDevicePrimaryCtxRetain(&mut handle, device)) }.map_err(|why| {
+        let primary = Primary::retain(api, device).map_err(|why| {
             unavailable(format!(
                 "GPU {ordinal} cannot be opened; `nvidia-smi` shows what holds it: {why}"
             ))
@@ -71,7 +70,7 @@ impl Context {
             device,
             stream: ptr::null_mut(),
             card,
-            handle,
+            primary,
         };
         let _entered = context.enter()?;
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -82,7 +81,7 @@ impl Context {
 
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is retained.
-        unsafe { driver!(self.api, cuCtxPushCurrent_v2(self.handle)) }?;
+        unsafe { driver!(self.api, cuCtxPushCurrent_v2(self.primary.handle)) }?;
         Ok(Entered(self.api, PhantomData))
     }
 
@@ -153,8 +152,6 @@ impl Drop for Context {
             // SAFETY: nothing else holds the stream.
             self.when_idle(|| _ = unsafe { (self.api.cuStreamDestroy_v2)(self.stream) });
         }
-        // SAFETY: this matches the retain in `new`, and all that lived in the context is gone.
-        unsafe { (self.api.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }
 

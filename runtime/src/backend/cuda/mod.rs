@@ -16,6 +16,7 @@ mod modules;
 mod nccl;
 mod nvrtc;
 mod plan;
+mod primary;
 mod products;
 mod queue;
 mod settings;
