@@ -7,13 +7,17 @@ use stepscope::prelude::*;
 use crate::common::{self, Outcome};
 
 /// What the example learns from when it is given no file.
-const OWN_TEXT: [&str; 6] = [
-    include_str!("../../runtime/src/ops/mod.rs"),
-    include_str!("../../runtime/src/step/var.rs"),
-    include_str!("../../runtime/src/step/mod.rs"),
-    include_str!("../../runtime/src/device/mod.rs"),
-    include_str!("main.rs"),
-    include_str!("model.rs"),
+const OWN_TEXT: &[&str] = &[
+    include_str!("../../README.md"),
+    include_str!("../../docs/architecture.md"),
+    include_str!("../../docs/distributed.md"),
+    include_str!("../../docs/errors.md"),
+    include_str!("../../docs/memory.md"),
+    include_str!("../../docs/ops.md"),
+    include_str!("../../docs/pytorch.md"),
+    include_str!("../../docs/tools.md"),
+    include_str!("../../docs/tutorial.md"),
+    include_str!("../../docs/weights.md"),
 ];
 
 /// Rows of tokens, and the token that follows each.

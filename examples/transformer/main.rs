@@ -14,7 +14,7 @@ use model::{Config, Gpt};
 use resume::{Checkpoints, Progress};
 use stepscope::prelude::*;
 
-const DEFAULT_STEPS: usize = 250;
+const DEFAULT_STEPS: usize = 200;
 const VALIDATE_EVERY: usize = 250;
 const REPORT_EVERY: usize = 50;
 
