@@ -361,6 +361,7 @@ fn a_failed_read_for_a_sum_is_returned_at_the_steps_end() {
 }
 
 #[test]
+#[allow(clippy::never_loop)]
 fn a_jump_out_of_nested_steps_ends_them_all() -> Result<()> {
     #[train_step]
     fn nested(bench: &Bench, returns: bool) -> Result<()> {

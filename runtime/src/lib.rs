@@ -19,7 +19,6 @@
 //! train_epoch(&model, &mut AdamW::new(&model, 1e-2), &data)?;
 //! # Ok::<(), Error>(())
 //! ```
-#![allow(dead_code, unused_imports, unused_macros)]
 
 // The derive names this crate as its users do.
 extern crate self as stepscope;

@@ -49,7 +49,7 @@ fn any_operand_is_owned_or_borrowed(device: &Device) -> Result<()> {
         x.pow(&param),
         x.mse(0),
         x.mse(step.zeros([1, 1])),
-        x.mse(&Param::new(Tensor::zeros([1, 1]))),
+        x.mse(&Param::new(Tensor::zeros([1, 1]).to(&step.device())?)),
         step.input(borrowed).sqr(),
         step.watch(tensor.clone()).sqr(),
     ];

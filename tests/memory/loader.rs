@@ -35,10 +35,8 @@ fn each_epoch_has_every_record_once_in_a_new_order() {
         assert_eq!(sorted(second.into_iter()), Vec::from_iter(0..103));
     }
     assert_eq!(sorted(rows(7, 3).drop_last().iter()), Vec::from_iter(0..6));
-    assert_eq!(
-        rows(0, 3).shuffle(1).cycle().count() + rows(2, 3).drop_last().iter().count(),
-        0
-    );
+    assert_eq!(rows(0, 3).shuffle(1).cycle().next(), None);
+    assert_eq!(rows(2, 3).drop_last().iter().next(), None);
 }
 
 #[test]

@@ -23,5 +23,5 @@ pub(crate) use attention::{AttentionInputs, AttentionSettings};
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
 pub(crate) use sliding::Sweep;
-pub(crate) use tape::{Leaf, TapeId};
+pub(crate) use tape::Leaf;
 pub(crate) use walk::Walk;

@@ -75,10 +75,6 @@ impl Queue {
         }
     }
 
-    pub fn replays(&self) -> bool {
-        self.backend.replays()
-    }
-
     /// Lets the queue run collectives.
     pub fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
         Ok(self.peers.insert(self.backend.connect(lines)?).clone())

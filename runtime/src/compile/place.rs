@@ -28,6 +28,9 @@ pub(crate) struct Placement {
     pub is_loose: bool,
 }
 
+/// A key to sort buffers by.
+type Order = fn(&Resident) -> (usize, usize);
+
 /// Bytes taken for a span of time.
 struct Taken {
     bytes: Range<usize>,
@@ -74,7 +77,7 @@ impl Schedule {
         {
             return best;
         }
-        let orders: [fn(&Resident) -> (usize, usize); 2] = [
+        let orders: [Order; 2] = [
             |stay| (stay.bytes, stay.last - stay.first),
             |stay| (stay.last, stay.last - stay.first),
         ];
@@ -135,11 +138,7 @@ impl Schedule {
     }
 
     /// Takes buffers in falling `order`, and puts each in the lowest gap that lasts as long as it does.
-    fn search(
-        &self,
-        surroundings: &Surroundings,
-        order: fn(&Resident) -> (usize, usize),
-    ) -> Placement {
+    fn search(&self, surroundings: &Surroundings, order: Order) -> Placement {
         let mut placement = self.placement(surroundings);
         let mut others = Ranges::default();
         surroundings

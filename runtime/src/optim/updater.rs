@@ -13,7 +13,7 @@ use crate::{
     error::{Error, ErrorKind, Result, blame},
     kernel::{Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
     memory::{MemoryKind, Place},
-    nn::{self, Module, State},
+    nn::{self, State},
     ops::Ops,
     shape::Meta,
     step::Grads,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    float::{Float, Stored},
+    float::Stored,
     simd::{fold, vectorized},
     span::Span,
     team::{GRAIN, Team, Worker, share},

@@ -74,7 +74,7 @@ impl Board {
         let (mut served, mut since) = (0, Instant::now());
         while since.elapsed() < WATCH {
             let round = self.round.load(SeqCst);
-            if round % 2 == 0 || round == served {
+            if round.is_multiple_of(2) || round == served {
                 pause();
                 continue;
             }

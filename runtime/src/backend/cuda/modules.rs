@@ -41,7 +41,8 @@ impl Drop for Module {
 #[derive(Clone)]
 pub(super) struct Function {
     pub handle: CUfunction,
-    pub module: Arc<Module>,
+    /// Keeps the code loaded.
+    _module: Arc<Module>,
     shared_allowed: usize,
 }
 
@@ -148,7 +149,7 @@ impl Modules {
             }?;
             let function = Function {
                 handle,
-                module: module.clone(),
+                _module: module.clone(),
                 shared_allowed: SHARED_WITHOUT_ASKING,
             };
             self.functions.insert((*entry).clone(), function);

@@ -23,8 +23,11 @@ pub(super) struct Uploads {
 
 impl Uploads {
     pub fn new(context: Arc<Context>) -> Result<Self> {
+        // With one segment, the ring would have to grow the first time that it wraps.
+        let mut segments = Vec::with_capacity(MAX_SEGMENTS);
+        segments.extend([segment(&context)?, segment(&context)?]);
         Ok(Uploads {
-            segments: vec![segment(&context)?],
+            segments,
             context,
             current: 0,
             used: 0,

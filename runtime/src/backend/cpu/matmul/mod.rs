@@ -8,7 +8,7 @@ use std::{ops::Range, ptr};
 
 use self::pack::Matrix;
 use super::{
-    float::{Float, Stored},
+    float::Stored,
     simd::vectorized,
     span::Span,
     team::{GRAIN, SCRATCH_BYTES, Team, Worker, share},

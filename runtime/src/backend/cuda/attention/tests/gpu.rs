@@ -295,8 +295,11 @@ fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
             ] {
                 cudnn::RUNS.set(0);
                 pair.check_modes(case, modes);
-                if cudnn::RUNS.get() != modes.iter().filter(|&&mode| mode == Replay).count() {
-                    let runs = cudnn::RUNS.get();
+                let [forward, backward] = modes.map(|mode| usize::from(mode == Replay));
+                // Not every cuDNN offers a backward pass for a partial tile of keys.
+                let least = forward + backward * usize::from(case.keys % 128 == 0);
+                let runs = cudnn::RUNS.get();
+                if !(least..=forward + backward).contains(&runs) {
                     pair.failures
                         .push(format!("cuDNN ran {runs} times for {modes:?} {case:?}"));
                 }
