@@ -4,11 +4,12 @@ use stepscope::prelude::*;
 
 use crate::{
     common::assert_close,
-    models::{Style, Trainer, batch, scaled, start_afresh},
+    models::{Style, Trainer, batch, page, scaled, start_afresh},
 };
 
 on_both_devices!(
     twelve_layers_train_in_a_third_of_their_activation_memory,
+    a_plain_chain_of_layers_trains_in_less_memory,
     every_limit_gives_the_same_losses_or_an_error,
     checkpoints_save_memory_and_change_nothing,
 );
@@ -50,6 +51,34 @@ fn twelve_layers_train_in_a_third_of_their_activation_memory(device: &Device) ->
         device.set_memory_limit(None);
         assert_close(&limited?, &expected, ROUNDING);
         assert!(device.memory().peak_reserved <= limit);
+    }
+    Ok(())
+}
+
+fn a_plain_chain_of_layers_trains_in_less_memory(device: &Device) -> Result<()> {
+    #[train_step(call)]
+    fn train(layers: &[nn::Linear], rows: usize, reads_first: bool) -> Result<()> {
+        let start = step.ones([rows, 8]);
+        let loss = layers
+            .iter()
+            .fold(start, |x, layer| layer.forward(&x).tanh())
+            .mean();
+        if reads_first {
+            loss.item()?;
+        }
+        Sgd::new(layers, 0.1).step(loss.backward())
+    }
+    start_afresh(device)?;
+    let layers = Vec::from_iter((0..12).map(|_| nn::Linear::new(8, 8)));
+    layers.to(device)?;
+    let rows = page(device) / 4;
+    for reads_first in [false, true] {
+        let plan = || device.plan(|| train(&layers, rows, reads_first));
+        let usual = plan()?.peak;
+        device.set_memory_limit(Some(usual * 2 / 3));
+        let limited = plan();
+        device.set_memory_limit(None);
+        assert!(limited?.peak <= usual * 2 / 3);
     }
     Ok(())
 }

@@ -39,6 +39,15 @@ impl Recompute {
         })
     }
 
+    /// Ways to recompute all of the forward pass, each with its number of segments. A chain of
+    /// layers that save one value each needs fewer segments than it has layers to gain anything.
+    pub fn utmost() -> impl Iterator<Item = (Recompute, usize)> {
+        [3, 4, 6, 8, 12, 24, 48].into_iter().map(|segments| {
+            let dropped = segments;
+            (Recompute { segments, dropped }, segments)
+        })
+    }
+
     /// The program with recomputation in place, and the positions of the work that must stay queued
     /// because a saved value was dropped.
     pub(super) fn apply(self, program: &Program) -> (Program, Vec<usize>) {

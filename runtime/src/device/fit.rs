@@ -1,6 +1,6 @@
 //! Getting all of a program's memory before it starts, recomputing as far as that takes.
 
-use std::{cmp::min_by_key, fmt::Write, hash::BuildHasher, sync::Arc};
+use std::{fmt::Write, hash::BuildHasher, sync::Arc};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
@@ -193,13 +193,26 @@ impl Fitter<'_> {
         {
             return Ok((compiled, grant));
         }
-        let utmost = Recompute::at_rung(Recompute::TOP_RUNG)
-            .into_iter()
-            .filter(|_| recomputable);
-        let utmost = utmost.map(|recompute| self.squeezed(self.schedule(recompute)));
-        let smallest = utmost.fold(self.place(usual.schedule, 0), |a, b| {
-            min_by_key(a, b, |compiled| compiled.extent())
-        });
+        // Each way, with its need. A backward pass that has yet to run brings back one segment at once.
+        let kept = if headroom > 0 { usual.extent() } else { 0 };
+        let plain = self.place(usual.schedule, 0);
+        let mut ways = vec![(plain.extent(), plain)];
+        for (recompute, segments) in Recompute::utmost().filter(|_| recomputable) {
+            let compiled = self.squeezed(self.schedule(recompute));
+            ways.push((compiled.extent() + kept / segments, compiled));
+        }
+        ways.sort_by_key(|(need, _)| *need);
+        let mut ways = ways.into_iter().map(|(_, compiled)| compiled);
+        let mut smallest = ways.next().expect("the usual way is among them");
+        // The backward pass may never come, so a way that fits only the forward pass will do.
+        for smaller in ways {
+            if smaller.extent() < smallest.extent() {
+                if let Some(grant) = self.attempt(&smallest)? {
+                    return Ok((smallest, grant));
+                }
+                smallest = smaller;
+            }
+        }
         match self.attempt(&smallest)? {
             Some(grant) => Ok((smallest, grant)),
             None => Err(self.shortage(&smallest, recomputable)),
