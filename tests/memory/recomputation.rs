@@ -3,7 +3,7 @@
 use stepscope::prelude::*;
 
 use crate::{
-    common::assert_close,
+    common::{assert_close, weights},
     models::{Style, Trainer, batch, page, scaled, start_afresh},
 };
 
@@ -58,27 +58,31 @@ fn twelve_layers_train_in_a_third_of_their_activation_memory(device: &Device) ->
 fn a_plain_chain_of_layers_trains_in_less_memory(device: &Device) -> Result<()> {
     #[train_step(call)]
     fn train(layers: &[nn::Linear], rows: usize, reads_first: bool) -> Result<()> {
-        let start = step.ones([rows, 8]);
-        let loss = layers
-            .iter()
-            .fold(start, |x, layer| layer.forward(&x).tanh())
-            .mean();
+        let layer = |x, layer: &nn::Linear| layer.forward(&x).tanh();
+        let loss = layers.iter().fold(step.ones([rows, 8]), layer).mean();
         if reads_first {
             loss.item()?;
         }
         Sgd::new(layers, 0.1).step(loss.backward())
     }
     start_afresh(device)?;
-    let layers = Vec::from_iter((0..12).map(|_| nn::Linear::new(8, 8)));
-    layers.to(device)?;
-    let rows = page(device) / 4;
-    for reads_first in [false, true] {
-        let plan = || device.plan(|| train(&layers, rows, reads_first));
-        let usual = plan()?.peak;
-        device.set_memory_limit(Some(usual * 2 / 3));
-        let limited = plan();
+    let rows = page(device) / 8;
+    let trained = |limit, reads_first| {
+        device.seed(0);
+        let layers = Vec::from_iter((0..16).map(|_| nn::Linear::new(8, 8)));
+        layers.to(device)?;
+        device.set_memory_limit(limit);
+        device.reset_peak();
+        let outcome = train(&layers, rows, reads_first);
         device.set_memory_limit(None);
-        assert!(limited?.peak <= usual * 2 / 3);
+        outcome.map(|()| weights(&layers))
+    };
+    for reads_first in [false, true] {
+        let expected = trained(None, reads_first)?;
+        let usual = device.memory().peak_allocated;
+        for limit in [usual * 2 / 3, usual / 3] {
+            assert_close(&trained(Some(limit), reads_first)?, &expected, ROUNDING);
+        }
     }
     Ok(())
 }

@@ -202,21 +202,39 @@ impl Fitter<'_> {
             ways.push((compiled.extent() + kept / segments, compiled));
         }
         ways.sort_by_key(|(need, _)| *need);
-        let mut ways = ways.into_iter().map(|(_, compiled)| compiled);
-        let mut smallest = ways.next().expect("the usual way is among them");
-        // The backward pass may never come, so a way that fits only the forward pass will do.
-        for smaller in ways {
-            if smaller.extent() < smallest.extent() {
-                if let Some(grant) = self.attempt(&smallest)? {
-                    return Ok((smallest, grant));
+        let (need, best) = &ways[0];
+        let is_promising = *need <= self.room(&best.schedule);
+        let ways = ways.into_iter().map(|(_, compiled)| compiled);
+        let restarts = Recompute::from_start().into_iter().filter(|_| recomputable);
+        let restarts = restarts.map(|recompute| self.squeezed(self.schedule(recompute)));
+        // The backward pass may never come, so a way that fits only the forward pass is tried too.
+        if is_promising {
+            self.first_granted(ways.chain(restarts), recomputable)
+        } else {
+            self.first_granted(restarts.chain(ways), recomputable)
+        }
+    }
+
+    /// The first of `ways` that gets its memory, or the shortage of the smallest.
+    fn first_granted(
+        &self,
+        ways: impl Iterator<Item = Box<Compiled>>,
+        recomputable: bool,
+    ) -> Result<(Box<Compiled>, Grant)> {
+        let mut smallest: Option<Box<Compiled>> = None;
+        for way in ways {
+            if smallest
+                .as_ref()
+                .is_none_or(|refused| way.extent() < refused.extent())
+            {
+                match self.attempt(&way)? {
+                    Some(grant) => return Ok((way, grant)),
+                    None => smallest = Some(way),
                 }
-                smallest = smaller;
             }
         }
-        match self.attempt(&smallest)? {
-            Some(grant) => Ok((smallest, grant)),
-            None => Err(self.shortage(&smallest, recomputable)),
-        }
+        let smallest = smallest.expect("the usual way is among them");
+        Err(self.shortage(&smallest, recomputable))
     }
 
     fn squeezed(&self, schedule: Schedule) -> Box<Compiled> {

@@ -108,9 +108,18 @@ fn random_programs_match_on_the_cpu() {
 
 #[test]
 fn random_programs_match_however_much_is_recomputed() {
+    let rungs = (1..=Recompute::TOP_RUNG).flat_map(Recompute::at_rung);
+    assert_recomputation_matches(&Vec::from_iter(rungs));
+}
+
+#[test]
+fn random_programs_match_when_recomputed_from_the_start() {
+    assert_recomputation_matches(&Recompute::from_start());
+}
+
+fn assert_recomputation_matches(ways: &[Recompute]) {
     compare(program_count(108), 1e-6, |seed, _| {
-        let rung = 1 + seed as usize % Recompute::TOP_RUNG;
-        *FORCED.lock() = Some(Recompute::at_rung(rung)[seed as usize / Recompute::TOP_RUNG % 3]);
+        *FORCED.lock() = Some(ways[seed as usize % ways.len()]);
         let options = Options {
             dtype: DType::F64,
             fails: false,

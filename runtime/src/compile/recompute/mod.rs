@@ -1,5 +1,7 @@
 //! Dropping values that only the backward pass needs, and computing them again there.
 
+mod restart;
+
 use super::program::{Fate, Program, Source};
 use crate::{
     graph::{Operand, Phase, Primitive, Work},
@@ -15,6 +17,8 @@ const WORTH_RECOMPUTING: usize = 8 << 20;
 pub(crate) struct Recompute {
     segments: usize,
     dropped: usize,
+    /// Keeps nothing, and reaches each segment from the start of the forward pass.
+    from_start: bool,
 }
 
 /// Makes every program recompute, as if none fitted.
@@ -25,6 +29,7 @@ impl Recompute {
     pub const CHEAP: Recompute = Recompute {
         segments: 0,
         dropped: 0,
+        from_start: false,
     };
 
     /// The rung at which the whole forward pass runs twice.
@@ -36,6 +41,7 @@ impl Recompute {
         [1, 2, 4].map(|each| Recompute {
             segments: Self::TOP_RUNG * each,
             dropped: rung * each,
+            from_start: false,
         })
     }
 
@@ -43,8 +49,22 @@ impl Recompute {
     /// layers that save one value each needs fewer segments than it has layers to gain anything.
     pub fn utmost() -> impl Iterator<Item = (Recompute, usize)> {
         [3, 4, 6, 8, 12, 24, 48].into_iter().map(|segments| {
-            let dropped = segments;
-            (Recompute { segments, dropped }, segments)
+            let whole = Recompute {
+                segments,
+                dropped: segments,
+                from_start: false,
+            };
+            (whole, segments)
+        })
+    }
+
+    /// The last resorts, quickest first. Each runs the forward pass about half as many more times as
+    /// it has segments.
+    pub fn from_start() -> [Recompute; 5] {
+        [2, 3, 4, 6, 12].map(|segments| Recompute {
+            segments,
+            dropped: segments,
+            from_start: true,
         })
     }
 
@@ -52,6 +72,9 @@ impl Recompute {
     /// because a saved value was dropped.
     pub(super) fn apply(self, program: &Program) -> (Program, Vec<usize>) {
         let usage = Usage::of(program);
+        if self.from_start {
+            return restart::apply(program, &usage, self.segments);
+        }
         let mut dropped = cheap(program, &usage);
         mark_checkpoints(program, &usage, &mut dropped);
         self.mark_segments(program, &usage, &mut dropped);
@@ -66,7 +89,14 @@ impl Recompute {
         for work in &program.works {
             match work.phase {
                 Phase::Forward { .. } => result.works.push(work.clone()),
-                _ => emit_with_inputs(work, program, &usage, &dropped, &mut again, &mut result),
+                _ => drop(emit_with_inputs(
+                    work,
+                    program,
+                    &usage,
+                    &dropped,
+                    &mut again,
+                    &mut result,
+                )),
             }
         }
         let redo = leave_queued(program, &dropped, &mut result);
@@ -195,7 +225,8 @@ fn mark_checkpoints(program: &Program, usage: &Usage, dropped: &mut [bool]) {
     }
 }
 
-/// Appends backward work, after the work that recomputes whichever of its inputs were dropped.
+/// Appends backward work, after the work that recomputes whichever of its inputs were dropped. Gives
+/// the values that were recomputed.
 fn emit_with_inputs(
     work: &Work,
     program: &Program,
@@ -203,7 +234,8 @@ fn emit_with_inputs(
     dropped: &[bool],
     again: &mut [Option<u32>],
     result: &mut Program,
-) {
+) -> Vec<usize> {
+    let mut recomputed = Vec::new();
     let mut stack = smallvec::SmallVec::<[&Work; 4]>::from_elem(work, 1);
     while let Some(&next) = stack.last() {
         let mut inputs = next.inputs.iter().map(|input| input.value as usize);
@@ -225,10 +257,12 @@ fn emit_with_inputs(
             for output in &mut copy.outputs {
                 let original = std::mem::replace(output, result.temporary(output.meta));
                 again[original.value as usize] = Some(output.value);
+                recomputed.push(original.value as usize);
             }
         }
         result.works.push(copy);
     }
+    recomputed
 }
 
 /// Lets go of dropped values that history still needs, keeps what they are made from instead, and
