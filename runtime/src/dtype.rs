@@ -5,6 +5,13 @@ use std::fmt;
 pub use half::bf16;
 
 /// The type of a tensor's elements.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// assert_eq!(Tensor::arange(3).dtype(), DType::I64);
+/// assert_eq!((Tensor::arange(3) / 2).dtype(), DType::F32);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {

@@ -16,6 +16,14 @@ pub(crate) type Site = &'static Location<'static>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for code that recovers from some failures.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let label = Tensor::from_vec(vec![7_i64], [1]);
+/// let loss = Tensor::zeros([1, 3]).cross_entropy(label).item();
+/// assert_eq!(loss.unwrap_err().kind(), ErrorKind::BadIndex);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -40,6 +48,13 @@ pub enum ErrorKind {
 }
 
 /// A failure with its cause and place. It owns no tensors, so keeping it keeps no device memory.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let error = nn::Linear::new(2, 2).load_state(State::new()).unwrap_err();
+/// assert!(error.to_string().contains("is missing"));
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Failure>);
 

@@ -13,6 +13,13 @@ const MIB: usize = 1 << 20;
 const WARM_STEP: usize = 16;
 
 /// Why memory is high or climbing.
+///
+/// ```
+/// use stepscope::{Cause, Device};
+///
+/// let diagnosis = Device::cpu().diagnose();
+/// assert!(diagnosis.iter().all(|finding| finding.cause != Cause::KeptTensors));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cause {
@@ -27,6 +34,12 @@ pub enum Cause {
 }
 
 /// One cause of high or climbing memory. It prints as a sentence.
+///
+/// ```
+/// for finding in stepscope::Device::cpu().diagnose() {
+///     println!("{} bytes: {finding}", finding.bytes);
+/// }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {

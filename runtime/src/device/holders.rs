@@ -8,6 +8,14 @@ use super::Device;
 use crate::memory::{Bytes, MemoryKind, Pool};
 
 /// One named parameter or piece of state, or all the live values that one line has made.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let kept = [(); 3].map(|()| Tensor::zeros([256]));
+/// let holder = &Device::cpu().holders()[0];
+/// assert_eq!((holder.count, holder.bytes), (3, 3072));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holder {

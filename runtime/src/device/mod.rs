@@ -39,6 +39,18 @@ use crate::{
 };
 
 /// The arithmetic of matrix products and attention.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn product_type() -> DType {
+///     step.ones([2, 2]).matmul(step.ones([2, 2])).dtype()
+/// }
+///
+/// Device::cpu().set_precision(Precision::Bf16);
+/// assert_eq!(product_type(), DType::Bf16);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {

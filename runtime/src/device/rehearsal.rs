@@ -152,6 +152,18 @@ impl<T> PlanOutcome for Result<T> {
 }
 
 /// The memory that some steps will need, in bytes, from [`Device::plan`]. It prints as a table.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn score() -> Result<f32> {
+///     step.randn([1024, 1024]).softmax(-1).max().item()
+/// }
+///
+/// assert!(Device::cpu().plan(score)?.activations >= 4 << 20);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
@@ -172,6 +184,18 @@ pub struct Plan {
 }
 
 /// A value that is live when a step needs the most memory.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn score() -> Result<f32> {
+///     step.randn([1024, 1024]).softmax(-1).max().item()
+/// }
+///
+/// assert_eq!(Device::cpu().plan(score)?.largest[0].shape, [1024, 1024]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PlannedValue {

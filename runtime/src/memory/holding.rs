@@ -7,6 +7,13 @@ use parking_lot::Mutex;
 use crate::error::Site;
 
 /// What memory is used for.
+///
+/// ```
+/// use stepscope::{MemoryKind, prelude::*};
+///
+/// let model = nn::Linear::new(16, 16);
+/// assert_eq!(Device::cpu().holders()[0].kind, MemoryKind::Weights);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {

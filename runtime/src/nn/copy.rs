@@ -1,6 +1,7 @@
 //! Copying a module with weights of its own.
 
 use std::{
+    fmt,
     panic::Location,
     sync::{Arc, atomic::Ordering},
 };
@@ -60,6 +61,12 @@ impl Copier {
             copy
         });
         copy.clone()
+    }
+}
+
+impl fmt::Debug for Copier {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Copier").finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Walking a model's parameters and buffers.
 
 use std::{
-    fmt::{Display, Write},
+    fmt::{self, Display, Write},
     path::Path,
     sync::Arc,
 };
@@ -77,6 +77,12 @@ impl Visitor<'_> {
                 is_param,
             });
         }
+    }
+}
+
+impl fmt::Debug for Visitor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Visitor").finish_non_exhaustive()
     }
 }
 

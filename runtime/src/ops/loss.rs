@@ -4,6 +4,14 @@ use super::math;
 use crate::{autodiff::Expr, dtype::Number, engine::Recording, error::mistake, kernel::Binary};
 
 /// How the losses of a batch's elements become the result.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let (x, y) = (Tensor::full([3], 2.0), Tensor::zeros([3]));
+/// assert_eq!(x.loss(&y, Loss::Mse, Reduction::Sum).item()?, 12.0);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
