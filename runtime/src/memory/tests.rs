@@ -60,7 +60,10 @@ fn random_traces_overlap_nothing_lose_nothing_and_return_everything() {
                 0..=4 => pool
                     .allocate(bytes, Location::caller())
                     .map(|block| blocks.push(block)),
-                5..=8 if !blocks.is_empty() => Ok(drop(blocks.swap_remove(below(blocks.len())))),
+                5..=8 if !blocks.is_empty() => {
+                    blocks.swap_remove(below(blocks.len()));
+                    Ok(())
+                }
                 9 => {
                     let offset = pool
                         .allocator()
@@ -73,8 +76,14 @@ fn random_traces_overlap_nothing_lose_nothing_and_return_everything() {
                             pool.allocator().note_peak(None);
                         })
                 }
-                10 => Ok(ledger.lock().refusals = below(3)),
-                _ => Ok(pool.allocator().empty_cache()),
+                10 => {
+                    ledger.lock().refusals = below(3);
+                    Ok(())
+                }
+                _ => {
+                    pool.allocator().empty_cache();
+                    Ok(())
+                }
             };
             if let Err(error) = outcome {
                 assert_eq!(error.kind(), ErrorKind::OutOfMemory);
