@@ -4,7 +4,7 @@ use stepscope::prelude::*;
 
 use crate::{
     common::{assert_close, weights},
-    models::{Style, Trainer, batch, page, scaled, start_afresh},
+    models::{Style, Trainer, batch, scaled, start_afresh},
 };
 
 on_both_devices!(
@@ -66,10 +66,10 @@ fn a_plain_chain_of_layers_trains_in_less_memory(device: &Device) -> Result<()> 
         Sgd::new(layers, 0.1).step(loss.backward())
     }
     start_afresh(device)?;
-    let rows = page(device) / 8;
+    let rows = scaled(device, 2048);
     let trained = |limit, reads_first| {
         device.seed(0);
-        let layers = Vec::from_iter((0..16).map(|_| nn::Linear::new(8, 8)));
+        let layers = Vec::from_iter((0..20).map(|_| nn::Linear::new(8, 8)));
         layers.to(device)?;
         device.set_memory_limit(limit);
         device.reset_peak();
