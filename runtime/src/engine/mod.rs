@@ -66,6 +66,8 @@ struct Engine {
     updated: bool,
     /// Queued kernels may yet find a bad index.
     unchecked_indices: bool,
+    /// A read has waited for the device, which has had no work since.
+    drained: bool,
     finished: bool,
 }
 
@@ -92,6 +94,7 @@ impl Core {
                 failure: None,
                 updated: false,
                 unchecked_indices: false,
+                drained: false,
                 finished: false,
             }))
         })

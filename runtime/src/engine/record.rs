@@ -228,7 +228,7 @@ impl Core {
                 let promise = engine.promise(copy);
                 // A value that has been computed is not lost if the step later fails.
                 if matches!(data, Data::Ready(_)) {
-                    engine.run(Goal::Value(copy));
+                    engine.run(Goal::Values(&[copy]));
                 }
                 promise
             }

@@ -37,6 +37,7 @@ impl Engine {
         if works.is_empty() {
             return;
         }
+        self.drained = false;
         let has_collective = || works.iter().any(|work| work.exchange().is_some());
         let pledge = self.pledge.clone().filter(|_| has_collective());
         let open = self.device.open();
@@ -247,7 +248,7 @@ impl Core {
     pub(super) fn fulfil(&self, promise: &Promise) {
         let mut engine = self.0.lock();
         if let Progress::Pending(_, value) = promise.progress() {
-            engine.run(Goal::Value(value));
+            engine.run(Goal::Values(&[value]));
         }
     }
 
@@ -259,6 +260,17 @@ impl Core {
             engine.await_index_checks();
         }
         engine.report()
+    }
+
+    /// If a read has left the GPU idle, sets it to work on `nodes` while the host records what
+    /// follows. This changes no state, so the step stays all or nothing.
+    pub fn start_if_idle(&self, nodes: &[Node]) {
+        let mut engine = self.0.lock();
+        let is_idle = std::mem::take(&mut engine.drained) && !engine.finished;
+        if is_idle && engine.unreported().is_none() && !engine.has_changes() {
+            let values = Vec::from_iter(nodes.iter().map(|node| node.value));
+            engine.run(Goal::Values(&values));
+        }
     }
 
     /// Fails the step for a misuse that has no `Result` to go in.
@@ -278,7 +290,7 @@ impl Core {
                 .clone()
         };
         if engine.unreported().is_none() && matches!(data(&engine), Data::Pending) {
-            engine.run(Goal::Value(node.value));
+            engine.run(Goal::Values(&[node.value]));
         }
         if let Some(error) = engine.unreported() {
             return Err(error.clone());
@@ -291,6 +303,7 @@ impl Core {
             Data::Failed(error) => return Err(error),
             Data::Pending => unreachable!("its work has just run"),
         };
+        engine.drained = storage.pool.place != Place::Cpu;
         read(&storage).map_err(|error| match error.kind() {
             ErrorKind::Usage => error,
             _ => {

@@ -230,6 +230,12 @@ impl Engine {
         current.cell.lock().writer = self.me.clone();
     }
 
+    /// Whether a kernel that changes state is waiting to run.
+    pub(super) fn has_changes(&self) -> bool {
+        let mut unsaved = self.unsaved.iter().map(|id| &self.uses[id]);
+        unsaved.any(|current| matches!(current.change, Change::Queued))
+    }
+
     /// Queues the kernels of the assignments made so far.
     pub(super) fn queue_assignments(&mut self) {
         let (recorder, context) = (

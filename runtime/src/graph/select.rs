@@ -3,9 +3,9 @@
 use super::{Graph, Operand, Phase, ValueId, Work};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Goal {
-    /// Only what this value needs.
-    Value(ValueId),
+pub(crate) enum Goal<'a> {
+    /// Only what these values need.
+    Values(&'a [ValueId]),
     /// All that anything still refers to.
     Everything,
 }
@@ -28,7 +28,7 @@ impl Graph {
             }
         };
         match goal {
-            Goal::Value(id) => need(self, id),
+            Goal::Values(ids) => ids.iter().for_each(|id| need(self, *id)),
             Goal::Everything => self.backlog = 0,
         }
         // Work is large, so it is chosen where it lies.

@@ -167,6 +167,10 @@ impl Updater {
             );
             return Err(Error::new(ErrorKind::Usage, message));
         }
+        // With several ranks, the backward pass must share a program with the sums that it overlaps.
+        if round.is_none() {
+            step.core.start_if_idle(&gradients);
+        }
         let context = step.context();
         blame("step", || {
             step.core.update(
