@@ -17,7 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ["transformer", "translate", "host_time"]
-GPU_WORKLOADS = ["gpt2", "small", "translate", "host"]
+GPU_WORKLOADS = ["gpt2", "small", "small-compiled", "translate", "host"]
 MIB = 2**20
 
 
@@ -79,12 +79,12 @@ def sides(workload: str, binaries: Path, lengths: Path) -> list[Side]:
             peer("gpt2", "compile", *steps),
             *reading,
         ]
-    if workload == "small":
-        steps = [*cuda, "--steps", "2000"]
-        return [
-            ours("transformer", *steps),
-            *(peer("small", m, *steps) for m in ("graph", "compile+graph")),
-        ]
+    if workload in ("small", "small-compiled"):
+        steps, mode = (
+            [*cuda, "--steps", "2000"],
+            "graph" if workload == "small" else "compile+graph",
+        )
+        return [ours("transformer", *steps), peer("small", mode, *steps)]
     if workload == "translate":
         batches = [*cuda, "--lengths", str(lengths)]
         return [ours("translate", "--size", "base", *batches), peer("translate", "eager", *batches)]
