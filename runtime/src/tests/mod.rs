@@ -65,7 +65,7 @@ fn compare(count: u64, tolerance: f64, program: impl Fn(u64, bool) -> Result<Vec
     );
     for (seed, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
         for (at, (a, e)) in actual.iter().zip(expected).enumerate() {
-            let close = (a - e).abs() <= tolerance * e.abs().max(1.0);
+            let close = e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0);
             assert!(close, "program {seed} observed {a} at {at}, not {e}");
         }
         assert_eq!(actual.len(), expected.len(), "in program {seed}");
