@@ -173,3 +173,12 @@ pub fn leaving(expr: &Expr, slot: &Ident, other_ties: TokenStream) -> Expr {
         }
     }))
 }
+
+/// `value`, after `statements` that are only type-checked.
+///
+/// A block would end the value's temporaries early. A call keeps them, and passes hints through.
+pub fn preceded(statements: TokenStream, value: &Expr) -> Expr {
+    let at = names::generated_at(syntax::extent(value).0);
+    let (support, statements) = (names::support_at(at), types_only(statements));
+    Expr::Verbatim(quote_spanned!(at=> #support::second({ #statements }, #value)))
+}

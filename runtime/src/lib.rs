@@ -37,6 +37,9 @@ mod distributed;
 mod dtype;
 mod engine;
 mod error;
+mod execute;
+mod explain;
+mod fit;
 mod graph;
 mod io;
 mod kernel;
@@ -56,15 +59,13 @@ mod tests;
 #[doc(hidden)]
 pub use __private::{Detached, DetachedFrom};
 pub use checkpoint::Checkpoint;
-pub use device::{
-    Cause, Device, Diagnosis, Finding, Holder, Holders, Memory, Plan, PlanOutcome, PlannedValue,
-    Precision,
-};
+pub use device::{Device, Precision};
 pub use distributed::World;
 pub use dtype::{DType, Element, Number, bf16};
 pub use error::{Error, ErrorKind, Result};
+pub use explain::{Cause, Diagnosis, Finding, Memory, Plan, PlanOutcome};
 pub use io::TensorBoard;
-pub use memory::MemoryKind;
+pub use memory::{Holder, Holders, MemoryKind, PlannedValue};
 pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{
     Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction,

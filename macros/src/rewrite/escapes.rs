@@ -6,7 +6,8 @@ use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprCall, ExprMethodCall, Token};
 
 use super::{Rewriter, sums};
-use crate::names::{self, hidden, types_only};
+use crate::names::{self, hidden};
+use crate::probe::preceded;
 use crate::wording::{self, Way, Wider, Wording};
 use crate::{invocation, probe, scope, syntax};
 
@@ -373,15 +374,6 @@ fn needs_no_hint(value: &Expr) -> bool {
 fn is_wrapper(call: &ExprCall) -> bool {
     let ends_with = |name| syntax::path_ends_with(&call.func, &[name]);
     syntax::is_constructor(&call.func) || ends_with("new") || ends_with("pin")
-}
-
-/// `value`, after `statements` that are only type-checked.
-///
-/// A block would end the value's temporaries early. A call keeps them, and passes hints through.
-pub(super) fn preceded(statements: TokenStream, value: &Expr) -> Expr {
-    let at = names::generated_at(syntax::extent(value).0);
-    let (support, statements) = (names::support_at(at), types_only(statements));
-    Expr::Verbatim(quote_spanned!(at=> #support::second({ #statements }, #value)))
 }
 
 /// A generated argument that the compiler blames where the user wrote it, not on the attribute.

@@ -6,8 +6,8 @@ use syn::visit_mut::VisitMut;
 use syn::{Expr, ExprBinary, UnOp};
 
 use super::Rewriter;
-use super::escapes::preceded;
 use crate::names::{self, support, types_only};
+use crate::probe::preceded;
 use crate::{probe, scope, syntax, wording};
 
 /// An outer sum that has been added to in this step.

@@ -3,21 +3,7 @@
 use std::sync::Arc;
 
 use super::{Device, Open};
-use crate::{
-    backend::Peers,
-    cluster::Lines,
-    error::{Error, Result},
-    memory::Place,
-};
-
-/// What the other ranks are owed for a program with collectives: word of whether it runs.
-pub(crate) trait Pledge: Send + Sync {
-    /// The program has all its memory, on `place`. It may run only if this succeeds.
-    fn confirm(&self, place: Place) -> Result<()>;
-
-    /// The program will not run, or has stopped partway.
-    fn withdraw(&self, error: &Error);
-}
+use crate::{backend::Peers, cluster::Lines, error::Result};
 
 /// Lets the device run collectives, and keeps it open.
 pub(crate) struct Link {

@@ -1,16 +1,8 @@
-//! Devices: their handles and settings, running programs on them, and reports on their memory.
+//! The handle to a device: its settings, opening and closing it, and moving bytes to and from it.
 
-mod diagnosis;
-mod eager;
-mod fit;
-mod holders;
+mod dry_run;
 mod link;
-mod nan;
-mod plans;
-mod rehearsal;
-mod runner;
 mod transfer;
-mod usage;
 
 use std::{
     fmt,
@@ -22,19 +14,15 @@ use std::{
 
 use parking_lot::Mutex;
 
-pub use diagnosis::{Cause, Diagnosis, Finding};
-pub use holders::{Holder, Holders};
-pub(crate) use link::{Link, Pledge};
-pub(crate) use rehearsal::Rehearsal;
-pub use rehearsal::{Plan, PlanOutcome, PlannedValue};
-pub(crate) use runner::{Done, Job, Runner};
+pub(crate) use dry_run::Rehearsal;
+pub(crate) use link::Link;
 pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable, write_bytes};
-pub use usage::Memory;
 
 use crate::{
     backend::{self, Backend},
     error::{Error, ErrorKind, Result},
-    memory::{Place, Pool},
+    execute::Runner,
+    memory::{Holders, Place, Pool},
     random,
 };
 
@@ -334,7 +322,6 @@ impl Device {
         let Some(open) = self.if_open() else {
             return Ok(());
         };
-        self.observe_step(&open);
         let queue = &mut open.runner.lock().queue;
         queue.end_step()?;
         queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Device, Rehearsal};
 use crate::{
-    error::{Error, ErrorKind, Result, Site},
+    error::{Result, Site},
     memory::{Block, Place, Storage},
 };
 
@@ -40,28 +40,18 @@ pub(crate) fn read_bytes(storage: &Storage, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(memory);
         return Ok(());
     }
-    require_data(storage)?;
+    storage.require_data()?;
     let open = Device::at(storage.pool.place).open()?;
     let queue = &mut open.runner.lock().queue;
     queue.download(storage.span(), bytes)?;
     queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
 }
 
-pub(super) fn require_data(storage: &Storage) -> Result<()> {
-    let message =
-        "a tensor or module that was made inside `plan` has no data, so it cannot be used outside";
-    if storage.pool.is_backed() {
-        Ok(())
-    } else {
-        Err(Error::new(ErrorKind::Usage, message))
-    }
-}
-
 /// Fails if the storage has no data, unless this is inside `plan`, where none is needed.
 pub(crate) fn require_usable(storage: &Storage) -> Result<()> {
     match Rehearsal::current() {
         Some(_) => Ok(()),
-        None => require_data(storage),
+        None => storage.require_data(),
     }
 }
 

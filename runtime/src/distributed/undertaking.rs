@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::Assembly;
 use crate::{
-    device::Pledge,
     error::{Error, ErrorKind, Result},
+    execute::Pledge,
     memory::Place,
 };
 

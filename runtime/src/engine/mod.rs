@@ -25,8 +25,9 @@ pub(crate) use store::Store;
 
 use crate::{
     autodiff::Recorder,
-    device::{Device, Pledge, Rehearsal},
+    device::{Device, Rehearsal},
     error::{Error, Site},
+    execute::Pledge,
     graph::ValueId,
     memory::Place,
     random::Draws,

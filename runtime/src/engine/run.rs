@@ -4,8 +4,9 @@ use super::{Core, Engine, Promise, lower::Lowered, promise::Progress};
 use crate::{
     autodiff::{Node, Recorder},
     compile::Source,
-    device::{self, Done, Job},
+    device,
     error::{Error, ErrorKind, Result},
+    execute::{Done, Job},
     graph::{Claim, Data, Goal, ValueId},
     memory::{Place, Storage},
 };
@@ -330,6 +331,7 @@ impl Core {
         }
         engine.clear();
         let ended = if engine.is_step && engine.rehearsal.is_none() {
+            engine.device.observe_step();
             engine.device.end_step()
         } else {
             Ok(())

@@ -142,7 +142,7 @@ impl Stored {
         if !self.transposed {
             return self.stream(dtype, &mut |_, piece| take(piece));
         }
-        let mut whole = crate::tensor::filled(0, self.shape.numel() * dtype.size())?;
+        let mut whole = crate::memory::filled(0, self.shape.numel() * dtype.size())?;
         self.read_into(dtype, &mut whole).map(|()| take(&whole))
     }
 

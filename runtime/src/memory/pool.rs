@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Allocator, Driver, Holding, HostDriver, Label, MemoryKind, Unbacked, allocator::Zone};
-use crate::error::{Result, Site};
+use crate::error::{Error, ErrorKind, Result, Site};
 
 /// Which device memory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -133,6 +133,16 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// Fails if this is only counted.
+    pub fn require_data(&self) -> Result<()> {
+        let message = "a tensor or module that was made inside `plan` has no data, so it cannot be used outside";
+        if self.pool.is_backed() {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Usage, message))
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.bytes
     }

@@ -137,7 +137,7 @@ impl<'a> Filling<'a> {
         }
         Ok(Filling {
             changes,
-            staging: crate::tensor::filled(0, staged)?,
+            staging: crate::memory::filled(0, staged)?,
             site,
         })
     }

@@ -6,6 +6,7 @@ mod plateau;
 mod replica;
 mod rules;
 mod schedule;
+mod state;
 mod updater;
 
 pub use grad_sum::GradSum;

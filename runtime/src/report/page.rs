@@ -7,8 +7,8 @@ use super::{
     text::{Sources, escaped},
 };
 use crate::{
-    device::{Device, PlannedValue},
-    memory::{Bytes, Peak},
+    device::Device,
+    memory::{Bytes, Peak, PlannedValue},
 };
 
 const STYLE: &str = include_str!("page.css");

@@ -8,8 +8,9 @@ use super::{Argument, Step, ToArgument, Var};
 use crate::{
     dtype::Element,
     error::{Result, blame, mistake},
+    memory::filled,
     shape::Meta,
-    tensor::{self, Tensor},
+    tensor::Tensor,
 };
 
 /// An op with its own gradient: PyTorch's `autograd.Function`.
@@ -180,7 +181,7 @@ impl<'s> Var<'s> {
         );
         let read = inputs.iter().map(|x| x.read()).collect::<Result<Vec<_>>>();
         let computed = read.and_then(|mut inputs| {
-            let mut output = tensor::filled(T::default(), meta.shape.numel())?;
+            let mut output = filled(T::default(), meta.shape.numel())?;
             compute(&mut inputs, &mut output);
             Ok(output)
         });

@@ -11,14 +11,14 @@ use smallvec::SmallVec;
 
 pub(crate) use create::Fill;
 pub use param::{Buffer, Param};
-pub(crate) use read::{elements, filled, single};
+pub(crate) use read::{elements, single};
 
 use crate::{
     device::{self, Device},
     dtype::{DType, Element},
     engine::{Context, Core, Input, Op, Promise},
     error::{Result, blame, mistake},
-    memory::{Place, Storage},
+    memory::{Place, Storage, filled},
     shape::Meta,
 };
 

@@ -4,7 +4,7 @@ use crate::{
     device::{self, Rehearsal},
     dtype::{DType, Element, Literal, bf16},
     error::{Error, ErrorKind, Result, blame, mistake},
-    memory::{Bytes, Storage},
+    memory::{Storage, filled},
     shape::Meta,
 };
 
@@ -19,19 +19,6 @@ pub(crate) fn single(meta: Meta) {
             );
         }
     });
-}
-
-pub(crate) fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(count).map_err(|_| {
-        let bytes = Bytes(count.saturating_mul(size_of::<T>()));
-        Error::new(
-            ErrorKind::OutOfMemory,
-            format!("out of memory: the host refused {bytes} to read a tensor into"),
-        )
-    })?;
-    values.resize(count, value);
-    Ok(values)
 }
 
 pub(super) fn decode(dtype: DType, bytes: &[u8]) -> Literal {

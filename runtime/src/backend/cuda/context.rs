@@ -118,7 +118,7 @@ fn describe(api: &Api, device: CUdevice) -> Result<Card> {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
         unsafe { driver!(api, cuDeviceGetAttribute(&mut value, which, device)) }?;
-        Ok::<_, crate::Error>(value as usize)
+        Ok::<_, crate::error::Error>(value as usize)
     };
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;

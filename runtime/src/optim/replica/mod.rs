@@ -12,9 +12,10 @@ use smallvec::smallvec;
 pub(super) use self::round::Round;
 use super::updater::Updater;
 use crate::{
-    device::{Pledge, Rehearsal},
+    device::Rehearsal,
     distributed::{Assembly, Ballot, Member, Purpose, Undertaking, World, fingerprint},
     error::{Error, ErrorKind, Result},
+    execute::Pledge,
     nn,
     step::{Grads, Step},
 };

@@ -4,7 +4,6 @@ use std::{fmt::Write, hash::BuildHasher, sync::Arc};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{Holders, PlannedValue, plans::Compiled};
 use crate::{
     backend::Binding,
     compile::{
@@ -12,20 +11,40 @@ use crate::{
     },
     error::{Error, ErrorKind, Result},
     graph::{Data, Phase, Work},
-    memory::{Block, Bytes, Lease, Pool},
+    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool},
 };
 
 /// How many values and holders an out-of-memory error lists.
 const LISTED: usize = 5;
 
+/// A program ready to run.
+pub(crate) struct Compiled {
+    pub schedule: Schedule,
+    pub placement: Placement,
+    /// What the placement was made around.
+    pub surroundings: Surroundings,
+    pub binding: Binding,
+    /// If it recomputes more than usual: the room that it was made to fit.
+    pub squeezed_into: Option<usize>,
+}
+
+impl Compiled {
+    /// How much of the arena must be mapped. Results may take the place of inherited values.
+    pub fn extent(&self) -> usize {
+        self.placement
+            .extent
+            .max(self.surroundings.occupied.last().map_or(0, |run| run.end))
+    }
+}
+
 /// All the memory of one run.
-pub(super) struct Grant {
+pub(crate) struct Grant {
     pub lease: Lease,
     /// By buffer: the heap block that it is, or that it is copied out to.
     pub exports: Vec<Option<Block>>,
 }
 
-pub(super) struct Fitter<'a> {
+pub(crate) struct Fitter<'a> {
     pub program: &'a Program,
     pub inputs: &'a [Data],
     pub pool: &'a Arc<Pool>,

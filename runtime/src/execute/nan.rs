@@ -9,8 +9,7 @@ use crate::{
     dtype::{DType, bf16},
     error::{Error, ErrorKind, Result},
     graph::{Operand, Phase, Work},
-    memory::Storage,
-    tensor::filled,
+    memory::{Storage, filled},
 };
 
 /// Where a non-finite element comes from.

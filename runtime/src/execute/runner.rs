@@ -3,17 +3,16 @@
 use std::sync::Arc;
 
 use super::{
-    Pledge, eager,
-    fit::{Fitter, Grant},
-    plans::{Compiled, Key, Plans},
-    transfer::require_data,
+    eager,
+    plans::{Key, Plans},
 };
 use crate::{
     backend::{Backend, Queue},
     compile::{Home, Program, Source, Target},
     error::{Error, Result},
+    fit::{Compiled, Fitter, Grant},
     graph::{Data, Work},
-    memory::{Pool, Ranges, Span, Storage},
+    memory::{Place, Pool, Ranges, Span, Storage},
     settings,
 };
 
@@ -21,6 +20,15 @@ pub(crate) struct Runner {
     // Before the queue, so that captures are dropped while their back end lives.
     plans: Plans,
     pub queue: Queue,
+}
+
+/// What the other ranks are owed for a program with collectives: word of whether it runs.
+pub(crate) trait Pledge: Send + Sync {
+    /// The program has all its memory, on `place`. It may run only if this succeeds.
+    fn confirm(&self, place: Place) -> Result<()>;
+
+    /// The program will not run, or has stopped partway.
+    fn withdraw(&self, error: &Error);
 }
 
 pub(crate) struct Job<'a> {
@@ -49,14 +57,14 @@ pub(crate) struct Done {
 }
 
 impl Runner {
-    pub(super) fn new(backend: Box<dyn Backend>, pool: Arc<Pool>) -> Self {
+    pub fn new(backend: Box<dyn Backend>, pool: Arc<Pool>) -> Self {
         Runner {
             plans: Plans::default(),
             queue: Queue::new(backend, pool),
         }
     }
 
-    pub(super) fn forget_plans(&mut self) {
+    pub fn forget_plans(&mut self) {
         self.plans = Plans::default();
     }
 
@@ -76,7 +84,7 @@ impl Runner {
             inputs
                 .iter()
                 .filter_map(Data::storage)
-                .try_for_each(require_data)?;
+                .try_for_each(|storage| storage.require_data())?;
         }
         let key = Key::new(program);
         let mut done = if real && (*settings::EAGER || detect_nan) {

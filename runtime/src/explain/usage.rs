@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::Device;
 use crate::{
     backend::cuda,
+    device::Device,
     error::Result,
-    memory::{Bytes, Place},
+    memory::{Bytes, Holders, Place},
 };
 
 /// A device's memory, in bytes. It prints as a table.
@@ -45,6 +45,13 @@ impl Device {
             peak_reserved: statistics.peak_reserved,
             driver_allocations: statistics.driver_allocations,
         }
+    }
+
+    /// What lives on this device now, by source line and parameter name.
+    pub fn holders(&self) -> Holders {
+        self.if_open()
+            .map(|open| Holders::of(&open.pool))
+            .unwrap_or_default()
     }
 
     /// Lowers the peaks to the present figures.

@@ -4,35 +4,12 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use crate::{
-    backend::Binding,
-    compile::{Placement, Program, Schedule, Surroundings},
-};
+use crate::{compile::Program, fit::Compiled};
 
 const MAX_PLANS: usize = 64;
 
 /// Bounds the table's memory when programs are long.
 const MAX_WORKS: usize = 1 << 16;
-
-/// A program ready to run.
-pub(super) struct Compiled {
-    pub schedule: Schedule,
-    pub placement: Placement,
-    /// What the placement was made around.
-    pub surroundings: Surroundings,
-    pub binding: Binding,
-    /// If it recomputes more than usual: the room that it was made to fit.
-    pub squeezed_into: Option<usize>,
-}
-
-impl Compiled {
-    /// How much of the arena must be mapped. Results may take the place of inherited values.
-    pub fn extent(&self) -> usize {
-        self.placement
-            .extent
-            .max(self.surroundings.occupied.last().map_or(0, |run| run.end))
-    }
-}
 
 pub(super) struct Key {
     hash: u64,

@@ -4,8 +4,7 @@ use std::{cmp::Reverse, fmt, ops::Deref, panic::Location};
 
 use rustc_hash::FxHashMap;
 
-use super::Device;
-use crate::memory::{Bytes, MemoryKind, Pool};
+use super::{Bytes, MemoryKind, Pool};
 
 /// One named parameter or piece of state, or all the live values that one line has made.
 ///
@@ -48,7 +47,7 @@ pub struct Holder {
 pub struct Holders(Vec<Holder>);
 
 impl Holders {
-    pub(super) fn of(pool: &Pool) -> Self {
+    pub(crate) fn of(pool: &Pool) -> Self {
         let mut groups = FxHashMap::default();
         for holding in pool.allocator().blocks().values() {
             let (bytes, count) = groups
@@ -80,15 +79,6 @@ impl Holders {
             )
         });
         Holders(holders)
-    }
-}
-
-impl Device {
-    /// What lives on this device now, by source line and parameter name.
-    pub fn holders(&self) -> Holders {
-        self.if_open()
-            .map(|open| Holders::of(&open.pool))
-            .unwrap_or_default()
     }
 }
 

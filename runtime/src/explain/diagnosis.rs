@@ -4,8 +4,10 @@ use std::{fmt, ops::Deref, panic::Location};
 
 use rustc_hash::FxHashMap;
 
-use super::{Device, Open};
-use crate::memory::{Allocator, Bytes, Footprint, Growth, MemoryKind, Resident, Swell};
+use crate::{
+    device::Device,
+    memory::{Allocator, Bytes, Footprint, Growth, MemoryKind, Resident, Swell},
+};
 
 const MIB: usize = 1 << 20;
 
@@ -276,7 +278,8 @@ impl Device {
     }
 
     /// Notes a step's end in the history, and warns if tensors have begun to pile up.
-    pub(super) fn observe_step(&self, open: &Open) {
+    pub(crate) fn observe_step(&self) {
+        let Some(open) = self.if_open() else { return };
         let mut allocator = open.pool.allocator();
         let warning = allocator
             .end_step()
@@ -289,8 +292,8 @@ impl Device {
             log::warn!("memory on {self} is growing. {warning}");
         }
         // What a GPU's steps produce is often kept on the host.
-        if let Some(host) = self.is_cuda().then(|| Device::cpu().if_open()).flatten() {
-            Device::cpu().observe_step(&host);
+        if self.is_cuda() {
+            Device::cpu().observe_step();
         }
     }
 }

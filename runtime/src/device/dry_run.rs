@@ -1,0 +1,134 @@
+//! Planning memory by running the user's code on pools that count bytes but have none.
+
+use std::{
+    any::Any,
+    cell::RefCell,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Device;
+use crate::{
+    error::Result,
+    memory::{Place, Pool, Storage},
+};
+
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<Rehearsal>>> = const { RefCell::new(None) };
+}
+
+#[derive(Default)]
+pub(crate) struct Rehearsal {
+    stages: Mutex<FxHashMap<Place, Stage>>,
+    /// The copies of parameters and other state that are updated in place of the real ones.
+    pub understudies: Mutex<FxHashMap<u64, Arc<dyn Any + Send + Sync>>>,
+}
+
+struct Stage {
+    pool: Arc<Pool>,
+    /// For each block that the real device held at the start, by its address.
+    stand_ins: FxHashMap<u64, Storage>,
+    real: Weak<Pool>,
+    /// What the real pool had allocated when the stand-ins were last compared with it.
+    allocated: usize,
+}
+
+impl Stage {
+    fn new(device: &Device) -> Result<Self> {
+        let real = device.open()?.pool.clone();
+        let (page, limit, blocks) = {
+            let allocator = real.allocator();
+            (
+                allocator.page(),
+                allocator.limit,
+                allocator.blocks().clone(),
+            )
+        };
+        let (pool, mut stand_ins) = (Pool::unbacked(device.place(), page)?, FxHashMap::default());
+        let allocated = blocks.values().map(|holding| holding.bytes).sum();
+        for (address, holding) in blocks {
+            stand_ins.insert(address, Arc::new(pool.allocate_as(holding)?));
+        }
+        pool.allocator().limit = limit;
+        Ok(Stage {
+            pool,
+            stand_ins,
+            real: Arc::downgrade(&real),
+            allocated,
+        })
+    }
+
+    /// Lets go of the stand-ins for tensors that the planned code has dropped.
+    fn follow_drops(&mut self) {
+        let Some(real) = self.real.upgrade() else {
+            return;
+        };
+        let real = real.allocator();
+        let allocated = real.statistics().allocated;
+        if std::mem::replace(&mut self.allocated, allocated) != allocated {
+            self.stand_ins
+                .retain(|address, _| real.blocks().contains_key(address));
+        }
+    }
+}
+
+impl Rehearsal {
+    /// The plan that this thread is inside, if any.
+    pub fn current() -> Option<Arc<Rehearsal>> {
+        // A tensor may be used while its thread's locals are being destroyed.
+        CURRENT
+            .try_with(|current| current.borrow().clone())
+            .ok()
+            .flatten()
+    }
+
+    /// Runs `body` inside this dry run.
+    pub fn enter<T>(self: Arc<Self>, body: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Arc<Rehearsal>>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0.take());
+            }
+        }
+        let _restore = Restore(CURRENT.replace(Some(self)));
+        body()
+    }
+
+    fn with_stage<T>(&self, place: Place, action: impl FnOnce(&mut Stage) -> T) -> Result<T> {
+        let mut stages = self.stages.lock();
+        let stage = match stages.entry(place) {
+            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
+            std::collections::hash_map::Entry::Vacant(entry) => {
+                entry.insert(Stage::new(&Device::at(place))?)
+            }
+        };
+        Ok(action(stage))
+    }
+
+    pub fn pool(&self, place: Place) -> Result<Arc<Pool>> {
+        self.with_stage(place, |stage| {
+            stage.follow_drops();
+            stage.pool.clone()
+        })
+    }
+
+    /// The block that is counted in place of a real one. It is shared if the real one is, so that
+    /// an update is planned in place exactly when it would run in place.
+    pub fn stand_in(&self, real: &Storage) -> Storage {
+        let address = real.span().address_in(&real.pool, 0);
+        let find = |stage: &mut Stage| match Arc::strong_count(real) {
+            1 => stage.stand_ins.remove(&address),
+            _ => stage.stand_ins.get(&address).cloned(),
+        };
+        let found = real
+            .pool
+            .is_backed()
+            .then(|| self.with_stage(real.pool.place, find));
+        found
+            .and_then(Result::ok)
+            .flatten()
+            .unwrap_or_else(|| real.clone())
+    }
+}

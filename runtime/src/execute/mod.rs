@@ -1,0 +1,8 @@
+//! Running one program on a device: planned and remembered, or op by op.
+
+mod eager;
+mod nan;
+mod plans;
+mod runner;
+
+pub(crate) use runner::{Done, Job, Pledge, Runner};

@@ -1,0 +1,137 @@
+//! The memory that steps will need, found by a dry run of them.
+
+use std::fmt;
+
+use crate::{
+    device::{Device, Rehearsal},
+    error::Result,
+    memory::{Bytes, MemoryKind, PlannedValue},
+};
+
+/// How many of the largest values a plan lists.
+const LISTED: usize = 10;
+
+/// What the closure of [`Device::plan`] may return: `()`, a number or a [`Result`].
+pub trait PlanOutcome {
+    #[doc(hidden)]
+    fn into_result(self) -> Result<()>;
+}
+
+macro_rules! infallible {
+    ($($outcome:ty),*) => { $(
+        impl PlanOutcome for $outcome {
+            fn into_result(self) -> Result<()> {
+                Ok(())
+            }
+        }
+    )* };
+}
+infallible!((), f32, f64, usize);
+
+impl<T> PlanOutcome for Result<T> {
+    fn into_result(self) -> Result<()> {
+        self.map(drop)
+    }
+}
+
+/// The memory that some steps will need, in bytes, from [`Device::plan`]. It prints as a table.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn score() -> Result<f32> {
+///     step.randn([1024, 1024]).softmax(-1).max().item()
+/// }
+///
+/// assert!(Device::cpu().plan(score)?.activations >= 4 << 20);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// What [`Memory::peak_allocated`](super::Memory::peak_allocated) will be: the sum of the five kinds.
+    pub peak: usize,
+    /// Parameters, their bf16 copies, and buffers.
+    pub weights: usize,
+    /// Optimizer state and accumulated gradients.
+    pub optimizer: usize,
+    /// Values inside the step, gradients included.
+    pub activations: usize,
+    /// Scratch memory of kernels and libraries.
+    pub workspace: usize,
+    /// Other tensors on the device, such as data.
+    pub tensors: usize,
+    /// The largest values inside the step at its peak.
+    pub largest: Vec<PlannedValue>,
+}
+
+impl Device {
+    /// The peak memory of the steps that `steps` takes on this thread, without running them.
+    ///
+    /// No parameter, optimizer state or `Mean` changes, and no random number is used up. Reads give
+    /// 1.0. Tensors and modules made inside get shapes but no storage, so a laptop can plan a model
+    /// that it cannot hold. The plan honours [`Device::set_memory_limit`], but not the device's size.
+    ///
+    /// ```
+    /// use stepscope::prelude::*;
+    ///
+    /// #[train_step]
+    /// fn train(model: &nn::Linear, opt: &mut AdamW) -> Result<()> {
+    ///     opt.step(model.forward(&step.randn([512, 100_000])).sqr().mean().backward())
+    /// }
+    ///
+    /// let plan = Device::cpu().plan(|| {
+    ///     let model = nn::Linear::new(100_000, 100_000);
+    ///     train(&model, &mut AdamW::new(&model, 1e-3))
+    /// })?;
+    /// assert!(plan.optimizer >= 80_000_000_000);
+    /// println!("{plan}");
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn plan<R: PlanOutcome>(&self, steps: impl FnOnce() -> R) -> Result<Plan> {
+        // Modules built inside an outer plan live in its pools, so an inner plan shares them.
+        let rehearsal = Rehearsal::current().unwrap_or_default();
+        let pool = rehearsal.pool(self.place())?;
+        pool.allocator().reset_peak();
+        rehearsal.enter(|| steps().into_result())?;
+        let peak = pool.allocator().peak().clone();
+        let [weights, optimizer, activations, workspace, tensors] = peak.by_kind;
+        let largest = peak
+            .program
+            .as_ref()
+            .map(|program| PlannedValue::largest(program.at_peak(), LISTED))
+            .unwrap_or_default();
+        Ok(Plan {
+            peak: peak.bytes(),
+            weights,
+            optimizer,
+            activations,
+            workspace,
+            tensors,
+            largest,
+        })
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:>11}  planned peak", Bytes(self.peak))?;
+        let kinds = [
+            self.weights,
+            self.optimizer,
+            self.activations,
+            self.workspace,
+            self.tensors,
+        ];
+        for (bytes, kind) in kinds.into_iter().zip(MemoryKind::ALL) {
+            write!(f, "\n{:>11}    {kind}", Bytes(bytes))?;
+        }
+        if !self.largest.is_empty() {
+            f.write_str("\nlargest values at the peak:")?;
+        }
+        self.largest
+            .iter()
+            .try_for_each(|value| write!(f, "\n{value}"))
+    }
+}
