@@ -7,10 +7,10 @@ use std::{
 };
 
 use crate::{
-    device::Rehearsal,
+    device::DryRun,
     error::{Error, Result},
     io::{self, quoted, safetensors::Notes},
-    nn::{self, CHECKPOINT_MODEL, CHECKPOINT_NOTE, Module, Source, State, Weights},
+    nn::{self, CHECKPOINT_MODEL, CHECKPOINT_NOTE, Module, State, WeightSource, Weights},
     optim::Optimizer,
     random::{self, Position},
 };
@@ -80,7 +80,7 @@ impl Checkpoint {
         let sources = &mut self.tensors.sources;
         sources.retain(|name, _| !name.starts_with(prefix));
         for (name, tensor) in state {
-            sources.insert(format!("{prefix}{name}"), Source::Held(tensor));
+            sources.insert(format!("{prefix}{name}"), WeightSource::Held(tensor));
         }
     }
 
@@ -149,7 +149,7 @@ impl Checkpoint {
         let loaded = optimizer.load_state(&self.tensors.under(OPTIMIZER).state()?);
         loaded.map_err(|error| self.about_optimizer(error))?;
         filling.commit()?;
-        if Rehearsal::current().is_none() {
+        if DryRun::current().is_none() {
             random::seek(position);
         }
         Ok(())

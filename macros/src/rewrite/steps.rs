@@ -25,7 +25,7 @@ pub struct Target {
 }
 
 /// A step that is about to be opened.
-struct Plan {
+struct Opening {
     handle: Ident,
     mode: Mode,
     training: TokenStream,
@@ -36,14 +36,14 @@ struct Plan {
     at: Span,
 }
 
-impl Plan {
-    fn new(options: &Options, handle: Ident, at: Span) -> Plan {
+impl Opening {
+    fn new(options: &Options, handle: Ident, at: Span) -> Opening {
         let (name, value) = (hidden("training"), options.training());
         let (training, condition) = match options.condition {
             Some(_) => (name.to_token_stream(), quote!(let #name: bool = #value;)),
             None => (value, TokenStream::new()),
         };
-        Plan {
+        Opening {
             handle,
             mode: options.mode,
             training,
@@ -57,7 +57,7 @@ impl Plan {
 impl Rewriter<'_> {
     pub(super) fn function_body(&mut self, function: &mut ItemFn) {
         let at = function.sig.ident.span();
-        let plan = Plan::new(self.options, self.handles.of_function.clone(), at);
+        let plan = Opening::new(self.options, self.handles.of_function.clone(), at);
         let output = &function.sig.output;
         let is_never = matches!(output, ReturnType::Type(_, it) if matches!(**it, Type::Never(_)));
         let is_opaque = is_never || exit::is_opaque(output);
@@ -178,7 +178,7 @@ impl Rewriter<'_> {
     /// The statements of a step whose value is returned, so that its own error can win.
     fn returned_step(
         &mut self,
-        plan: &Plan,
+        plan: &Opening,
         header: usize,
         body: &mut Block,
         is_opaque: bool,
@@ -206,7 +206,7 @@ impl Rewriter<'_> {
     /// Opens a step around `walk`. Gives the statements that begin it, and its owner's name.
     fn step(
         &mut self,
-        plan: &Plan,
+        plan: &Opening,
         header: usize,
         walk: impl FnOnce(&mut Self),
     ) -> (TokenStream, Ident) {
@@ -238,13 +238,13 @@ impl Rewriter<'_> {
     }
 
     /// Removes the mark from a loop or block, if it has one.
-    fn take_mark(&mut self, expr: &mut Expr) -> Option<Plan> {
+    fn take_mark(&mut self, expr: &mut Expr) -> Option<Opening> {
         let (mark, body) = syntax::mark(expr)?;
         let (options, _) = Options::of_mark(mark)?;
         let enclosing = self.scope.handle().unwrap_or(&self.handles.of_function);
         let handle = self.handles.of_mark(&options, body, enclosing);
         let at = syntax::loop_header(expr).map_or(mark.pound_token.span, |header| header.0);
-        let mut plan = Plan::new(&options, handle, at);
+        let mut plan = Opening::new(&options, handle, at);
         if options.mode != self.options.mode {
             plan.import = mark.path().get_ident().map(use_import).unwrap_or_default();
         }
@@ -253,13 +253,13 @@ impl Rewriter<'_> {
     }
 
     /// The function's own step, if `expr` is its loop.
-    fn own_loop(&self, expr: &Expr) -> Option<Plan> {
+    fn own_loop(&self, expr: &Expr) -> Option<Opening> {
         let (body, handle) = (syntax::loop_body(expr)?, &self.handles.of_function);
         let is_candidate = self.own == OwnStep::Loop && self.steps.is_empty();
         if !is_candidate || !find::names_handle(body, handle) {
             return None;
         }
-        let mut plan = Plan::new(self.options, handle.clone(), syntax::loop_header(expr)?.0);
+        let mut plan = Opening::new(self.options, handle.clone(), syntax::loop_header(expr)?.0);
         plan.condition = TokenStream::new();
         Some(plan)
     }
@@ -292,7 +292,7 @@ impl Rewriter<'_> {
         }
         self.frame.targets.pop();
         self.scope.forget_since(header);
-        if let Some(Plan { condition, .. }) = plan.filter(|plan| !plan.condition.is_empty()) {
+        if let Some(Opening { condition, .. }) = plan.filter(|plan| !plan.condition.is_empty()) {
             let attributes = syntax::markable_attributes(expr).map(std::mem::take);
             let attributes = attributes.unwrap_or_default();
             *expr = Expr::Verbatim(quote!(#(#attributes)* { #condition #expr }));

@@ -8,7 +8,7 @@ use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
 use crate::{
     dtype::{DType, Literal},
     error::Site,
-    graph::{Claim, Data, Graph, Operand, Phase, Primitive, ValueId, Work},
+    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef, Work},
     kernel::Kernel,
     shape::{Meta, Shape},
 };
@@ -24,8 +24,8 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub fn operand(&self) -> Operand {
-        Operand {
+    pub fn operand(&self) -> ValueRef {
+        ValueRef {
             value: self.value,
             meta: self.meta,
         }

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::program::{Program, Source};
 use crate::{
-    graph::{Operand, Primitive, Work},
+    graph::{Primitive, ValueRef, Work},
     kernel::{Instruction, Kernel, Map, Scalar},
     shape::Shape,
 };
@@ -54,7 +54,7 @@ pub(super) fn fuse(program: &mut Program) {
         .filter(|chain| !chain.members.is_empty())
     {
         let members = Vec::from_iter(chain.members.iter().map(|member| &program.works[*member]));
-        let stored = |output: &Operand| fuser.outside_uses[output.value as usize] > 0;
+        let stored = |output: &ValueRef| fuser.outside_uses[output.value as usize] > 0;
         fused[chain.members[members.len() - 1]] = Some(join(&members, stored));
     }
     let works = std::mem::take(&mut program.works).into_iter().zip(fused);
@@ -102,7 +102,7 @@ impl Fuser<'_> {
         }
     }
 
-    fn results<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = &'a Operand> {
+    fn results<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = &'a ValueRef> {
         chain
             .members
             .iter()
@@ -119,7 +119,7 @@ impl Fuser<'_> {
         if earlier.closed || waited || read.any(|input| input.meta.shape != earlier.shape) {
             return false;
         }
-        let uses = |result: &Operand| self.outside_uses[result.value as usize];
+        let uses = |result: &ValueRef| self.outside_uses[result.value as usize];
         let stored = self
             .results(earlier)
             .chain(self.results(chain))
@@ -167,19 +167,19 @@ impl Fuser<'_> {
     }
 }
 
-fn join(members: &[&Work], stored: impl Fn(&Operand) -> bool) -> Work {
-    let member_of = |operand: &Operand| {
+fn join(members: &[&Work], stored: impl Fn(&ValueRef) -> bool) -> Work {
+    let member_of = |operand: &ValueRef| {
         members
             .iter()
             .position(|member| member.outputs[0].value == operand.value)
     };
-    let mut inputs = SmallVec::<[Operand; 2]>::new();
+    let mut inputs = SmallVec::<[ValueRef; 2]>::new();
     for input in members.iter().flat_map(|member| &member.inputs) {
         if member_of(input).is_none() && !inputs.contains(input) {
             inputs.push(*input);
         }
     }
-    let register = |operand: &Operand| {
+    let register = |operand: &ValueRef| {
         let computed = member_of(operand).map(|member| inputs.len() + member);
         computed
             .or_else(|| inputs.iter().position(|input| input == operand))
@@ -196,7 +196,7 @@ fn join(members: &[&Work], stored: impl Fn(&Operand) -> bool) -> Work {
             args,
         }
     };
-    let outputs: SmallVec<[Operand; 1]> = members
+    let outputs: SmallVec<[ValueRef; 1]> = members
         .iter()
         .map(|member| member.outputs[0])
         .filter(stored)

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use crate::{
-    graph::{Operand, Work},
+    graph::{ValueRef, Work},
     shape::Meta,
 };
 
@@ -50,19 +50,19 @@ pub(crate) enum Fate {
 
 impl Program {
     /// A new temporary.
-    pub(super) fn temporary(&mut self, meta: Meta) -> Operand {
+    pub(super) fn temporary(&mut self, meta: Meta) -> ValueRef {
         self.slots.push(Slot {
             bytes: meta.bytes(),
             source: Source::Computed,
             fate: Fate::Temporary,
         });
-        Operand {
+        ValueRef {
             value: self.slots.len() as u32 - 1,
             meta,
         }
     }
 
-    pub(super) fn slot(&self, operand: &Operand) -> Slot {
+    pub(super) fn slot(&self, operand: &ValueRef) -> Slot {
         self.slots[operand.value as usize]
     }
 

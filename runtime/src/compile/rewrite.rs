@@ -2,7 +2,7 @@
 
 use super::program::Program;
 use crate::{
-    graph::{Operand, Primitive, Work},
+    graph::{Primitive, ValueRef, Work},
     kernel::{Binary, Kernel, Scalar},
 };
 
@@ -13,7 +13,7 @@ pub(super) fn fold(program: &mut Program) {
 }
 
 /// The source of `work`, if it only swaps the last two dimensions to give `rows` by `columns`.
-fn untransposed(work: &Work, rows: usize, columns: usize) -> Option<Operand> {
+fn untransposed(work: &Work, rows: usize, columns: usize) -> Option<ValueRef> {
     let Primitive::Kernel(Kernel::Slice(window)) = &work.primitive else {
         return None;
     };

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::Site,
-    graph::{Operand, Primitive, Work},
+    graph::{Primitive, ValueRef, Work},
     kernel::{Kernel, Scalar},
     memory::{Footprint, MemoryKind, Resident},
     shape::Meta,
@@ -171,7 +171,7 @@ impl Scheduler<'_> {
     }
 
     /// The location of a value that the program is given.
-    fn admit(&mut self, operand: &Operand, site: Site) -> (usize, usize) {
+    fn admit(&mut self, operand: &ValueRef, site: Site) -> (usize, usize) {
         let (slot, source) = (operand.value as usize, self.program.slot(operand).source);
         let (buffer, mut offset);
         if source == Source::Literal {
@@ -204,7 +204,7 @@ impl Scheduler<'_> {
         (buffer, offset)
     }
 
-    fn argument(&mut self, operand: &Operand, site: Site) -> Argument {
+    fn argument(&mut self, operand: &ValueRef, site: Site) -> Argument {
         let (buffer, offset) =
             self.locations[operand.value as usize].unwrap_or_else(|| self.admit(operand, site));
         self.locations[operand.value as usize] = Some((buffer, offset));
@@ -234,7 +234,7 @@ impl Scheduler<'_> {
                 == 1
     }
 
-    fn copy(&mut self, operand: &Operand, from: Argument, work: &Work) -> Argument {
+    fn copy(&mut self, operand: &ValueRef, from: Argument, work: &Work) -> Argument {
         let buffer = self.buffer(Home::Arena, from.meta, work.name(), work.site);
         let to = Argument {
             buffer,
@@ -244,7 +244,7 @@ impl Scheduler<'_> {
         let copy = single_map(&Work {
             primitive: Primitive::Scalar(Scalar::Cast),
             inputs: smallvec::smallvec![*operand],
-            outputs: smallvec::smallvec![Operand {
+            outputs: smallvec::smallvec![ValueRef {
                 value: u32::MAX,
                 ..*operand
             }],

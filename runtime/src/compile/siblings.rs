@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::program::Program;
 use crate::{
-    graph::{Operand, Primitive, Work},
+    graph::{Primitive, ValueRef, Work},
     kernel::{Instruction, Kernel, Map},
 };
 
@@ -17,7 +17,7 @@ pub(super) fn join_siblings(program: &mut Program) {
     let mut works: Vec<Work> = Vec::with_capacity(program.works.len());
     for work in program.works.drain(..) {
         let is_read =
-            |output: &Operand| work.inputs.iter().any(|input| input.value == output.value);
+            |output: &ValueRef| work.inputs.iter().any(|input| input.value == output.value);
         let nearby = works.iter_mut().rev().take(MAX_DISTANCE);
         let joined = nearby
             .take_while(|earlier| !earlier.outputs.iter().any(is_read))
@@ -42,7 +42,7 @@ fn joined(first: &Work, second: &Work) -> Option<Work> {
         [map_of(first)?, map_of(second)?],
         first.outputs[0].meta.shape,
     );
-    let is_shared = |input: &Operand| input.meta.shape == shape && first.inputs.contains(input);
+    let is_shared = |input: &ValueRef| input.meta.shape == shape && first.inputs.contains(input);
     if second.outputs[0].meta.shape != shape || !second.inputs.iter().any(is_shared) {
         return None;
     }

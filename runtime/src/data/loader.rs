@@ -12,7 +12,7 @@ use super::{
     order::{Batches, Order},
     workers::{Make, Workers},
 };
-use crate::device::Rehearsal;
+use crate::device::DryRun;
 
 /// Batches of records, made on another thread while the last one trains.
 ///
@@ -234,7 +234,7 @@ impl<B: Send + 'static> Iterator for Epoch<'_, B> {
         self.workers = workers;
         self.next += 1;
         // A plan changes nothing.
-        if Rehearsal::current().is_none() {
+        if DryRun::current().is_none() {
             self.loader
                 .position
                 .store(self.start + self.next, Ordering::Relaxed);

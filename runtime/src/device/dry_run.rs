@@ -16,17 +16,17 @@ use crate::{
 };
 
 thread_local! {
-    static CURRENT: RefCell<Option<Arc<Rehearsal>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Arc<DryRun>>> = const { RefCell::new(None) };
 }
 
 #[derive(Default)]
-pub(crate) struct Rehearsal {
-    stages: Mutex<FxHashMap<Place, Stage>>,
+pub(crate) struct DryRun {
+    counters: Mutex<FxHashMap<Place, Counter>>,
     /// The copies of parameters and other state that are updated in place of the real ones.
-    pub understudies: Mutex<FxHashMap<u64, Arc<dyn Any + Send + Sync>>>,
+    pub copies: Mutex<FxHashMap<u64, Arc<dyn Any + Send + Sync>>>,
 }
 
-struct Stage {
+struct Counter {
     pool: Arc<Pool>,
     /// For each block that the real device held at the start, by its address.
     stand_ins: FxHashMap<u64, Storage>,
@@ -35,7 +35,7 @@ struct Stage {
     allocated: usize,
 }
 
-impl Stage {
+impl Counter {
     fn new(device: &Device) -> Result<Self> {
         let real = device.open()?.pool.clone();
         let (page, limit, blocks) = {
@@ -52,7 +52,7 @@ impl Stage {
             stand_ins.insert(address, Arc::new(pool.allocate_as(holding)?));
         }
         pool.allocator().limit = limit;
-        Ok(Stage {
+        Ok(Counter {
             pool,
             stand_ins,
             real: Arc::downgrade(&real),
@@ -74,9 +74,9 @@ impl Stage {
     }
 }
 
-impl Rehearsal {
+impl DryRun {
     /// The plan that this thread is inside, if any.
-    pub fn current() -> Option<Arc<Rehearsal>> {
+    pub fn current() -> Option<Arc<DryRun>> {
         // A tensor may be used while its thread's locals are being destroyed.
         CURRENT
             .try_with(|current| current.borrow().clone())
@@ -86,7 +86,7 @@ impl Rehearsal {
 
     /// Runs `body` inside this dry run.
     pub fn enter<T>(self: Arc<Self>, body: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Arc<Rehearsal>>);
+        struct Restore(Option<Arc<DryRun>>);
         impl Drop for Restore {
             fn drop(&mut self) {
                 CURRENT.set(self.0.take());
@@ -96,21 +96,21 @@ impl Rehearsal {
         body()
     }
 
-    fn with_stage<T>(&self, place: Place, action: impl FnOnce(&mut Stage) -> T) -> Result<T> {
-        let mut stages = self.stages.lock();
-        let stage = match stages.entry(place) {
+    fn with_counter<T>(&self, place: Place, action: impl FnOnce(&mut Counter) -> T) -> Result<T> {
+        let mut counters = self.counters.lock();
+        let counter = match counters.entry(place) {
             std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
             std::collections::hash_map::Entry::Vacant(entry) => {
-                entry.insert(Stage::new(&Device::at(place))?)
+                entry.insert(Counter::new(&Device::at(place))?)
             }
         };
-        Ok(action(stage))
+        Ok(action(counter))
     }
 
     pub fn pool(&self, place: Place) -> Result<Arc<Pool>> {
-        self.with_stage(place, |stage| {
-            stage.follow_drops();
-            stage.pool.clone()
+        self.with_counter(place, |counter| {
+            counter.follow_drops();
+            counter.pool.clone()
         })
     }
 
@@ -118,14 +118,14 @@ impl Rehearsal {
     /// an update is planned in place exactly when it would run in place.
     pub fn stand_in(&self, real: &Storage) -> Storage {
         let address = real.span().address_in(&real.pool, 0);
-        let find = |stage: &mut Stage| match Arc::strong_count(real) {
-            1 => stage.stand_ins.remove(&address),
-            _ => stage.stand_ins.get(&address).cloned(),
+        let find = |counter: &mut Counter| match Arc::strong_count(real) {
+            1 => counter.stand_ins.remove(&address),
+            _ => counter.stand_ins.get(&address).cloned(),
         };
         let found = real
             .pool
             .is_backed()
-            .then(|| self.with_stage(real.pool.place, find));
+            .then(|| self.with_counter(real.pool.place, find));
         found
             .and_then(Result::ok)
             .flatten()

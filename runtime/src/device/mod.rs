@@ -14,7 +14,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-pub(crate) use dry_run::Rehearsal;
+pub(crate) use dry_run::DryRun;
 pub(crate) use link::Link;
 pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable, write_bytes};
 
@@ -199,7 +199,7 @@ impl Device {
     /// Restarts the random numbers. All devices draw from one stream and give the same values, so
     /// this also seeds the initial weights of layers, which start on the CPU.
     pub fn seed(&self, seed: u64) {
-        if Rehearsal::current().is_none() {
+        if DryRun::current().is_none() {
             random::seed(seed);
         }
     }

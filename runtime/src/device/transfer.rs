@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Device, Rehearsal};
+use super::{Device, DryRun};
 use crate::{
     error::{Result, Site},
     memory::{Block, Place, Storage},
@@ -10,8 +10,8 @@ use crate::{
 
 /// A block with arbitrary contents. Inside `plan` it is only counted.
 pub(crate) fn allocate(place: Place, bytes: usize, site: Site) -> Result<Block> {
-    match Rehearsal::current() {
-        Some(rehearsal) => rehearsal.pool(place)?.allocate(bytes, site),
+    match DryRun::current() {
+        Some(dry_run) => dry_run.pool(place)?.allocate(bytes, site),
         None => Device::at(place).open()?.pool.allocate(bytes, site),
     }
 }
@@ -49,7 +49,7 @@ pub(crate) fn read_bytes(storage: &Storage, bytes: &mut [u8]) -> Result<()> {
 
 /// Fails if the storage has no data, unless this is inside `plan`, where none is needed.
 pub(crate) fn require_usable(storage: &Storage) -> Result<()> {
-    match Rehearsal::current() {
+    match DryRun::current() {
         Some(_) => Ok(()),
         None => storage.require_data(),
     }
@@ -60,8 +60,8 @@ pub(crate) fn moved(storage: &Storage, place: Place, site: Site) -> Result<Stora
     if storage.pool.place == place {
         return Ok(storage.clone());
     }
-    if let Some(rehearsal) = Rehearsal::current() {
-        return rehearsal
+    if let Some(dry_run) = DryRun::current() {
+        return dry_run
             .pool(place)?
             .allocate(storage.len(), site)
             .map(Arc::new);

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Assembly, Ballot, Purpose, fingerprint};
+use super::{Purpose, RankGroup, Request, fingerprint};
 use crate::{
     autodiff::Expr,
     engine::{Context, Core, Input, Role, Store, Written},
@@ -45,7 +45,7 @@ pub(crate) fn buckets(sizes: &[usize], limit: usize) -> Vec<Range<usize>> {
     buckets
 }
 
-impl Assembly {
+impl RankGroup {
     /// Gives every rank the contents that rank 0 has in a module's `members` and in `extra`.
     #[track_caller]
     pub fn broadcast(
@@ -68,9 +68,9 @@ impl Assembly {
         stores.extend(extra);
         let names = Vec::from_iter(members.iter().map(|member| &member.name));
         let metas = Vec::from_iter(stores.iter().map(|store| store.meta));
-        let own = Ballot::new(Purpose::Broadcast, [fingerprint((names, metas)), 0, 0]);
-        let meeting = self.meet(own, misplaced.as_ref())?;
-        if let Some(odd) = meeting.dissenter() {
+        let own = Request::new(Purpose::Broadcast, [fingerprint((names, metas)), 0, 0]);
+        let agreement = self.agree(own, misplaced.as_ref())?;
+        if let Some(odd) = agreement.first_different() {
             let message = format!(
                 "the model of rank {odd} differs from rank 0's in its names, shapes or types"
             );
@@ -89,7 +89,7 @@ impl Assembly {
         }
         let context = Context::here();
         let core = Core::new(false, context.site);
-        self.undertake(&core);
+        self.owe_vote(&core);
         let recorded = core.update(context, &held, &[], &mut |_, old, _| {
             let old = Vec::from_iter(old.iter().map(|old| old.value));
             let new = exchange(Exchange::Broadcast, &old, &[]).into_iter();
@@ -103,12 +103,12 @@ impl Assembly {
         core.finish().map_or(Ok(()), |error| Err(error.delivered()))
     }
 
-    /// The value of which each rank has its share in `share`. All must be in a meeting for it.
+    /// The value of which each rank has its share in `share`. All must be in an agreement for it.
     #[track_caller]
     pub fn gather(self: &Arc<Self>, share: &Arc<Store>, whole: Meta) -> Tensor {
         let context = Context::here();
         let core = Core::new(false, context.site);
-        self.undertake(&core);
+        self.owe_vote(&core);
         let inputs = [Input::State(share, Role::Follower)];
         let gathered = core.record(context, &inputs, &mut |recording, share| {
             smallvec![exchange(Exchange::Gather, &[recording.recorder.zeros(whole)], share)[0]]

@@ -1,13 +1,13 @@
 //! Training on several ranks. The optimizers' side of it is in `optim::replica`.
 
-mod assembly;
-mod ballot;
 mod exchange;
-mod undertaking;
+mod group;
+mod request;
+mod run_vote;
 mod world;
 
-pub(crate) use assembly::{Assembly, Member};
-pub(crate) use ballot::{Ballot, Purpose, fingerprint};
 pub(crate) use exchange::{buckets, exchange};
-pub(crate) use undertaking::Undertaking;
+pub(crate) use group::{Member, RankGroup};
+pub(crate) use request::{Purpose, Request, fingerprint};
+pub(crate) use run_vote::RunVote;
 pub use world::World;

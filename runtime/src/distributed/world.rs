@@ -9,11 +9,11 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Assembly, Ballot, Purpose};
+use super::{Purpose, RankGroup, Request};
 use crate::{
     backend,
     cluster::Launch,
-    device::{Device, Rehearsal},
+    device::{Device, DryRun},
     error::{Error, ErrorKind, Result},
     nn::{self, Module},
     step::Mean,
@@ -46,7 +46,7 @@ use crate::{
 #[derive(Clone)]
 pub struct World {
     device: Device,
-    assembly: Option<Arc<Assembly>>,
+    group: Option<Arc<RankGroup>>,
 }
 
 // Its locks are never held while user code runs, so no panic there leaves it half changed.
@@ -67,7 +67,7 @@ impl World {
     /// no launcher the device is [`Device::best`].
     pub fn join() -> Result<World> {
         match Launch::of_process()? {
-            Some(launch) => World::convene(&launch, own_device(&launch)?),
+            Some(launch) => World::connect(&launch, own_device(&launch)?),
             None => Ok(World::alone(Device::best())),
         }
     }
@@ -76,7 +76,7 @@ impl World {
     /// for NCCL, which is meant for tests.
     pub fn join_on(device: &Device) -> Result<World> {
         match Launch::of_process()? {
-            Some(launch) => World::convene(&launch, device.clone()),
+            Some(launch) => World::connect(&launch, device.clone()),
             None => Ok(World::alone(device.clone())),
         }
     }
@@ -84,20 +84,20 @@ impl World {
     fn alone(device: Device) -> World {
         World {
             device,
-            assembly: None,
+            group: None,
         }
     }
 
-    fn convene(launch: &Launch, device: Device) -> Result<World> {
-        static JOINED: Mutex<Weak<Assembly>> = Mutex::new(Weak::new());
+    fn connect(launch: &Launch, device: Device) -> Result<World> {
+        static JOINED: Mutex<Weak<RankGroup>> = Mutex::new(Weak::new());
         let mut joined = JOINED.lock();
-        let assembly = match joined.upgrade() {
-            Some(assembly) if assembly.device == device => assembly,
-            Some(assembly) => {
-                let message = format!("this rank has already joined on {}", assembly.device);
+        let group = match joined.upgrade() {
+            Some(group) if group.device == device => group,
+            Some(group) => {
+                let message = format!("this rank has already joined on {}", group.device);
                 return Err(Error::new(ErrorKind::Usage, message));
             }
-            None => match Assembly::convene(launch, &device) {
+            None => match RankGroup::connect(launch, &device) {
                 Err(error) if launch.size == 1 && error.kind() == ErrorKind::Unavailable => {
                     log::info!("the only rank runs without NCCL: {error}");
                     return Ok(World::alone(device));
@@ -105,28 +105,26 @@ impl World {
                 outcome => outcome?,
             },
         };
-        *joined = Arc::downgrade(&assembly);
+        *joined = Arc::downgrade(&group);
         Ok(World {
             device,
-            assembly: Some(assembly),
+            group: Some(group),
         })
     }
 
     /// The other ranks, unless there is no launcher or this is inside `plan`.
-    pub(crate) fn assembly(&self) -> Option<&Arc<Assembly>> {
-        self.assembly
-            .as_ref()
-            .filter(|_| Rehearsal::current().is_none())
+    pub(crate) fn group(&self) -> Option<&Arc<RankGroup>> {
+        self.group.as_ref().filter(|_| DryRun::current().is_none())
     }
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.assembly.as_ref().map_or(0, |all| all.place().0)
+        self.group.as_ref().map_or(0, |all| all.place().0)
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.assembly.as_ref().map_or(1, |all| all.place().1)
+        self.group.as_ref().map_or(1, |all| all.place().1)
     }
 
     /// The device that this rank trains on.
@@ -137,37 +135,37 @@ impl World {
     /// Sets how long this rank waits for the others before it ends the job. It starts as the seconds
     /// in `STEPSCOPE_TIMEOUT`, or ten minutes.
     pub fn set_timeout(&self, timeout: Duration) {
-        if let Some(assembly) = &self.assembly {
-            assembly.lines.set_timeout(timeout);
+        if let Some(group) = &self.group {
+            group.lines.set_timeout(timeout);
         }
     }
 
-    fn meet(&self, purpose: Purpose, words: [u64; 3], own: Result<()>) -> Result<Vec<Ballot>> {
-        let ballot = Ballot::new(purpose, words);
-        let Some(assembly) = self.assembly() else {
-            return own.map(|()| vec![ballot]);
+    fn agree(&self, purpose: Purpose, words: [u64; 3], own: Result<()>) -> Result<Vec<Request>> {
+        let request = Request::new(purpose, words);
+        let Some(group) = self.group() else {
+            return own.map(|()| vec![request]);
         };
-        let meeting = assembly.meet(ballot, own.err().as_ref());
-        Ok(meeting.map_err(Error::delivered)?.ballots)
+        let agreement = group.agree(request, own.err().as_ref());
+        Ok(agreement.map_err(Error::delivered)?.requests)
     }
 
     /// Waits until every rank has called this.
     pub fn barrier(&self) -> Result<()> {
-        self.meet(Purpose::Barrier, [0; 3], Ok(())).map(drop)
+        self.agree(Purpose::Barrier, [0; 3], Ok(())).map(drop)
     }
 
     /// The mean of all that any rank has added to its `mean`, which is the same number on each. It is
     /// an error if none has added anything.
     #[track_caller]
     pub fn mean(&self, mean: &Mean) -> Result<f32> {
-        if self.assembly().is_none() {
+        if self.group().is_none() {
             return mean.value();
         }
         let own = mean.sums();
         let [sum, weight] = own.clone().unwrap_or_default().map(f64::to_bits);
-        let ballots = self.meet(Purpose::Mean, [sum, weight, 0], own.map(drop))?;
+        let requests = self.agree(Purpose::Mean, [sum, weight, 0], own.map(drop))?;
         let total = |word: usize| {
-            ballots
+            requests
                 .iter()
                 .map(move |one| f64::from_bits(one.words[word]))
         };
@@ -184,16 +182,16 @@ impl World {
     /// Waits for every rank, and runs `work` on rank 0 alone while the others go on waiting. If it
     /// fails, all get its error. This is how to save a checkpoint.
     pub fn once(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.meet(Purpose::Once, [0; 3], Ok(()))?;
+        self.agree(Purpose::Once, [0; 3], Ok(()))?;
         let outcome = if self.rank() == 0 { work() } else { Ok(()) };
-        self.meet(Purpose::Once, [0; 3], outcome).map(drop)
+        self.agree(Purpose::Once, [0; 3], outcome).map(drop)
     }
 
     /// Gives every rank the parameters and buffers that `module` has on rank 0.
     #[track_caller]
     pub fn broadcast(&self, module: &(impl Module + ?Sized)) -> Result<()> {
-        match self.assembly() {
-            Some(assembly) => assembly.broadcast(&nn::members(module), &[]),
+        match self.group() {
+            Some(group) => group.broadcast(&nn::members(module), &[]),
             None => Ok(()),
         }
     }

@@ -25,9 +25,9 @@ pub(crate) use store::Store;
 
 use crate::{
     autodiff::Recorder,
-    device::{Device, Rehearsal},
+    device::{Device, DryRun},
     error::{Error, Site},
-    execute::Pledge,
+    execute::RunGate,
     graph::ValueId,
     memory::Place,
     random::Draws,
@@ -49,7 +49,7 @@ struct Engine {
     device: Device,
     /// The first parameter used, which fixes the device.
     anchor: Option<Arc<Store>>,
-    rehearsal: Option<Arc<Rehearsal>>,
+    dry_run: Option<Arc<DryRun>>,
     /// The pending values that tensors wait for, held once each.
     promises: FxHashMap<ValueId, Weak<Promise>>,
     /// The state that this step has used, by its store's id.
@@ -60,7 +60,7 @@ struct Engine {
     tracked: FxHashMap<u64, Arc<Store>>,
     draws: Draws,
     /// Owed to the other ranks for the queued collectives.
-    pledge: Option<Arc<dyn Pledge>>,
+    gate: Option<Arc<dyn RunGate>>,
     /// The last failure.
     failure: Option<Error>,
     /// A parameter has been changed for good.
@@ -85,13 +85,13 @@ impl Core {
                 thread: thread::current().id(),
                 device: Device::cpu(),
                 anchor: None,
-                rehearsal: Rehearsal::current(),
+                dry_run: DryRun::current(),
                 promises: FxHashMap::default(),
                 uses: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
                 unsaved: Vec::new(),
                 tracked: FxHashMap::default(),
                 draws: Draws::default(),
-                pledge: None,
+                gate: None,
                 failure: None,
                 updated: false,
                 unchecked_indices: false,
@@ -101,13 +101,13 @@ impl Core {
         })
     }
 
-    /// Takes on the pledge for collectives on `device` that are about to be recorded.
-    pub fn pledge(&self, pledge: Arc<dyn Pledge>, device: &Device) {
+    /// Takes on the gate for collectives on `device` that are about to be recorded.
+    pub fn gate_with(&self, gate: Arc<dyn RunGate>, device: &Device) {
         let mut engine = self.0.lock();
         engine.lean_toward(device.place());
         match engine.unreported() {
-            Some(error) => pledge.withdraw(error),
-            None => engine.pledge = Some(pledge),
+            Some(error) => gate.withdraw(error),
+            None => engine.gate = Some(gate),
         }
     }
 

@@ -327,7 +327,7 @@ impl Engine {
         let recording = Recording {
             recorder: &self.recorder,
             draws: self
-                .rehearsal
+                .dry_run
                 .is_none()
                 .then(|| RefCell::new(&mut self.draws)),
             failure: Cell::new(None),

@@ -40,7 +40,7 @@ impl Engine {
         }
         self.drained = false;
         let has_collective = || works.iter().any(|work| work.exchange().is_some());
-        let pledge = self.pledge.clone().filter(|_| has_collective());
+        let gate = self.gate.clone().filter(|_| has_collective());
         let open = self.device.open();
         let replays = self.is_step && open.as_ref().is_ok_and(|open| open.replays);
         let staged_bytes = if replays { STAGED_BYTES } else { 0 };
@@ -51,8 +51,8 @@ impl Engine {
         } = self.lower(works, staged_bytes);
         let sources = Vec::from_iter(program.slots.iter().map(|slot| slot.source));
         let outcome = open.and_then(|open| {
-            let pool = match &self.rehearsal {
-                Some(rehearsal) => rehearsal.pool(self.device.place())?,
+            let pool = match &self.dry_run {
+                Some(dry_run) => dry_run.pool(self.device.place())?,
                 None => self
                     .fetch_from_other_gpus(&mut inputs)
                     .map(|()| open.pool.clone())?,
@@ -64,11 +64,11 @@ impl Engine {
                 may_recur: self.is_step,
                 detect_nan: self.device.detects_nan(),
                 staged_bytes,
-                pledge: pledge.as_deref(),
+                gate: gate.as_deref(),
             })
         });
-        if pledge.is_some() && outcome.is_ok() {
-            self.pledge = None;
+        if gate.is_some() && outcome.is_ok() {
+            self.gate = None;
         }
         let mut graph = self.recorder.graph.borrow_mut();
         for ((id, data), source) in values.iter().zip(inputs).zip(&sources) {
@@ -182,8 +182,8 @@ impl Engine {
         drop(graph);
         self.drop_changes();
         self.draws.undo();
-        if let Some(pledge) = self.pledge.take() {
-            pledge.withdraw(&error);
+        if let Some(gate) = self.gate.take() {
+            gate.withdraw(&error);
         }
         self.failure = Some(error);
     }
@@ -201,7 +201,7 @@ impl Engine {
     /// Waits for the device if only it can tell whether the indices were in range.
     fn await_index_checks(&mut self) {
         if std::mem::take(&mut self.unchecked_indices)
-            && self.rehearsal.is_none()
+            && self.dry_run.is_none()
             && let Err(error) = self.device.drain()
         {
             self.fail(error);
@@ -231,7 +231,7 @@ impl Engine {
     /// Frees all that the step has made.
     fn clear(&mut self) {
         self.finished = true;
-        self.pledge = None;
+        self.gate = None;
         self.recorder = Recorder::new(self.recorder.site.get());
         (self.uses, self.tracked, self.anchor) = Default::default();
     }
@@ -330,7 +330,7 @@ impl Core {
             engine.await_index_checks();
         }
         engine.clear();
-        let ended = if engine.is_step && engine.rehearsal.is_none() {
+        let ended = if engine.is_step && engine.dry_run.is_none() {
             engine.device.observe_step();
             engine.device.end_step()
         } else {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::Core;
 use crate::{
-    device::{self, Rehearsal},
+    device::{self, DryRun},
     error::{Result, Site},
     memory::{Block, Label, MemoryKind, Place, Storage},
     shape::Meta,
@@ -22,8 +22,8 @@ pub(crate) struct Store {
     /// A frozen parameter gets no history.
     pub frozen: AtomicBool,
     cell: SharedCell,
-    /// Made inside `plan`, so it needs no understudy there.
-    rehearsed: bool,
+    /// Made inside `plan`, so it needs no copy there.
+    made_in_dry_run: bool,
 }
 
 // Its cell is never locked while user code runs, so no panic there leaves it half changed.
@@ -116,7 +116,7 @@ impl Store {
             frozen: AtomicBool::new(false),
             cell: new_cell(&label, content, None),
             label,
-            rehearsed: Rehearsal::current().is_some(),
+            made_in_dry_run: DryRun::current().is_some(),
         })
     }
 
@@ -141,28 +141,22 @@ impl Store {
 
     /// The cell that this thread reads and writes: inside `plan`, a copy.
     pub(super) fn cell(&self) -> SharedCell {
-        let Some(rehearsal) = Rehearsal::current().filter(|_| !self.rehearsed) else {
+        let Some(dry_run) = DryRun::current().filter(|_| !self.made_in_dry_run) else {
             return self.cell.clone();
         };
-        let mut understudies = rehearsal.understudies.lock();
-        let understudy = understudies.entry(self.id).or_insert_with(|| {
+        let mut copies = dry_run.copies.lock();
+        let dry_copy = copies.entry(self.id).or_insert_with(|| {
             let real = self.cell.lock();
             let content = real.content.as_ref().map(|content| match content {
-                Ok(storage) => Ok(rehearsal.stand_in(storage)),
+                Ok(storage) => Ok(dry_run.stand_in(storage)),
                 Err(error) => Err(error.clone()),
             });
-            let mirror = real
-                .mirror
-                .as_ref()
-                .map(|mirror| rehearsal.stand_in(mirror));
+            let mirror = real.mirror.as_ref().map(|mirror| dry_run.stand_in(mirror));
             let copy = new_cell(&self.label, content, mirror);
             copy.lock().version = real.version;
             copy
         });
-        understudy
-            .clone()
-            .downcast()
-            .expect("understudies are cells")
+        dry_copy.clone().downcast().expect("copies are cells")
     }
 
     /// Acts on the cell once no change to it is pending. No engine may be locked.

@@ -5,4 +5,4 @@ mod nan;
 mod plans;
 mod runner;
 
-pub(crate) use runner::{Done, Job, Pledge, Runner};
+pub(crate) use runner::{Done, Job, RunGate, Runner};

@@ -8,7 +8,7 @@ use crate::{
     compile::{Fate, Program, Source},
     dtype::{DType, bf16},
     error::{Error, ErrorKind, Result},
-    graph::{Operand, Phase, Work},
+    graph::{Phase, ValueRef, Work},
     memory::{Storage, filled},
 };
 
@@ -92,7 +92,7 @@ impl<'a> NanTrail<'a> {
         values: &[Option<Storage>],
     ) -> Result<()> {
         let work = &self.program.works[position];
-        let mut scan = |operand: &Operand| match &values[operand.value as usize] {
+        let mut scan = |operand: &ValueRef| match &values[operand.value as usize] {
             Some(storage) => scan(queue, storage, operand.meta.dtype),
             None => Ok((false, false)),
         };

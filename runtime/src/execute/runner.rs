@@ -23,7 +23,7 @@ pub(crate) struct Runner {
 }
 
 /// What the other ranks are owed for a program with collectives: word of whether it runs.
-pub(crate) trait Pledge: Send + Sync {
+pub(crate) trait RunGate: Send + Sync {
     /// The program has all its memory, on `place`. It may run only if this succeeds.
     fn confirm(&self, place: Place) -> Result<()>;
 
@@ -35,14 +35,14 @@ pub(crate) struct Job<'a> {
     pub program: Program,
     /// By slot. Copied inputs are on this device or the host. Spent arena blocks are taken out.
     pub inputs: &'a mut [Data],
-    /// The device's own, or a rehearsal's.
+    /// The device's own, or a dry run's.
     pub pool: &'a Arc<Pool>,
     /// Whether it is a step's, and so worth remembering.
     pub may_recur: bool,
     /// Results up to this size are computed at fixed addresses and copied out.
     pub staged_bytes: usize,
     /// If it has collectives.
-    pub pledge: Option<&'a dyn Pledge>,
+    pub gate: Option<&'a dyn RunGate>,
     pub detect_nan: bool,
 }
 
@@ -75,10 +75,10 @@ impl Runner {
             pool,
             may_recur,
             staged_bytes,
-            pledge,
+            gate,
             detect_nan,
         } = job;
-        let confirm = || pledge.map_or(Ok(()), |pledge| pledge.confirm(pool.place));
+        let confirm = || gate.map_or(Ok(()), |gate| gate.confirm(pool.place));
         let real = pool.is_backed();
         if real {
             inputs

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    device::{Device, Rehearsal},
+    device::{Device, DryRun},
     error::Result,
     memory::{Bytes, MemoryKind, PlannedValue},
 };
@@ -91,10 +91,10 @@ impl Device {
     /// ```
     pub fn plan<R: PlanOutcome>(&self, steps: impl FnOnce() -> R) -> Result<Plan> {
         // Modules built inside an outer plan live in its pools, so an inner plan shares them.
-        let rehearsal = Rehearsal::current().unwrap_or_default();
-        let pool = rehearsal.pool(self.place())?;
+        let dry_run = DryRun::current().unwrap_or_default();
+        let pool = dry_run.pool(self.place())?;
         pool.allocator().reset_peak();
-        rehearsal.enter(|| steps().into_result())?;
+        dry_run.enter(|| steps().into_result())?;
         let peak = pool.allocator().peak().clone();
         let [weights, optimizer, activations, workspace, tensors] = peak.by_kind;
         let largest = peak

@@ -21,7 +21,7 @@ pub(crate) type ValueId = u32;
 
 /// A value as one op sees it. Values are dense, so a reshape is only another `meta`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Operand {
+pub(crate) struct ValueRef {
     pub value: ValueId,
     pub meta: Meta,
 }
@@ -56,8 +56,8 @@ impl Phase {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Work {
     pub primitive: Primitive,
-    pub inputs: SmallVec<[Operand; 2]>,
-    pub outputs: SmallVec<[Operand; 1]>,
+    pub inputs: SmallVec<[ValueRef; 2]>,
+    pub outputs: SmallVec<[ValueRef; 1]>,
     pub phase: Phase,
     pub site: Site,
 }

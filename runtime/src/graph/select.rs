@@ -1,6 +1,6 @@
 //! Choosing the queued work that must run now, and its order.
 
-use super::{Graph, Operand, Phase, ValueId, Work};
+use super::{Graph, Phase, ValueId, ValueRef, Work};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Goal<'a> {
@@ -114,7 +114,7 @@ impl Graph {
         }
     }
 
-    fn mark_all(&mut self, operands: &[Operand], mark: u32) {
+    fn mark_all(&mut self, operands: &[ValueRef], mark: u32) {
         operands
             .iter()
             .for_each(|operand| self.values[operand.value].mark = mark);

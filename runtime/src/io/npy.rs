@@ -5,9 +5,7 @@ use std::path::Path;
 use safetensors::Dtype;
 
 use super::{Stored, atomic::Draft, bad_data, quoted, stored::OpenFile};
-use crate::{
-    device::Rehearsal, dtype::DType, error::Result, ops::Ops, shape::Shape, tensor::Tensor,
-};
+use crate::{device::DryRun, dtype::DType, error::Result, ops::Ops, shape::Shape, tensor::Tensor};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// A plain array's takes about a hundred bytes.
@@ -170,7 +168,7 @@ fn save(tensor: &Tensor, path: &Path) -> Result<()> {
         DType::F32 => "<f4",
         DType::F64 => "<f8",
     };
-    if Rehearsal::current().is_some() {
+    if DryRun::current().is_some() {
         return Ok(());
     }
     let sizes = String::from_iter(tensor.shape().iter().map(|size| format!("{size},")));

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{protobuf::Message, unwritable};
-use crate::{device::Rehearsal, dtype::Number, error::Result, tensor::Tensor};
+use crate::{device::DryRun, dtype::Number, error::Result, tensor::Tensor};
 
 const BUCKETS: usize = 30;
 
@@ -89,7 +89,7 @@ impl TensorBoard {
     }
 
     fn summarise(&mut self, tag: &str, value: Message, step: usize) -> Result<()> {
-        if Rehearsal::current().is_some() {
+        if DryRun::current().is_some() {
             return Ok(());
         }
         let summary = Message::default().message(1, value.bytes(1, tag));

@@ -19,31 +19,31 @@ use crate::{
 
 /// A tensor in memory, or in a file.
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum WeightSource {
     Held(Tensor),
     Stored(Stored),
 }
 
-impl Source {
+impl WeightSource {
     pub fn shape(&self) -> &[usize] {
         match self {
-            Source::Held(tensor) => tensor.shape(),
-            Source::Stored(stored) => stored.shape(),
+            WeightSource::Held(tensor) => tensor.shape(),
+            WeightSource::Stored(stored) => stored.shape(),
         }
     }
 
     pub fn dtype(&self) -> Result<DType> {
         match self {
-            Source::Held(tensor) => Ok(tensor.dtype()),
-            Source::Stored(stored) => stored.dtype(),
+            WeightSource::Held(tensor) => Ok(tensor.dtype()),
+            WeightSource::Stored(stored) => stored.dtype(),
         }
     }
 
     #[track_caller]
     pub fn tensor(&self) -> Result<Tensor> {
         match self {
-            Source::Held(tensor) => Ok(tensor.clone()),
-            Source::Stored(stored) => stored.read(),
+            WeightSource::Held(tensor) => Ok(tensor.clone()),
+            WeightSource::Stored(stored) => stored.read(),
         }
     }
 
@@ -52,11 +52,13 @@ impl Source {
     pub fn fingerprint(&self, dtype: DType) -> Result<u64> {
         let mut hasher = DefaultHasher::new();
         match self {
-            Source::Held(tensor) => tensor.to_dtype(dtype).with_bytes(|bytes| {
+            WeightSource::Held(tensor) => tensor.to_dtype(dtype).with_bytes(|bytes| {
                 hasher.write(bytes);
                 Ok(())
             })?,
-            Source::Stored(stored) => stored.inspect(dtype, &mut |piece| hasher.write(piece))?,
+            WeightSource::Stored(stored) => {
+                stored.inspect(dtype, &mut |piece| hasher.write(piece))?
+            }
         }
         Ok(hasher.finish())
     }
@@ -66,20 +68,22 @@ impl Source {
             return Ok(());
         }
         match (self, block.host_bytes_mut()) {
-            (Source::Stored(stored), Some(bytes)) => stored.read_into(dtype, bytes),
-            (Source::Stored(stored), None) => {
+            (WeightSource::Stored(stored), Some(bytes)) => stored.read_into(dtype, bytes),
+            (WeightSource::Stored(stored), None) => {
                 let staged = &mut staging[..block.len()];
                 stored.read_into(dtype, staged)?;
                 device::overwrite(block, staged)
             }
-            (Source::Held(tensor), _) => tensor.with_bytes(|bytes| device::overwrite(block, bytes)),
+            (WeightSource::Held(tensor), _) => {
+                tensor.with_bytes(|bytes| device::overwrite(block, bytes))
+            }
         }
     }
 }
 
 struct Change<'a> {
     store: &'a Store,
-    source: Source,
+    source: WeightSource,
     place: Place,
     /// For a store whose own block cannot be written over, as when a snapshot shares it.
     spare: Option<Block>,
@@ -97,7 +101,7 @@ impl Change<'_> {
     /// The tensor, if the store can simply share its memory.
     fn shareable(&self) -> Option<&Tensor> {
         match &self.source {
-            Source::Held(tensor) if tensor.device().place() == self.place => Some(tensor),
+            WeightSource::Held(tensor) if tensor.device().place() == self.place => Some(tensor),
             _ => None,
         }
     }
@@ -106,18 +110,18 @@ impl Change<'_> {
 impl<'a> Filling<'a> {
     /// Does all that can fail, short of a disk or device that stops working. Shapes must agree.
     #[track_caller]
-    pub fn prepare(targets: Vec<(&'a Store, Source, Place)>) -> Result<Self> {
+    pub fn prepare(targets: Vec<(&'a Store, WeightSource, Place)>) -> Result<Self> {
         let (site, mut changes, mut staged) = (Location::caller(), Vec::new(), 0);
         for (store, mut source, place) in targets {
             Device::at(place).take_parked()?;
             match &mut source {
-                Source::Held(tensor) => {
+                WeightSource::Held(tensor) => {
                     if tensor.dtype() != store.meta.dtype {
                         *tensor = tensor.to_dtype(store.meta.dtype);
                     }
                     device::require_usable(&tensor.storage()?)?;
                 }
-                Source::Stored(stored) => {
+                WeightSource::Stored(stored) => {
                     stored.verify(store.meta.dtype)?;
                     if place != Place::Cpu {
                         staged = staged.max(store.meta.bytes());
@@ -180,6 +184,6 @@ pub(crate) fn fill(stores: &[(&Arc<Store>, &Tensor, Place)]) -> Result<()> {
         .filter(|(store, tensor, _)| {
             store.content().is_some() || !tensor.with_bytes(is_zero).unwrap_or(false)
         })
-        .map(|&(store, tensor, place)| (&**store, Source::Held(tensor.clone()), place));
+        .map(|&(store, tensor, place)| (&**store, WeightSource::Held(tensor.clone()), place));
     Filling::prepare(targets.collect())?.commit()
 }

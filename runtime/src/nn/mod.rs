@@ -28,7 +28,7 @@ pub use conv::{
     ConvTransposeNd,
 };
 pub use copy::{Copier, DeepCopy};
-pub(crate) use fill::{Source, fill};
+pub(crate) use fill::{WeightSource, fill};
 pub use gated::SwiGlu;
 pub use grouped_attention::GroupedQueryAttention;
 pub(crate) use module::{Member, members};

@@ -8,7 +8,7 @@ use std::{
 
 use super::Weights;
 use crate::{
-    device::Rehearsal,
+    device::DryRun,
     error::{Error, ErrorKind, Result},
     io::{self, quoted, safetensors::Notes},
     tensor::Tensor,
@@ -91,7 +91,7 @@ impl State {
             tensor.storage()?;
         }
         // A plan has no values, and must not replace a file that has.
-        if Rehearsal::current().is_none() {
+        if DryRun::current().is_none() {
             save(&tensors)?;
         }
         // Last, so that an earlier step's failure does not cost the save.

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Module, State,
-    fill::{Filling, Source},
+    fill::{Filling, WeightSource},
     module::{Member, members},
     state::misfit,
 };
@@ -42,7 +42,7 @@ pub(crate) const CHECKPOINT_MODEL: &str = "model/";
 #[derive(Clone)]
 #[must_use]
 pub struct Weights {
-    pub(crate) sources: BTreeMap<String, Source>,
+    pub(crate) sources: BTreeMap<String, WeightSource>,
     /// For messages.
     pub(crate) path: Option<PathBuf>,
 }
@@ -79,7 +79,7 @@ impl Weights {
     }
 
     pub(crate) fn stored(tensors: BTreeMap<String, io::Stored>, path: &Path) -> Self {
-        let source = |(name, stored)| (name, Source::Stored(stored));
+        let source = |(name, stored)| (name, WeightSource::Stored(stored));
         Weights {
             sources: tensors.into_iter().map(source).collect(),
             path: Some(path.to_owned()),
@@ -129,8 +129,8 @@ impl Weights {
         for (name, source) in &mut self.sources {
             if source.shape().len() == 2 && pick(name) {
                 match source {
-                    Source::Held(tensor) => *tensor = tensor.t(),
-                    Source::Stored(stored) => stored.transpose(),
+                    WeightSource::Held(tensor) => *tensor = tensor.t(),
+                    WeightSource::Stored(stored) => stored.transpose(),
                 }
             }
         }
@@ -214,7 +214,7 @@ impl Weights {
 
 /// Why the tensors `found` under a member's names cannot be its value.
 #[track_caller]
-fn mismatch(member: &Member, found: &[(&String, &Source)]) -> Result<Option<String>> {
+fn mismatch(member: &Member, found: &[(&String, &WeightSource)]) -> Result<Option<String>> {
     let meta = member.store.meta;
     for (name, source) in found {
         let (name, shape, dtype) = (quoted(name), source.shape(), source.dtype()?);
@@ -243,7 +243,7 @@ fn mismatch(member: &Member, found: &[(&String, &Source)]) -> Result<Option<Stri
 
 impl From<State> for Weights {
     fn from(state: State) -> Self {
-        let source = |(name, tensor)| (name, Source::Held(tensor));
+        let source = |(name, tensor)| (name, WeightSource::Held(tensor));
         Weights {
             sources: state.into_iter().map(source).collect(),
             path: None,

@@ -10,7 +10,7 @@ use std::{
 use smallvec::smallvec;
 
 use crate::{
-    device::Rehearsal,
+    device::DryRun,
     dtype::{DType, Number},
     engine::{Input, Role, Store},
     error::{Error, ErrorKind, Result, blame},
@@ -41,7 +41,7 @@ use crate::{
 pub struct GradSum {
     real: Ledger,
     /// The copy that a plan changes in its place.
-    understudy: Option<(Weak<Rehearsal>, Ledger)>,
+    dry_copy: Option<(Weak<DryRun>, Ledger)>,
 }
 
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl GradSum {
         };
         GradSum {
             real,
-            understudy: None,
+            dry_copy: None,
         }
     }
 
@@ -100,24 +100,24 @@ impl GradSum {
 
     /// Whether nothing has been added since the last [`GradSum::take`].
     pub fn is_empty(&self) -> bool {
-        match &self.understudy {
+        match &self.dry_copy {
             Some((plan, copy)) if is_current(plan) => copy.is_empty(),
             _ => self.real.is_empty(),
         }
     }
 
     fn ledger(&mut self) -> &mut Ledger {
-        self.understudy.take_if(|(plan, _)| !is_current(plan));
-        let Some(plan) = Rehearsal::current() else {
+        self.dry_copy.take_if(|(plan, _)| !is_current(plan));
+        let Some(plan) = DryRun::current() else {
             return &mut self.real;
         };
         let copy = || (Arc::downgrade(&plan), self.real.clone());
-        &mut self.understudy.get_or_insert_with(copy).1
+        &mut self.dry_copy.get_or_insert_with(copy).1
     }
 }
 
-fn is_current(plan: &Weak<Rehearsal>) -> bool {
-    Rehearsal::current().is_some_and(|current| Arc::as_ptr(&current) == plan.as_ptr())
+fn is_current(plan: &Weak<DryRun>) -> bool {
+    DryRun::current().is_some_and(|current| Arc::as_ptr(&current) == plan.as_ptr())
 }
 
 impl Ledger {

@@ -5,7 +5,7 @@ use std::{fmt, ops::AddAssign, panic::Location, sync::Arc};
 use super::{Argument, ToArgument, Var};
 use crate::{
     autodiff::Expr,
-    device::{Device, Rehearsal},
+    device::{Device, DryRun},
     dtype::{DType, Number},
     engine::{Context, Core, Input, Role, Store},
     error::{Error, ErrorKind, Result, blame},
@@ -97,7 +97,7 @@ impl Mean {
         match x {
             // The mean of an empty batch is NaN, and it must count for nothing.
             _ if weight == 0.0 => {}
-            Argument::Number(_) if Rehearsal::current().is_some() => {}
+            Argument::Number(_) if DryRun::current().is_some() => {}
             Argument::Number(x) => {
                 self.on_host = [
                     self.on_host[0] + x.float() * weight,
@@ -140,7 +140,7 @@ impl Mean {
     #[track_caller]
     pub fn value(&self) -> Result<f32> {
         match self.sums()? {
-            _ if Rehearsal::current().is_some() => Ok(1.0),
+            _ if DryRun::current().is_some() => Ok(1.0),
             [_, 0.0] => Err(Error::new(
                 ErrorKind::Usage,
                 format!(

@@ -1,7 +1,7 @@
 //! Reading storage as Rust values.
 
 use crate::{
-    device::{self, Rehearsal},
+    device::{self, DryRun},
     dtype::{DType, Element, Literal, bf16},
     error::{Error, ErrorKind, Result, blame, mistake},
     memory::{Storage, filled},
@@ -58,7 +58,7 @@ pub(crate) fn elements<T: Element>(storage: &Storage, meta: Meta) -> Result<Vec<
     if meta.dtype.is_float() && !T::DTYPE.is_float() {
         return Err(unfit());
     }
-    if !storage.pool.is_backed() && Rehearsal::current().is_some() {
+    if !storage.pool.is_backed() && DryRun::current().is_some() {
         return filled(encode(Literal::Int(1)).ok_or_else(unfit)?, count);
     }
     let mut fetched;

@@ -9,16 +9,16 @@ use crate::{
 
 /// All that decides an elementwise kernel's code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Program {
+pub(super) struct MapCode {
     pub map: Arc<Map>,
     /// A bit for each input that has no dimensions, and so is one element whatever the sizes are.
     pub numbers: u32,
 }
 
-/// The name that [`Program::definition`] gives its kernel.
+/// The name that [`MapCode::definition`] gives its kernel.
 pub(super) const KERNEL: &str = "elementwise";
 
-impl Program {
+impl MapCode {
     pub fn is_number(&self, input: usize) -> bool {
         self.numbers >> input & 1 == 1
     }
@@ -34,7 +34,7 @@ impl Program {
         }
     }
 
-    /// The kernel takes the element count, a pointer for each number and an `Operand` for each
+    /// The kernel takes the element count, a pointer for each number and a `MapArgument` for each
     /// other input, and a pointer for each output.
     pub fn definition(&self) -> String {
         let map = &*self.map;
@@ -46,7 +46,7 @@ impl Program {
                 let _ = write!(parameters, ", const {stored}* in{i}");
                 line(format!("auto r{i} = widen(*in{i});"));
             } else {
-                let _ = write!(parameters, ", const __grid_constant__ Operand in{i}");
+                let _ = write!(parameters, ", const __grid_constant__ MapArgument in{i}");
                 line(format!(
                     "auto r{i} = read<{stored}, N>(in{i}, first, left);"
                 ));

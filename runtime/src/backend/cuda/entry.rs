@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{
     cache::Compiled,
-    codegen::{self, Program, c_type},
+    codegen::{self, MapCode, c_type},
     nvrtc::Compiler,
 };
 use crate::{dtype::DType, error::Result};
@@ -20,7 +20,7 @@ const PRELUDE: &str = include_str!("prelude.cuh");
 
 /// CUDA C++ that is compiled after `prelude.cuh`. Its kernels should be templates, so that only
 /// the ones asked for are compiled, and each must start with `await_previous_kernel()`.
-pub(super) struct Source {
+pub(super) struct SourceFile {
     /// No two sources have the same.
     pub name: &'static str,
     pub text: &'static str,
@@ -39,10 +39,10 @@ pub(super) enum Choice {
 /// One instance of a kernel template, or one elementwise program.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
-    source: &'static Source,
+    source: &'static SourceFile,
     name: &'static str,
     choices: SmallVec<[Choice; 4]>,
-    program: Option<Program>,
+    program: Option<MapCode>,
     /// Whether it starts with `await_previous_kernel()`, and so may be launched early.
     pub awaits: bool,
 }
@@ -56,7 +56,7 @@ macro_rules! entry {
 pub(super) use entry;
 
 impl Entry {
-    pub fn new(source: &'static Source, name: &'static str, choices: &[Choice]) -> Self {
+    pub fn new(source: &'static SourceFile, name: &'static str, choices: &[Choice]) -> Self {
         Entry {
             source,
             name,
@@ -67,7 +67,7 @@ impl Entry {
     }
 
     /// A user's kernel.
-    pub fn foreign(source: &'static Source, name: &'static str) -> Self {
+    pub fn foreign(source: &'static SourceFile, name: &'static str) -> Self {
         Entry {
             awaits: false,
             ..Entry::new(source, name, &[])
@@ -75,7 +75,7 @@ impl Entry {
     }
 
     /// `source` holds what the program's code is made of, and no other kind of entry uses it.
-    pub fn generated(source: &'static Source, program: Program) -> Self {
+    pub fn generated(source: &'static SourceFile, program: MapCode) -> Self {
         Entry {
             program: Some(program),
             ..Entry::new(source, codegen::KERNEL, &[])
@@ -91,7 +91,7 @@ impl Entry {
 
     /// All that decides the code of every kernel of this entry's source.
     pub fn common_text(&self, compiler: &Compiler) -> String {
-        let Source { name, text, .. } = self.source;
+        let SourceFile { name, text, .. } = self.source;
         let options = self.options(compiler);
         let version = compiler.version;
         format!("// NVRTC {version:?} {options:?}\n{PRELUDE}\n#line 1 \"{name}\"\n{text}\n")
@@ -189,21 +189,21 @@ impl From<bool> for Choice {
     }
 }
 
-impl PartialEq for Source {
-    fn eq(&self, other: &Source) -> bool {
+impl PartialEq for SourceFile {
+    fn eq(&self, other: &SourceFile) -> bool {
         self.name == other.name
     }
 }
 
-impl Eq for Source {}
+impl Eq for SourceFile {}
 
-impl Hash for Source {
+impl Hash for SourceFile {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for SourceFile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.name)
     }

@@ -4,27 +4,27 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 
-use super::{api::driver, context::Context, modules::Function, plan::Plan};
+use super::{api::driver, commands::Commands, context::Context, modules::Function};
 use crate::error::Result;
 
-pub(super) struct Graph {
+pub(super) struct CudaGraph {
     handle: CUgraphExec,
     /// These own the modules and library plans that the nodes point into.
-    _kept: (Plan, Vec<Function>),
+    _kept: (Commands, Vec<Function>),
     context: Arc<Context>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Graph {}
+unsafe impl Send for CudaGraph {}
 
-impl Graph {
+impl CudaGraph {
     /// # Safety
-    /// As for [`Plan::issue`].
+    /// As for [`Commands::issue`].
     pub unsafe fn capture(
         context: &Arc<Context>,
-        plan: Plan,
+        plan: Commands,
         functions: Vec<Function>,
-    ) -> Result<Graph> {
+    ) -> Result<CudaGraph> {
         let Context { api, stream, .. } = **context;
         // Relaxed, so that libraries may load kernels, and other threads go about their business.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -41,7 +41,7 @@ impl Graph {
             }
             made?;
         }
-        Ok(Graph {
+        Ok(CudaGraph {
             handle,
             _kept: (plan, functions),
             context: context.clone(),
@@ -49,7 +49,7 @@ impl Graph {
     }
 
     /// # Safety
-    /// As for [`Plan::issue`].
+    /// As for [`Commands::issue`].
     pub unsafe fn replay(&self) -> Result<()> {
         let Context { api, stream, .. } = *self.context;
         // SAFETY: by the caller's terms.
@@ -57,7 +57,7 @@ impl Graph {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: no replay is queued.
         let destroy = || _ = unsafe { (self.context.api.cuGraphExecDestroy)(self.handle) };

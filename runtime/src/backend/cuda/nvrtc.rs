@@ -104,7 +104,7 @@ impl Compiler {
         let names: Vec<_> = names.iter().map(|name| c_string(name)).collect();
         let options: Vec<_> = options.iter().map(|option| c_string(option)).collect();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let mut program = Program(api, ptr::null_mut());
+        let mut program = Compilation(api, ptr::null_mut());
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC gave for it,
         // and the symbols are copied while the program lives.
         unsafe {
@@ -140,9 +140,9 @@ impl Compiler {
     }
 }
 
-struct Program<'a>(&'a Functions, Handle);
+struct Compilation<'a>(&'a Functions, Handle);
 
-impl Program<'_> {
+impl Compilation<'_> {
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -164,7 +164,7 @@ impl Program<'_> {
     }
 }
 
-impl Drop for Program<'_> {
+impl Drop for Compilation<'_> {
     fn drop(&mut self) {
         // SAFETY: nothing else holds the program, and NVRTC refuses a null one.
         unsafe { (self.0.nvrtcDestroyProgram)(&mut self.1) };

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{
+    commands::Commands,
     context::Card,
     cublaslt::{Algorithm, Described, Handle, Operands, Problem},
     kernels,
-    plan::Plan,
 };
 use crate::{backend::Call, error::Result, kernel::Matmul};
 
@@ -84,7 +84,7 @@ impl Products {
         }
     }
 
-    pub fn plan(&mut self, plan: &mut Plan, product: &Matmul, call: &Call) -> Result<()> {
+    pub fn plan(&mut self, plan: &mut Commands, product: &Matmul, call: &Call) -> Result<()> {
         let mut problem = problem(product, call);
         let workspace_bytes = workspace_for(&plan.card, problem);
         let address = |input: usize| call.inputs.get(input).map_or(0, |arg| arg.address);

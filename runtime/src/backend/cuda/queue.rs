@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use super::{
     api::driver,
     attention::{self, Attentions},
+    commands::Commands,
     context::{Card, Context, Event},
     cublaslt::{self, Handle},
-    graph::Graph,
+    graph::CudaGraph,
     kernels,
     modules::{Function, Modules},
     nccl::Communicator,
     nvrtc::Compiler,
-    plan::Plan,
     products::{self, Products},
     signals::Signals,
     upload::Uploads,
@@ -61,8 +61,8 @@ impl Queue {
         })
     }
 
-    fn new_plan(&self) -> Plan {
-        Plan::new(self.card, self.signals.address)
+    fn new_plan(&self) -> Commands {
+        Commands::new(self.card, self.signals.address)
     }
 
     /// Runs the calls with an event after each, and with the kernels that a replay would use.
@@ -92,10 +92,10 @@ impl Queue {
     /// All that can fail. `recurring` allows set-up that pays only over many runs.
     fn prepare(
         &mut self,
-        mut plan: Plan,
+        mut plan: Commands,
         calls: &[Call],
         recurring: bool,
-    ) -> Result<(Plan, Vec<Function>)> {
+    ) -> Result<(Commands, Vec<Function>)> {
         for call in calls {
             plan.call(call.workspace, |plan| match &call.kernel {
                 Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
@@ -144,7 +144,7 @@ impl Backend for Queue {
         let (plan, functions) = self.prepare(self.new_plan(), calls, true)?;
         self.has_captured = true;
         // SAFETY: by the caller's terms.
-        match unsafe { Graph::capture(&self.context, plan, functions) } {
+        match unsafe { CudaGraph::capture(&self.context, plan, functions) } {
             Ok(graph) => Ok(Some(Box::new(graph))),
             Err(error) => {
                 log::warn!("a step cannot be replayed as a CUDA graph: {error}");
@@ -155,7 +155,7 @@ impl Backend for Queue {
 
     unsafe fn replay(&mut self, capture: &Capture) -> Result<()> {
         let _entered = self.context.enter()?;
-        let graph: &Graph = capture.downcast_ref().expect("the capture is ours");
+        let graph: &CudaGraph = capture.downcast_ref().expect("the capture is ours");
         // SAFETY: by the caller's terms.
         unsafe { graph.replay() }
     }

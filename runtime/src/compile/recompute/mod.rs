@@ -4,7 +4,7 @@ mod restart;
 
 use super::program::{Fate, Program, Source};
 use crate::{
-    graph::{Operand, Phase, Primitive, Work},
+    graph::{Phase, Primitive, ValueRef, Work},
     kernel::{Kernel, Scalar, Unary},
 };
 
@@ -203,7 +203,7 @@ fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
             Primitive::Scalar(Scalar::Cast | Scalar::Unary(Unary::Gelu | Unary::GeluTanh))
                 | Primitive::Kernel(Kernel::Norm(_))
         );
-        let at_hand = |input: &Operand| {
+        let at_hand = |input: &ValueRef| {
             usage.needed_later[input.value as usize] || dropped[input.value as usize]
         };
         let large = program.slots[value].bytes >= WORTH_RECOMPUTING

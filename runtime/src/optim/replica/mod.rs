@@ -12,21 +12,21 @@ use smallvec::smallvec;
 pub(super) use self::round::Round;
 use super::updater::Updater;
 use crate::{
-    device::Rehearsal,
-    distributed::{Assembly, Ballot, Member, Purpose, Undertaking, World, fingerprint},
+    device::DryRun,
+    distributed::{Member, Purpose, RankGroup, Request, RunVote, World, fingerprint},
     error::{Error, ErrorKind, Result},
-    execute::Pledge,
+    execute::RunGate,
     nn,
     step::{Grads, Step},
 };
 
-/// What a rank brings to an update, as the last word of its ballot.
+/// What a rank brings to an update, as the last word of its request.
 const NOTHING: u64 = 0;
 const GRADIENTS: u64 = 1;
 const WEIGHTED_GRADIENTS: u64 = 2;
 
 pub(super) struct Replica {
-    assembly: Arc<Assembly>,
+    group: Arc<RankGroup>,
     number: u32,
     sharded: bool,
     /// Shares the optimizer's state, to take part in what other ranks do while it is out of reach.
@@ -44,7 +44,7 @@ impl Updater {
         world: &World,
         sharded: bool,
     ) -> Result<()> {
-        let Some(assembly) = world.assembly() else {
+        let Some(group) = world.group() else {
             return Ok(());
         };
         let mut members = model;
@@ -56,24 +56,24 @@ impl Updater {
             aliases: Vec::new(),
             is_param: true,
         }));
-        let layout = fingerprint((sharded, assembly.bucket_bytes, self.settings()));
-        let own = Ballot::new(Purpose::Replicate, [layout, 0, 0]);
+        let layout = fingerprint((sharded, group.bucket_bytes, self.settings()));
+        let own = Request::new(Purpose::Replicate, [layout, 0, 0]);
         let again = (self.replica.as_ref())
             .map(|_| Error::new(ErrorKind::Usage, "this optimizer is already replicated"));
-        let meeting = assembly.meet(own, again.as_ref())?;
-        if let Some(odd) = meeting.dissenter() {
+        let agreement = group.agree(own, again.as_ref())?;
+        if let Some(odd) = agreement.first_different() {
             return Err(unlike(odd, 0));
         }
         let moments = self.trained.iter().flat_map(|trained| &trained.moments);
-        assembly.broadcast(&members, &Vec::from_iter(moments.chain([&self.counts])))?;
+        group.broadcast(&members, &Vec::from_iter(moments.chain([&self.counts])))?;
         if sharded {
-            let shares = shares::cut(self, assembly.place());
-            assembly.meet(own, shares.as_ref().err())?;
+            let shares = shares::cut(self, group.place());
+            group.agree(own, shares.as_ref().err())?;
             let trained = self.trained.iter_mut().zip(shares?);
             trained.for_each(|(trained, shares)| trained.moments = shares);
         }
-        self.replica = Some(assembly.enrol(|number| Replica {
-            assembly: assembly.clone(),
+        self.replica = Some(group.register(|number| Replica {
+            group: group.clone(),
             number,
             sharded,
             twin: Mutex::new(self.twin()),
@@ -115,18 +115,18 @@ impl Replica {
             (true, Some(_)) => WEIGHTED_GRADIENTS,
         };
         let words = [updater.settings(), fingerprint(&present), brings];
-        let own = Ballot::new(Purpose::Update, words).about(self.number);
-        if Rehearsal::current().is_some() {
-            let ballots = vec![own; self.assembly.place().1];
-            return updater.update(grads, Some(&Round::new(self, &own, &ballots, grads)));
+        let own = Request::new(Purpose::Update, words).about(self.number);
+        if DryRun::current().is_some() {
+            let requests = vec![own; self.group.place().1];
+            return updater.update(grads, Some(&Round::new(self, &own, &requests, grads)));
         }
         if let mut twin = self.twin.lock()
             && twin.settings() != words[0]
         {
             *twin = updater.twin();
         }
-        let meeting = self.assembly.meet(own, None).map_err(Error::delivered)?;
-        let outcome = self.take_part(updater, grads, &own, &meeting.ballots);
+        let agreement = self.group.agree(own, None).map_err(Error::delivered)?;
+        let outcome = self.take_part(updater, grads, &own, &agreement.requests);
         outcome.map(drop).map_err(Error::delivered)
     }
 
@@ -142,15 +142,15 @@ impl Replica {
         &self,
         updater: &Updater,
         grads: &Grads,
-        request: &Ballot,
-        ballots: &[Ballot],
-    ) -> Result<Arc<Undertaking>> {
-        let (step, round) = (grads.step(), Round::new(self, request, ballots, grads));
-        let (leader, mut all) = (ballots[round.leader], grads.clone());
-        let alike = |one: &Ballot| one.agrees_with(request) && one.words[1] == leader.words[1];
-        if !ballots.iter().all(alike) {
+        asked: &Request,
+        requests: &[Request],
+    ) -> Result<Arc<RunVote>> {
+        let (step, round) = (grads.step(), Round::new(self, asked, requests, grads));
+        let (leader, mut all) = (requests[round.leader], grads.clone());
+        let alike = |one: &Request| one.agrees_with(asked) && one.words[1] == leader.words[1];
+        if !requests.iter().all(alike) {
             let mut ranks = self.present(updater, grads);
-            self.assembly.sum(&mut ranks)?;
+            self.group.sum(&mut ranks)?;
             let mut pairs = Vec::new();
             for (trained, _) in updater
                 .trained
@@ -169,29 +169,29 @@ impl Replica {
             }
             all = Grads::new(step, pairs);
         }
-        let undertaking = self.assembly.undertake(&step.core);
+        let vote = self.group.owe_vote(&step.core);
         let recorded = match updater.settings() == leader.words[0] {
             true => updater.update(&all, Some(&round)),
-            false => Err(unlike(self.assembly.place().0, round.leader)),
+            false => Err(unlike(self.group.place().0, round.leader)),
         };
-        recorded.inspect_err(|error| undertaking.withdraw(error))?;
-        Ok(undertaking)
+        recorded.inspect_err(|error| vote.withdraw(error))?;
+        Ok(vote)
     }
 }
 
 impl Member for Replica {
-    fn assist(&self, request: &Ballot, ballots: &[Ballot]) {
+    fn assist(&self, asked: &Request, requests: &[Request]) {
         let twin = self.twin.lock().clone();
-        if request.is(Purpose::State) {
+        if asked.is(Purpose::State) {
             return self.gather_moments(&twin, &mut |_, _| {});
         }
         let step = Step::begin(true);
-        let outcome = self.take_part(&twin, &Grads::new(&step, Vec::new()), request, ballots);
+        let outcome = self.take_part(&twin, &Grads::new(&step, Vec::new()), asked, requests);
         // What the device finds after the fact is about this rank's own earlier steps.
         if let Some(late) = step.core.finish()
-            && outcome.is_ok_and(|undertaking| undertaking.has_begun())
+            && outcome.is_ok_and(|vote| vote.has_begun())
         {
-            self.assembly.device.park(late);
+            self.group.device.park(late);
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::{NOTHING, Replica, WEIGHTED_GRADIENTS};
 use crate::{
     autodiff::{Expr, Node, Recorder},
-    distributed::{Ballot, buckets, exchange},
+    distributed::{Request, buckets, exchange},
     dtype::{DType, Literal},
     engine::{Recording, Written},
     kernel::{Exchange, Kernel, share},
@@ -11,7 +11,7 @@ use crate::{
     step::Grads,
 };
 
-/// What the ranks' ballots say about one update.
+/// What the ranks' requests say about one update.
 pub(in crate::optim) struct Round<'a> {
     replica: &'a Replica,
     /// The first rank that asks for it. All use its learning rate and other numbers.
@@ -27,21 +27,21 @@ pub(in crate::optim) struct Round<'a> {
 impl<'a> Round<'a> {
     pub(super) fn new(
         replica: &'a Replica,
-        request: &Ballot,
-        ballots: &[Ballot],
+        asked: &Request,
+        requests: &[Request],
         grads: &'a Grads,
     ) -> Self {
-        let brings = |ballot: &Ballot| match ballot.agrees_with(request) {
-            true => ballot.words[2],
+        let brings = |request: &Request| match request.agrees_with(asked) {
+            true => request.words[2],
             false => NOTHING,
         };
-        let leader = ballots.iter().position(|one| one.agrees_with(request));
+        let leader = requests.iter().position(|one| one.agrees_with(asked));
         Round {
             replica,
-            leader: leader.expect("the request is one of the ballots"),
-            contributors: ballots.iter().filter(|one| brings(one) != NOTHING).count(),
-            contributes: brings(&ballots[replica.assembly.place().0]) != NOTHING,
-            weighted: ballots.iter().any(|one| brings(one) == WEIGHTED_GRADIENTS),
+            leader: leader.expect("what is asked is one of the requests"),
+            contributors: requests.iter().filter(|one| brings(one) != NOTHING).count(),
+            contributes: brings(&requests[replica.group.place().0]) != NOTHING,
+            weighted: requests.iter().any(|one| brings(one) == WEIGHTED_GRADIENTS),
             weight: grads.weight.as_ref().map(|weight| weight.node),
         }
     }
@@ -49,7 +49,7 @@ impl<'a> Round<'a> {
     /// What turns the plain mean over all ranks into the one that is wanted.
     fn scale<'r>(&self, recorder: &'r Recorder) -> Option<Expr<'r>> {
         let number = |value: f64| recorder.number(Literal::Float(value), DType::F64);
-        let (ranks, contributors) = (self.replica.assembly.place().1, self.contributors);
+        let (ranks, contributors) = (self.replica.group.place().1, self.contributors);
         if !self.weighted {
             return (contributors < ranks).then(|| number(ranks as f64 / contributors as f64));
         }
@@ -70,15 +70,13 @@ impl<'a> Round<'a> {
         old: &[Written<'r>],
         gradients: &[Expr<'r>],
     ) -> Vec<Written<'r>> {
-        let Replica {
-            assembly, sharded, ..
-        } = self.replica;
+        let Replica { group, sharded, .. } = self.replica;
         let places = (1..old.len()).step_by(1 + updater.rule.moments());
         let weights = Vec::from_iter(places.clone().map(|place| old[place].value));
         let scale = self.scale(recording.recorder);
         let sizes = Vec::from_iter(weights.iter().map(|weight| weight.meta().bytes()));
         let mut gradients = gradients.to_vec();
-        for bucket in buckets(&sizes, assembly.bucket_bytes) {
+        for bucket in buckets(&sizes, group.bucket_bytes) {
             let gradients = &mut gradients[bucket.clone()];
             for (gradient, weight) in gradients.iter_mut().zip(&weights[bucket]) {
                 let own = gradient.cast(weight.dtype());
@@ -94,7 +92,7 @@ impl<'a> Round<'a> {
         if !sharded {
             return updater.record(recording, chosen, old, &gradients, Some(self));
         }
-        let (rank, ranks) = assembly.place();
+        let (rank, ranks) = group.place();
         let own_share = |whole: &Expr<'r>| {
             let range = share(whole.numel(), rank, ranks);
             whole.flat().narrow(0, range.start, range.len())
@@ -124,7 +122,7 @@ impl<'a> Round<'a> {
         if let Some(square_sum) = inputs.get_mut(1).filter(|_| self.replica.sharded) {
             *square_sum = exchange(Exchange::Sum, &[*square_sum], &[])[0];
         }
-        let leads = self.replica.assembly.place().0 == self.leader;
+        let leads = self.replica.group.place().0 == self.leader;
         let term = if leads {
             inputs[0]
         } else {

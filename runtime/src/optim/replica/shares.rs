@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Replica;
 use crate::{
-    device::{Device, Rehearsal},
-    distributed::{Ballot, Purpose},
+    device::{Device, DryRun},
+    distributed::{Purpose, Request},
     engine::Store,
     error::Result,
     kernel::share,
@@ -56,7 +56,7 @@ impl Replica {
     #[track_caller]
     pub(super) fn gather_moments(&self, updater: &Updater, take: &mut dyn FnMut(String, Tensor)) {
         for (name, store, param) in updater.named_moments() {
-            take(name, self.assembly.gather(store, param.0.meta));
+            take(name, self.group.gather(store, param.0.meta));
         }
     }
 
@@ -66,10 +66,10 @@ impl Replica {
         if !self.sharded {
             return;
         }
-        let request = Ballot::new(Purpose::State, [0; 3]).about(self.number);
-        let is_real = Rehearsal::current().is_none();
-        match is_real.then(|| self.assembly.meet(request, None)) {
-            Some(Ok(_meeting)) => self.gather_moments(updater, &mut |name, whole| {
+        let asked = Request::new(Purpose::State, [0; 3]).about(self.number);
+        let is_real = DryRun::current().is_none();
+        match is_real.then(|| self.group.agree(asked, None)) {
+            Some(Ok(_agreement)) => self.gather_moments(updater, &mut |name, whole| {
                 let on_host = whole.to(&Device::cpu()).and_then(|moved| moved.storage());
                 state.insert(name, Tensor::from_storage(whole.meta, on_host));
             }),
@@ -89,7 +89,7 @@ impl Replica {
     #[track_caller]
     pub fn kept(&self, whole: &Tensor) -> Tensor {
         match self.sharded {
-            true => own_share(whole, self.assembly.place()),
+            true => own_share(whole, self.group.place()),
             false => whole.clone(),
         }
     }

@@ -38,7 +38,7 @@ enum Home {
 }
 
 /// What is decided once for a call. Sets of registers are bit masks.
-struct Plan<'a> {
+struct Interpreter<'a> {
     program: &'a Map,
     call: &'a Call,
     len: usize,
@@ -58,7 +58,7 @@ pub(super) unsafe fn run(team: &mut Team, program: &Map, call: &Call) {
     if len == 0 {
         return;
     }
-    let plan = Plan::new(program, call, len);
+    let plan = Interpreter::new(program, call, len);
     let work: usize = program.code.iter().map(|step| ops::cost(step.scalar)).sum();
     team.split(
         len.div_ceil(TILE),
@@ -70,10 +70,10 @@ pub(super) unsafe fn run(team: &mut Team, program: &Map, call: &Call) {
     );
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Interpreter<'a> {
     fn new(program: &'a Map, call: &'a Call, len: usize) -> Self {
         let inputs = program.inputs.len();
-        let mut plan = Plan {
+        let mut plan = Interpreter {
             program,
             call,
             len,
@@ -153,7 +153,7 @@ impl<'a> Plan<'a> {
     /// # Safety
     /// As for `Backend::launch`, and nothing else touches these tiles or the scratch memory.
     unsafe fn run(&self, tiles: Range<usize>, scratch: u64) {
-        let Plan { program, call, .. } = self;
+        let Interpreter { program, call, .. } = self;
         let slot = |slot: usize| scratch + (slot * SLOT_BYTES) as u64;
         let mut ready = 0;
         for start in tiles.map(|tile| tile * TILE) {

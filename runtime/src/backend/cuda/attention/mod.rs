@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use self::{cudnn::Cudnn, problem::Problem, tiling::Pass};
 use super::{
+    commands::Commands,
     context::{Card, Context},
-    plan::Plan,
 };
 use crate::{
     backend::Call,
@@ -49,7 +49,7 @@ impl Attentions {
 
     /// Adds a call's commands, with the context current and no capture begun. `recurring` says that
     /// they are about to be captured, so that slow set-up pays.
-    pub fn plan(&mut self, plan: &mut Plan, call: &Call, recurring: bool) -> Result<()> {
+    pub fn plan(&mut self, plan: &mut Commands, call: &Call, recurring: bool) -> Result<()> {
         if let Kernel::AttentionGrad(attention) = &call.kernel {
             zero_unviewed(plan, attention, call);
         }
@@ -61,7 +61,7 @@ impl Attentions {
 }
 
 /// The kernels write only the views, so a gradient that holds anything else is cleared first.
-fn zero_unviewed(plan: &mut Plan, attention: &Attention, call: &Call) {
+fn zero_unviewed(plan: &mut Commands, attention: &Attention, call: &Call) {
     for (source, grad) in call.outputs.iter().enumerate() {
         if problem::viewed_elements(attention, source) < grad.shape.numel() {
             plan.zero(grad.address, grad.shape.numel() * grad.dtype.size());
@@ -69,7 +69,7 @@ fn zero_unviewed(plan: &mut Plan, attention: &Attention, call: &Call) {
     }
 }
 
-fn plan_ours(plan: &mut Plan, call: &Call) -> Result<()> {
+fn plan_ours(plan: &mut Commands, call: &Call) -> Result<()> {
     let (attention, problem, passes): (_, _, &[Pass]) = match &call.kernel {
         Kernel::Attention(attention) => (
             attention,

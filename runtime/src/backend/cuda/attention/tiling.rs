@@ -3,9 +3,9 @@
 use super::problem;
 use crate::{
     backend::cuda::{
+        commands::Grid,
         context::Card,
-        entry::{Entry, Source},
-        plan::Grid,
+        entry::{Entry, SourceFile},
     },
     dtype::DType,
     kernel::Attention,
@@ -13,7 +13,7 @@ use crate::{
 
 macro_rules! source {
     ($name:literal: $($file:literal),*) => {
-        Source {
+        SourceFile {
             name: $name,
             text: concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*),
             hopper_extensions: false,
@@ -21,11 +21,11 @@ macro_rules! source {
     };
 }
 
-static FLASH: Source = source!("flash_attention": "problem.cuh", "flash.cuh", "flash_masks.cuh",
+static FLASH: SourceFile = source!("flash_attention": "problem.cuh", "flash.cuh", "flash_masks.cuh",
     "flash_forward.cu", "flash_query_grad.cu", "flash_key_grad.cu");
-static PORTABLE: Source = source!("portable_attention": "problem.cuh", "portable.cuh",
+static PORTABLE: SourceFile = source!("portable_attention": "problem.cuh", "portable.cuh",
     "portable_forward.cu", "portable_query_grad.cu", "portable_key_grad.cu");
-static KEEP: Source = source!("attention_keep": "problem.cuh", "keep.cu");
+static KEEP: SourceFile = source!("attention_keep": "problem.cuh", "keep.cu");
 
 /// The first architecture with bf16 tensor cores and asynchronous copies.
 const AMPERE: u32 = 80;

@@ -2,11 +2,11 @@
 
 use super::geometry::source;
 use crate::backend::cuda::{
-    entry::{Entry, Source},
-    plan::{Grid, Plan},
+    commands::{Commands, Grid},
+    entry::{Entry, SourceFile},
 };
 
-static SOURCE: Source = source!("delay.cu");
+static SOURCE: SourceFile = source!("delay.cu");
 
 /// More than the host takes to queue one call and its event.
 const NANOSECONDS_A_CALL: u64 = 20_000;
@@ -15,7 +15,7 @@ const NANOSECONDS_A_CALL: u64 = 20_000;
 const MAX_CALLS: usize = 1000;
 
 /// Waits for as long as it takes to queue so many calls.
-pub(in crate::backend::cuda) fn plan(plan: &mut Plan, calls: usize) {
+pub(in crate::backend::cuda) fn plan(plan: &mut Commands, calls: usize) {
     let duration = calls.min(MAX_CALLS) as u64 * NANOSECONDS_A_CALL;
     launch!(plan, Entry::new(&SOURCE, "delay", &[]), Grid::new(1, 1); duration);
 }

@@ -8,21 +8,21 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Entry, Source},
-            plan::{Grid, Parameter, Plan},
+            commands::{Commands, Grid, Parameter},
+            entry::{Entry, SourceFile},
         },
     },
     kernel::Foreign,
 };
 
 /// One for each text. Those last for the whole process, so these may too.
-fn source(text: &'static str) -> &'static Source {
-    static SOURCES: Mutex<BTreeMap<&str, &Source>> = Mutex::new(BTreeMap::new());
+fn source(text: &'static str) -> &'static SourceFile {
+    static SOURCES: Mutex<BTreeMap<&str, &SourceFile>> = Mutex::new(BTreeMap::new());
     let mut sources = SOURCES.lock();
     let number = sources.len();
     sources.entry(text).or_insert_with(|| {
         let name = format!("custom source {}", number + 1).leak();
-        Box::leak(Box::new(Source {
+        Box::leak(Box::new(SourceFile {
             name,
             text,
             hopper_extensions: false,
@@ -30,7 +30,7 @@ fn source(text: &'static str) -> &'static Source {
     })
 }
 
-pub(super) fn plan(plan: &mut Plan, kernel: &Foreign, call: &Call) {
+pub(super) fn plan(plan: &mut Commands, kernel: &Foreign, call: &Call) {
     let addresses = call
         .inputs
         .iter()

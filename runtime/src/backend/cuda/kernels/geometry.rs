@@ -7,10 +7,10 @@ pub(super) const WARP: usize = 32;
 /// The threads of a block, unless a kernel has reason to choose.
 pub(super) const THREADS: usize = 256;
 
-/// A [`Source`](super::super::entry::Source) that is `common.cuh` and then the given file.
+/// A [`SourceFile`](super::super::entry::SourceFile) that is `common.cuh` and then the given file.
 macro_rules! source {
     ($file:literal) => {
-        $crate::backend::cuda::entry::Source {
+        $crate::backend::cuda::entry::SourceFile {
             name: $file,
             text: concat!(include_str!("common.cuh"), include_str!($file)),
             hopper_extensions: false,

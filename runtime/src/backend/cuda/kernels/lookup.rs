@@ -5,8 +5,8 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
             settings::deterministic,
         },
     },
@@ -14,7 +14,7 @@ use crate::{
     kernel::{Axis, Lookup},
 };
 
-static SOURCE: Source = source!("lookup.cu");
+static SOURCE: SourceFile = source!("lookup.cu");
 
 /// How many picks one sort can tell apart.
 const MOST_PICKS: usize = 1 << 22;
@@ -35,7 +35,7 @@ struct Indices {
 }
 
 impl Indices {
-    fn new(plan: &Plan, lookup: &Lookup, call: &Call) -> Indices {
+    fn new(plan: &Commands, lookup: &Lookup, call: &Call) -> Indices {
         let Axis { outer, len, inner } = lookup.axis;
         Indices {
             address: call.inputs[1].address,
@@ -54,7 +54,7 @@ fn a_thread_each(count: usize) -> Grid {
     Grid::new(count.div_ceil(THREADS), THREADS)
 }
 
-pub(super) fn gather(plan: &mut Plan, lookup: &Lookup, call: &Call) {
+pub(super) fn gather(plan: &mut Commands, lookup: &Lookup, call: &Call) {
     let (x, mut indices) = (call.inputs[0], Indices::new(plan, lookup, call));
     let row = indices.inner * x.dtype.size();
     let unit = match lookup.per_element {
@@ -67,7 +67,7 @@ pub(super) fn gather(plan: &mut Plan, lookup: &Lookup, call: &Call) {
         indices, x.address, call.outputs[0].address, unit as u32);
 }
 
-pub(super) fn scatter_add(plan: &mut Plan, lookup: &Lookup, call: &Call) {
+pub(super) fn scatter_add(plan: &mut Commands, lookup: &Lookup, call: &Call) {
     let indices = Indices::new(plan, lookup, call);
     match indices.outer * indices.inner {
         0 => {}
@@ -76,7 +76,7 @@ pub(super) fn scatter_add(plan: &mut Plan, lookup: &Lookup, call: &Call) {
     }
 }
 
-fn scatter_columns(plan: &mut Plan, indices: Indices, columns: usize, call: &Call) {
+fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: &Call) {
     /// A thread adds this many picks in about the time that a launch takes.
     const FEW_PICKS: usize = 64;
     let (part, dtype) = (call.inputs[2].address, call.inputs[2].dtype);
@@ -91,7 +91,7 @@ fn scatter_columns(plan: &mut Plan, indices: Indices, columns: usize, call: &Cal
         indices, part, call.outputs[0].address, sharers);
 }
 
-fn scatter_rows(plan: &mut Plan, all: Indices, call: &Call) {
+fn scatter_rows(plan: &mut Commands, all: Indices, call: &Call) {
     const LINE: usize = 8;
     let (base, dtype) = (call.outputs[0].address, call.inputs[2].dtype);
     let most = all.picks.min(MOST_PICKS);

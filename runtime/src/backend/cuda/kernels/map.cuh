@@ -10,14 +10,14 @@ enum Access : u64 {
     SCATTERED,
 };
 
-struct Operand {
+struct MapArgument {
     const void* address;
     Access access;
     Layout layout;
 };
 
 template <class T, int N>
-__device__ __noinline__ Pack<T, N> read_scattered(const Operand& operand, u64 first, int count) {
+__device__ __noinline__ Pack<T, N> read_scattered(const MapArgument& operand, u64 first, int count) {
     auto elements = static_cast<const Bits<sizeof(T)>*>(operand.address);
     Pack<T, N> pack = {};
     _Pragma("unroll 1") for (int i = 0; i < count; i++) {
@@ -29,7 +29,7 @@ __device__ __noinline__ Pack<T, N> read_scattered(const Operand& operand, u64 fi
     return pack;
 }
 
-template <class T, int N> INLINE Pack<T, N> read(const Operand& operand, u64 first, i64 count) {
+template <class T, int N> INLINE Pack<T, N> read(const MapArgument& operand, u64 first, i64 count) {
     auto elements = static_cast<const T*>(operand.address);
     if (operand.access == DENSE && count >= N) return Pack<T, N>::load(elements + first);
     if (operand.access == PACKS || operand.access == REPEATS) {

@@ -9,16 +9,16 @@ use crate::{
     backend::{
         Arg, Call,
         cuda::{
-            codegen::Program,
-            entry::{Entry, Source},
-            plan::{Grid, Parameter, Plan},
+            codegen::MapCode,
+            commands::{Commands, Grid, Parameter},
+            entry::{Entry, SourceFile},
         },
     },
     kernel::Map,
     shape::Shape,
 };
 
-static SOURCE: Source = source!("map.cuh");
+static SOURCE: SourceFile = source!("map.cuh");
 
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 #[repr(u64)]
@@ -31,14 +31,14 @@ enum Access {
 
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 #[repr(C)]
-struct Operand {
+struct MapArgument {
     address: u64,
     access: Access,
     layout: Layout,
 }
 
-impl Operand {
-    fn new(input: &Arg, output: &Shape, pack: usize) -> Operand {
+impl MapArgument {
+    fn new(input: &Arg, output: &Shape, pack: usize) -> MapArgument {
         let mut stride = 1;
         let mut layout = Layout::new((0..output.len()).map(|back| {
             let (size, here) = (input.shape.size_from_end(back), stride as isize);
@@ -55,7 +55,7 @@ impl Operand {
         if layout.rank > 0 && layout.strides[layout.rank - 1] == 0 {
             layout.rank -= 1;
         }
-        Operand {
+        MapArgument {
             address: input.address,
             access,
             layout,
@@ -63,18 +63,18 @@ impl Operand {
     }
 }
 
-pub(super) fn plan(plan: &mut Plan, map: &Arc<Map>, call: &Call) {
+pub(super) fn plan(plan: &mut Commands, map: &Arc<Map>, call: &Call) {
     let Some(Arg { shape, .. }) = call.outputs.first() else {
         return;
     };
     let inputs = call.inputs.iter().enumerate();
     let numbers = inputs.map(|(i, input)| u32::from(input.shape.is_empty()) << i);
-    let program = Program {
+    let program = MapCode {
         map: map.clone(),
         numbers: numbers.sum(),
     };
     let (count, pack) = (shape.numel(), program.pack());
-    let operand = |input| Operand::new(input, shape, pack);
+    let operand = |input| MapArgument::new(input, shape, pack);
     let operands: SmallVec<[_; 4]> = call.inputs.iter().map(operand).collect();
     let mut parameters: SmallVec<[&dyn Parameter; 12]> = smallvec::smallvec![&count as _];
     for (i, operand) in operands.iter().enumerate() {

@@ -5,14 +5,14 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     kernel::Matmul,
 };
 
-static SOURCE: Source = source!("matmul.cu");
+static SOURCE: SourceFile = source!("matmul.cu");
 
 const TILE: usize = 64;
 
@@ -23,7 +23,7 @@ struct Product {
     transposed: [u32; 2],
 }
 
-pub(in crate::backend::cuda) fn plan(plan: &mut Plan, product: &Matmul, call: &Call) {
+pub(in crate::backend::cuda) fn plan(plan: &mut Commands, product: &Matmul, call: &Call) {
     let Matmul { batch, m, n, k, .. } = *product;
     let geometry = Product {
         sizes: [m, n, k],

@@ -20,7 +20,7 @@ mod sort;
 mod update;
 mod window;
 
-use super::{context::Card, plan::Plan};
+use super::{commands::Commands, context::Card};
 use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
@@ -31,12 +31,12 @@ pub(super) fn workspace(card: &Card, call: &Call) -> usize {
     else {
         return 0;
     };
-    let mut rehearsal = Plan::new(*card, 0);
-    plan(&mut rehearsal, call);
-    rehearsal.scratch_used()
+    let mut counted = Commands::new(*card, 0);
+    plan(&mut counted, call);
+    counted.scratch_used()
 }
 
-pub(super) fn plan(plan: &mut Plan, call: &Call) {
+pub(super) fn plan(plan: &mut Commands, call: &Call) {
     match &call.kernel {
         Kernel::Map(program) => map::plan(plan, program, call),
         Kernel::Reduce(reduction, axis) => reduce::plan(plan, *reduction, *axis, call),

@@ -5,15 +5,15 @@ use crate::{
     backend::{
         Arg, Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     dtype::DType,
     kernel::Norm,
 };
 
-static SOURCE: Source = source!("norm.cu");
+static SOURCE: SourceFile = source!("norm.cu");
 
 const MAX_THREADS: usize = 512;
 const ROWS: usize = 4;
@@ -31,7 +31,7 @@ struct Geometry {
 }
 
 /// The geometry, and a grid with a team for every few rows.
-fn arrange(plan: &Plan, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
+fn arrange(plan: &Commands, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
     let lanes = team_lanes(norm.width.div_ceil(pack(dtype)), MAX_THREADS);
     let strips = norm.rows.div_ceil(ROWS);
     let teams = teams_per_block(strips, lanes, plan.card.multiprocessors);
@@ -52,7 +52,7 @@ fn optional(arguments: &[Arg], present: [bool; 2]) -> [u64; 2] {
     present.map(|present| if present { next() } else { 0 })
 }
 
-pub(super) fn forward(plan: &mut Plan, norm: &Norm, call: &Call) {
+pub(super) fn forward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let (x, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (geometry, grid) = arrange(plan, norm, dtype);
     let [weight, bias] = optional(&call.inputs[1..], [norm.weight, norm.bias]);
@@ -60,7 +60,7 @@ pub(super) fn forward(plan: &mut Plan, norm: &Norm, call: &Call) {
         geometry, x, weight, bias, call.outputs[0].address, call.outputs[1].address);
 }
 
-pub(super) fn backward(plan: &mut Plan, norm: &Norm, addend: bool, call: &Call) {
+pub(super) fn backward(plan: &mut Commands, norm: &Norm, addend: bool, call: &Call) {
     let [x, statistics, dy] = [0, 1, 2].map(|input| call.inputs[input].address);
     let [weight, addend] = optional(&call.inputs[3..], [norm.weight, addend]);
     let [dweight, dbias] = optional(&call.outputs[1..], [norm.weight, norm.bias]);

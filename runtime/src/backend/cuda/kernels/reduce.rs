@@ -5,15 +5,15 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
             signals::TICKETS,
         },
     },
     kernel::{Axis, Reduction},
 };
 
-static SOURCE: Source = source!("reduce.cu");
+static SOURCE: SourceFile = source!("reduce.cu");
 
 /// How many loads a thread has in flight.
 const BATCH: usize = 4;
@@ -21,7 +21,7 @@ const BATCH: usize = 4;
 /// Neighbouring threads take neighbouring packs of columns, up to a cache line of them.
 const LINE: usize = 8;
 
-pub(super) fn plan(plan: &mut Plan, reduction: Reduction, axis: Axis, call: &Call) {
+pub(super) fn plan(plan: &mut Commands, reduction: Reduction, axis: Axis, call: &Call) {
     let Axis { outer, len, inner } = axis;
     let (x, out) = (call.inputs[0], call.outputs[0]);
     let (dtype, pack, rows) = (x.dtype, pack(x.dtype), inner == 1);

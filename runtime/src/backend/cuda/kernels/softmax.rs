@@ -5,15 +5,15 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     dtype::DType,
     kernel::CrossEntropy,
 };
 
-static SOURCE: Source = source!("softmax.cu");
+static SOURCE: SourceFile = source!("softmax.cu");
 
 const BATCH: usize = 4;
 const MAX_THREADS: usize = 1024;
@@ -30,7 +30,7 @@ struct Targets {
 }
 
 impl Targets {
-    fn new(plan: &Plan, loss: &CrossEntropy, call: &Call) -> Targets {
+    fn new(plan: &Commands, loss: &CrossEntropy, call: &Call) -> Targets {
         Targets {
             classes: call.inputs[1].address,
             ignored: loss.ignored.unwrap_or(0),
@@ -43,7 +43,7 @@ impl Targets {
 }
 
 /// The kernels' `Rows`, and their grid.
-fn arrange(plan: &Plan, rows: usize, width: usize, dtype: DType) -> ([usize; 3], Grid) {
+fn arrange(plan: &Commands, rows: usize, width: usize, dtype: DType) -> ([usize; 3], Grid) {
     let multiprocessors = plan.card.multiprocessors;
     let packs = width.div_ceil(pack(dtype));
     // Once rows fill the card, fewer lanes spend less time combining their results.
@@ -56,14 +56,14 @@ fn arrange(plan: &Plan, rows: usize, width: usize, dtype: DType) -> ([usize; 3],
     ([rows, width, lanes], grid)
 }
 
-pub(super) fn softmax(plan: &mut Plan, rows: usize, width: usize, log: bool, call: &Call) {
+pub(super) fn softmax(plan: &mut Commands, rows: usize, width: usize, log: bool, call: &Call) {
     let dtype = call.inputs[0].dtype;
     let (rows, grid) = arrange(plan, rows, width, dtype);
     launch!(plan, entry!(SOURCE, softmax<dtype, log>), grid;
         rows, call.inputs[0].address, call.outputs[0].address);
 }
 
-pub(super) fn cross_entropy(plan: &mut Plan, loss: &CrossEntropy, call: &Call) {
+pub(super) fn cross_entropy(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {
     let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
     let (losses, log_sum_exp) = (call.outputs[0].address, call.outputs[1].address);
@@ -71,7 +71,7 @@ pub(super) fn cross_entropy(plan: &mut Plan, loss: &CrossEntropy, call: &Call) {
         rows, Targets::new(plan, loss, call), logits, losses, log_sum_exp);
 }
 
-pub(super) fn cross_entropy_grad(plan: &mut Plan, loss: &CrossEntropy, call: &Call) {
+pub(super) fn cross_entropy_grad(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {
     let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
     let (log_sum_exp, dlosses) = (call.inputs[2].address, call.inputs[3].address);

@@ -5,16 +5,16 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     kernel::Sort,
 };
 
-static SOURCE: Source = source!("sort.cu");
+static SOURCE: SourceFile = source!("sort.cu");
 
-pub(super) fn plan(plan: &mut Plan, sort: &Sort, call: &Call) {
+pub(super) fn plan(plan: &mut Commands, sort: &Sort, call: &Call) {
     let (x, count) = (call.inputs[0], sort.rows * sort.width);
     let (dtype, reversal) = (x.dtype, if sort.descending { u64::MAX } else { 0 });
     let buffers = [(); 2].map(|()| plan.scratch(count * size_of::<i64>()));

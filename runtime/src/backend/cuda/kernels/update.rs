@@ -7,15 +7,15 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Bytes, Grid, Plan},
+            commands::{Bytes, Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     dtype::DType,
     kernel::{Update, UpdateRule},
 };
 
-static SOURCE: Source = source!("update.cu");
+static SOURCE: SourceFile = source!("update.cu");
 
 const SQUARE_BATCH: usize = 4;
 const UPDATE_TILE: usize = 8 * THREADS;
@@ -28,7 +28,7 @@ const UPDATED_CAPACITY: usize = 76;
 /// The table size for more entries than that, where the driver allows it.
 const LARGE_CAPACITY: usize = 320;
 
-fn capacity(plan: &Plan, entries: usize, small: usize) -> usize {
+fn capacity(plan: &Commands, entries: usize, small: usize) -> usize {
     match entries > small && plan.card.parameter_bytes > 4096 {
         true => LARGE_CAPACITY,
         false => small,
@@ -59,7 +59,7 @@ fn padded<T: Pod>(items: &[T], capacity: usize) -> Vec<u8> {
     bytes
 }
 
-pub(super) fn square_sum(plan: &mut Plan, call: &Call) {
+pub(super) fn square_sum(plan: &mut Commands, call: &Call) {
     let (out, most_blocks) = (call.outputs[0].address, 6 * plan.card.multiprocessors);
     let partials = plan.scratch(most_blocks * size_of::<f64>());
     let mut adds = false;
@@ -81,7 +81,7 @@ pub(super) fn square_sum(plan: &mut Plan, call: &Call) {
     }
 }
 
-pub(super) fn update(plan: &mut Plan, update: &Update, call: &Call) {
+pub(super) fn update(plan: &mut Commands, update: &Update, call: &Call) {
     let address = |present, input: usize| {
         if present {
             call.inputs[input].address

@@ -5,15 +5,15 @@ use crate::{
     backend::{
         Arg, Call,
         cuda::{
-            entry::{Source, entry},
-            plan::{Grid, Plan},
+            commands::{Commands, Grid},
+            entry::{SourceFile, entry},
         },
     },
     kernel::Window,
     shape::Shape,
 };
 
-static SOURCE: Source = source!("window.cu");
+static SOURCE: SourceFile = source!("window.cu");
 
 const BATCH: usize = 4;
 const TILE: usize = 32;
@@ -72,7 +72,7 @@ impl Transfer {
         self
     }
 
-    fn launch(mut self, plan: &mut Plan) {
+    fn launch(mut self, plan: &mut Commands) {
         let Layout {
             rank,
             sizes,
@@ -91,12 +91,12 @@ impl Transfer {
     }
 }
 
-pub(super) fn slice(plan: &mut Plan, window: &Window, call: &Call) {
+pub(super) fn slice(plan: &mut Commands, window: &Window, call: &Call) {
     let copy = Transfer::new(window, &call.inputs[0], &call.outputs[0], false);
     copy.widened().launch(plan);
 }
 
-pub(super) fn paste(plan: &mut Plan, window: &Window, add: bool, call: &Call) {
+pub(super) fn paste(plan: &mut Commands, window: &Window, add: bool, call: &Call) {
     let single = Transfer::new(window, &call.outputs[0], &call.inputs[1], true);
     let wide = single.widened();
     if !add {
@@ -110,7 +110,7 @@ pub(super) fn paste(plan: &mut Plan, window: &Window, add: bool, call: &Call) {
     launch!(plan, entry!(SOURCE, add_into_window<dtype>), grid; copy);
 }
 
-pub(super) fn assign(plan: &mut Plan, call: &Call) {
+pub(super) fn assign(plan: &mut Commands, call: &Call) {
     let shape = Shape::new(&[call.outputs[0].shape.numel()]);
     let all = Window {
         shape,

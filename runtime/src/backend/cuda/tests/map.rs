@@ -7,7 +7,7 @@ use super::{
     value::{Random, Value, arg},
 };
 use crate::{
-    backend::cuda::{kernels, plan::Plan},
+    backend::cuda::{commands::Commands, kernels},
     dtype::DType::{self, Bf16, Bool, F32, I32, I64, U8},
     kernel::{Binary, Instruction, Kernel, Map, Scalar, Unary},
 };
@@ -133,7 +133,7 @@ pub fn broadcasts() -> Vec<Case> {
 
 #[test]
 fn sizes_and_broadcasting_do_not_choose_the_kernel() {
-    let mut plan = Plan::new(card(90), 0);
+    let mut plan = Commands::new(card(90), 0);
     for shapes in SHAPES {
         kernels::plan(&mut plan, &mixed(F32, shapes).call);
     }

@@ -17,7 +17,7 @@ use self::{
     machine::{Machine, Mode},
     value::Value,
 };
-use super::{context::Card, entry, kernels, nvrtc::Compiler, plan::Plan};
+use super::{commands::Commands, context::Card, entry, kernels, nvrtc::Compiler};
 use crate::{
     backend::{Arg, Call},
     dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
@@ -246,7 +246,7 @@ fn nvrtc_compiles_a_foreign_kernel_or_names_its_mistake() {
             threads: 1,
             arguments: Vec::new(),
         };
-        let mut plan = Plan::new(card(90), 0);
+        let mut plan = Commands::new(card(90), 0);
         kernels::plan(
             &mut plan,
             &Case::exact(Kernel::Foreign(kernel.into()), Vec::new(), Vec::new()).call,
@@ -277,7 +277,7 @@ fn nvrtc_compiles_every_kernel() {
     let calls: Vec<_> = calls.collect();
     // Only bf16 conversion is written differently for the older card.
     for (arch, parameter_bytes, kernels_of) in [(90, 32764, None), (75, 4096, Some(Bf16))] {
-        let mut plan = Plan::new(
+        let mut plan = Commands::new(
             Card {
                 parameter_bytes,
                 ..card(arch)

@@ -2,7 +2,7 @@
 
 use super::{
     api::{Api, Attribute as A, Descriptor, Handle, Kind, Refusal, Value},
-    graph::{DataType, Graph, Operation, Operator, Pointwise, Storage, Tensor},
+    graph::{DataType, OpGraph, Operation, Operator, Pointwise, Storage, Tensor},
 };
 use crate::backend::Call;
 
@@ -12,12 +12,12 @@ pub(super) struct Execution {
     plan: Descriptor,
     /// What `plan` was made from, latest first.
     _parts: Vec<Descriptor>,
-    graph: Graph,
+    graph: OpGraph,
 }
 
 impl Execution {
     /// Plans `graph` with the best engine that needs at most `workspace` bytes in all.
-    pub fn new(handle: &Handle, graph: Graph, workspace: usize) -> Result<Self, Refusal> {
+    pub fn new(handle: &Handle, graph: OpGraph, workspace: usize) -> Result<Self, Refusal> {
         let api = handle.api;
         let tensors = (graph.tensors.iter().enumerate())
             .map(|(id, tensor)| describe_tensor(api, id, tensor))

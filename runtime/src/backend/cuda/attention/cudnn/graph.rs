@@ -91,7 +91,7 @@ impl Tensor {
     }
 }
 
-/// A position in [`Graph::tensors`].
+/// A position in [`OpGraph::tensors`].
 pub(super) type TensorId = usize;
 
 #[derive(Clone, Copy, Debug)]
@@ -112,14 +112,14 @@ pub(super) struct Operation {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Graph {
+pub(super) struct OpGraph {
     pub tensors: Vec<Tensor>,
     pub operations: Vec<Operation>,
     /// The workspace that the graph's own tensors take. cuDNN's follows it.
     pub workspace: usize,
 }
 
-impl Graph {
+impl OpGraph {
     pub fn tensor(&mut self, tensor: Tensor) -> TensorId {
         self.tensors.push(tensor);
         self.tensors.len() - 1

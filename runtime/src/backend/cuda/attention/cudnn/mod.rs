@@ -20,8 +20,8 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            commands::Commands,
             context::{Card, Context},
-            plan::Plan,
             settings::deterministic,
         },
     },
@@ -96,7 +96,7 @@ impl Cudnn {
 
     /// Adds the call to the plan if cuDNN suits it, is installed and accepts it. The context is
     /// current.
-    pub fn take(&mut self, plan: &mut Plan, call: &Call) -> bool {
+    pub fn take(&mut self, plan: &mut Commands, call: &Call) -> bool {
         if suited(&plan.card, call).is_none() {
             return false;
         }

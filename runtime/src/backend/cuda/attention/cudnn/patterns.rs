@@ -2,14 +2,14 @@
 //! multiplication by one has to stay.
 
 use super::graph::{
-    DataType, Graph, Operator,
+    DataType, OpGraph, Operator,
     Pointwise::{self, Add, AtLeast, Div, Exp, Identity, Log, Mul, Select, Sub},
     Reduction, Storage, Tensor, TensorId,
 };
 use crate::kernel::{Attention, HeadLayout};
 
-pub(super) fn forward(attention: &Attention) -> Graph {
-    let mut graph = Graph::default();
+pub(super) fn forward(attention: &Attention) -> OpGraph {
+    let mut graph = OpGraph::default();
     let [q, k, v] = sources(attention, input);
     let [q, k_transposed, v] = [q, k.transposed(), v].map(|tensor| graph.tensor(tensor));
     let scale = graph.constant(attention.scale.get() as f32);
@@ -33,8 +33,8 @@ pub(super) fn forward(attention: &Attention) -> Graph {
     graph
 }
 
-pub(super) fn backward(attention: &Attention) -> Graph {
-    let mut graph = Graph::default();
+pub(super) fn backward(attention: &Attention) -> OpGraph {
+    let mut graph = OpGraph::default();
     let saved = attention.forward_inputs();
     let [q, k, v] = sources(attention, input);
     let [dq, dk, dv] = sources(attention, output);
@@ -80,7 +80,7 @@ pub(super) fn backward(attention: &Attention) -> Graph {
 }
 
 /// Writes `weightsᵀ · rows` to `result`, summed over each group of heads.
-fn sum_over_queries(graph: &mut Graph, weights: TensorId, rows: TensorId, result: Tensor) {
+fn sum_over_queries(graph: &mut OpGraph, weights: TensorId, rows: TensorId, result: Tensor) {
     let operands = [graph.transpose(weights), rows];
     let mut dims = result.dims;
     dims[1] = graph.tensors[rows].dims[1];
@@ -93,7 +93,7 @@ fn sum_over_queries(graph: &mut Graph, weights: TensorId, rows: TensorId, result
     }
 }
 
-fn mask(graph: &mut Graph, attention: &Attention, scores: TensorId) -> TensorId {
+fn mask(graph: &mut OpGraph, attention: &Attention, scores: TensorId) -> TensorId {
     if attention.causal.is_none() {
         return scores;
     }

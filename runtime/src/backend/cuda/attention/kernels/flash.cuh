@@ -91,7 +91,7 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 // A warp's rows of a head, as left operands. Words 0 and 2 lie in `row_of(band, 0)`, and words 1
 // and 3 in `row_of(band, 1)`.
-template <int BANDS, int HEAD_SIZE> struct Operand {
+template <int BANDS, int HEAD_SIZE> struct Factor {
     u32 words[BANDS][HEAD_SIZE / 16][4];
 
     INLINE auto& operator[](int band) { return words[band]; }
@@ -111,7 +111,7 @@ INLINE int row_of(int band, int half) { return band * 16 + half * 8 + (lane() >>
 INLINE int column_of(int n, int e) { return n * 8 + (lane() & 3) * 2 + (e & 1); }
 
 template <int BANDS, int HEAD_SIZE>
-INLINE void load_operand(Operand<BANDS, HEAD_SIZE>& x, u32 tile) {
+INLINE void load_factor(Factor<BANDS, HEAD_SIZE>& x, u32 tile) {
     u32 address = tile + (warp_row(BANDS) + (lane() & 15)) * pitch(HEAD_SIZE) + (lane() >> 4) * 16;
     UNROLLED(band, BANDS)
         UNROLLED(d, HEAD_SIZE / 16) {
@@ -121,7 +121,7 @@ INLINE void load_operand(Operand<BANDS, HEAD_SIZE>& x, u32 tile) {
 
 // Adds the dot products of the warp's rows with the CHUNK rows at `chunk`.
 template <int BANDS, int CHUNK, int HEAD_SIZE>
-INLINE void add_dots(Product<BANDS, CHUNK>& scores, const Operand<BANDS, HEAD_SIZE>& x, u32 chunk) {
+INLINE void add_dots(Product<BANDS, CHUNK>& scores, const Factor<BANDS, HEAD_SIZE>& x, u32 chunk) {
     u32 address =
         chunk + ((lane() & 7) + (lane() >> 4) * 8) * pitch(HEAD_SIZE) + (lane() >> 3 & 1) * 16;
     UNROLLED(d, HEAD_SIZE / 16)

@@ -42,8 +42,8 @@ FLASH_KERNEL flash_forward(const Problem<bf16> p) {
     float scale = (float)p.scale * LOG2_E;
     await_fetches();
 
-    Operand<BANDS, HEAD_SIZE> q;
-    load_operand(q, q_tile);
+    Factor<BANDS, HEAD_SIZE> q;
+    load_factor(q, q_tile);
     Product<BANDS, HEAD_SIZE> sums;
     float peak[BANDS][2], total[BANDS][2] = {};
     UNROLLED(band, BANDS)

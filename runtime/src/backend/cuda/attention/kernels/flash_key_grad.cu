@@ -48,9 +48,9 @@ FLASH_KERNEL flash_key_grad(const Problem<bf16> p) {
     float scale = (float)p.scale * LOG2_E, keep_scale = p.keep_scale;
     await_fetches();
 
-    Operand<BANDS, HEAD_SIZE> k, v;
-    load_operand(k, k_tile);
-    load_operand(v, v_tile);
+    Factor<BANDS, HEAD_SIZE> k, v;
+    load_factor(k, k_tile);
+    load_factor(v, v_tile);
     Product<BANDS, HEAD_SIZE> dk, dv;
     int warp_query_end = warp_first < key_end ? p.queries : 0;
 

@@ -36,9 +36,9 @@ FLASH_KERNEL flash_query_grad(const Problem<bf16> p) {
         }
     await_fetches();
 
-    Operand<BANDS, HEAD_SIZE> q, dout, out;
-    load_operand(dout, dout_tile);
-    load_operand(out, out_tile);
+    Factor<BANDS, HEAD_SIZE> q, dout, out;
+    load_factor(dout, dout_tile);
+    load_factor(out, out_tile);
     UNROLLED(band, BANDS)
         UNROLLED(half, 2) {
             float sum = 0.0f;
@@ -52,7 +52,7 @@ FLASH_KERNEL flash_query_grad(const Problem<bf16> p) {
             if (query < p.queries && lane() % 4 == 0)
                 p.delta[statistics + query] = delta[band][half];
         }
-    load_operand(q, q_tile);
+    load_factor(q, q_tile);
 
     Product<BANDS, HEAD_SIZE> dq;
     for (int step = 0, stage = 0; step < block.key_end; step += STEP, stage ^= 1) {

@@ -43,7 +43,7 @@ const KINDS: [ErrorKind; 9] = [
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Ballot {
+pub(crate) struct Request {
     purpose: u16,
     failure: u16,
     /// The number of the optimizer that it is about.
@@ -52,9 +52,9 @@ pub(crate) struct Ballot {
     pub words: [u64; 3],
 }
 
-impl Ballot {
+impl Request {
     pub fn new(purpose: Purpose, words: [u64; 3]) -> Self {
-        Ballot {
+        Request {
             purpose: purpose as u16,
             failure: 0,
             subject: 0,
@@ -63,13 +63,13 @@ impl Ballot {
     }
 
     pub fn about(self, subject: u32) -> Self {
-        Ballot { subject, ..self }
+        Request { subject, ..self }
     }
 
     pub(super) fn failing(self, error: Option<&Error>) -> Self {
         let code = |error: &Error| KINDS.iter().position(|kind| *kind == error.kind());
         let failure = error.map_or(0, |error| code(error).unwrap_or(0) as u16 + 1);
-        Ballot { failure, ..self }
+        Request { failure, ..self }
     }
 
     pub(super) fn failure(&self) -> Option<ErrorKind> {
@@ -82,7 +82,7 @@ impl Ballot {
         self.purpose == purpose as u16
     }
 
-    pub fn agrees_with(&self, other: &Ballot) -> bool {
+    pub fn agrees_with(&self, other: &Request) -> bool {
         (self.purpose, self.subject) == (other.purpose, other.subject)
     }
 

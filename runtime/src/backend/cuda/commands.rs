@@ -64,7 +64,7 @@ enum Command {
     Preload(Entry),
 }
 
-pub(super) struct Plan {
+pub(super) struct Commands {
     pub card: Card,
     /// The address of the device's `Signals`.
     pub signals: u64,
@@ -77,9 +77,9 @@ pub(super) struct Plan {
     workspace: Range<u64>,
 }
 
-impl Plan {
-    pub fn new(card: Card, signals: u64) -> Plan {
-        Plan {
+impl Commands {
+    pub fn new(card: Card, signals: u64) -> Commands {
+        Commands {
             card,
             signals,
             commands: Vec::new(),
@@ -94,7 +94,7 @@ impl Plan {
     pub fn call(
         &mut self,
         workspace: u64,
-        add: impl FnOnce(&mut Plan) -> Result<()>,
+        add: impl FnOnce(&mut Commands) -> Result<()>,
     ) -> Result<usize> {
         self.workspace = workspace..workspace;
         add(self)?;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Assembly;
+use super::RankGroup;
 use crate::{
     error::{Error, ErrorKind, Result},
-    execute::Pledge,
+    execute::RunGate,
     memory::Place,
 };
 
@@ -19,15 +19,15 @@ enum Progress {
     CalledOff,
 }
 
-pub(crate) struct Undertaking {
-    assembly: Arc<Assembly>,
+pub(crate) struct RunVote {
+    group: Arc<RankGroup>,
     progress: Mutex<Progress>,
 }
 
-impl Undertaking {
-    pub(super) fn new(assembly: Arc<Assembly>) -> Self {
-        Undertaking {
-            assembly,
+impl RunVote {
+    pub(super) fn new(group: Arc<RankGroup>) -> Self {
+        RunVote {
+            group,
             progress: Mutex::new(Progress::Open),
         }
     }
@@ -38,9 +38,9 @@ impl Undertaking {
     }
 }
 
-impl Pledge for Undertaking {
+impl RunGate for RunVote {
     fn confirm(&self, place: Place) -> Result<()> {
-        let (mut progress, device) = (self.progress.lock(), &self.assembly.device);
+        let (mut progress, device) = (self.progress.lock(), &self.group.device);
         assert!(*progress == Progress::Open, "collectives run once");
         let misplaced = (place != device.place()).then(|| {
             let message = format!(
@@ -49,15 +49,15 @@ impl Pledge for Undertaking {
             Error::new(ErrorKind::Usage, message)
         });
         *progress = Progress::CalledOff;
-        self.assembly.vote_to_run(misplaced.as_ref())?;
+        self.group.vote_to_run(misplaced.as_ref())?;
         *progress = Progress::Running;
         Ok(())
     }
 
     fn withdraw(&self, error: &Error) {
-        let (mut progress, lines) = (self.progress.lock(), &self.assembly.lines);
+        let (mut progress, lines) = (self.progress.lock(), &self.group.lines);
         match std::mem::replace(&mut *progress, Progress::CalledOff) {
-            Progress::Open => drop(self.assembly.vote_to_run(Some(error))),
+            Progress::Open => drop(self.group.vote_to_run(Some(error))),
             Progress::Running => {
                 lines.fail(&format!("rank {} failed in mid-step: {error}", lines.rank));
             }
@@ -66,7 +66,7 @@ impl Pledge for Undertaking {
     }
 }
 
-impl Drop for Undertaking {
+impl Drop for RunVote {
     fn drop(&mut self) {
         if *self.progress.get_mut() == Progress::Open {
             self.withdraw(&Error::new(ErrorKind::Peer, "the step was abandoned"));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::Zeroable;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::{Ballot, Purpose, Undertaking};
+use super::{Purpose, Request, RunVote};
 use crate::{
     cluster::{Launch, Lines, setting},
     device::{Device, Link},
@@ -25,51 +25,53 @@ const MESSAGE_WORDS: usize = 512;
 
 /// An optimizer, as far as other ranks may need it while this one waits for something else.
 pub(crate) trait Member: Send + Sync {
-    /// Takes part in what `request`, one of `ballots`, asks for. A failure goes to those who asked.
-    fn assist(&self, request: &Ballot, ballots: &[Ballot]);
+    /// Takes part in what `asked`, one of `requests`, asks for. A failure goes to those who asked.
+    fn assist(&self, asked: &Request, requests: &[Request]);
 }
 
-pub(crate) struct Assembly {
+pub(crate) struct RankGroup {
     pub device: Device,
     pub bucket_bytes: usize,
     pub(super) lines: Arc<Lines>,
     link: Link,
-    floor: ReentrantMutex<()>,
+    turn: ReentrantMutex<()>,
     /// By their numbers, which are the same on every rank.
     members: Mutex<Vec<Weak<dyn Member>>>,
     /// The collectives that have been agreed on, and the step that has yet to run them.
-    outstanding: Mutex<(Weak<Undertaking>, Weak<Core>)>,
+    outstanding: Mutex<(Weak<RunVote>, Weak<Core>)>,
 }
 
 /// The end of a vote in which every rank is there for one thing, or to help with it.
-pub(crate) struct Meeting<'a> {
+pub(crate) struct Agreement<'a> {
     /// By rank.
-    pub ballots: Vec<Ballot>,
+    pub requests: Vec<Request>,
     /// Keeps other threads from voting until the business is done or recorded.
-    _floor: ReentrantMutexGuard<'a, ()>,
+    _turn: ReentrantMutexGuard<'a, ()>,
 }
 
-impl Meeting<'_> {
+impl Agreement<'_> {
     /// The first rank whose words are not rank 0's.
-    pub fn dissenter(&self) -> Option<usize> {
-        let ballots = &self.ballots;
-        ballots.iter().position(|one| one.words != ballots[0].words)
+    pub fn first_different(&self) -> Option<usize> {
+        let requests = &self.requests;
+        requests
+            .iter()
+            .position(|one| one.words != requests[0].words)
     }
 }
 
-impl Assembly {
-    pub(super) fn convene(launch: &Launch, device: &Device) -> Result<Arc<Assembly>> {
+impl RankGroup {
+    pub(super) fn connect(launch: &Launch, device: &Device) -> Result<Arc<RankGroup>> {
         let bucket_bytes = setting("STEPSCOPE_BUCKET_BYTES", "a whole number")?;
         let lines = Lines::open(launch, device.is_cuda())?;
         let link = device.link(&lines).inspect_err(|error| {
             lines.fail(&format!("rank {} could not start: {error}", lines.rank));
         })?;
-        Ok(Arc::new(Assembly {
+        Ok(Arc::new(RankGroup {
             device: device.clone(),
             bucket_bytes: bucket_bytes.unwrap_or(DEFAULT_BUCKET_BYTES),
             lines,
             link,
-            floor: ReentrantMutex::new(()),
+            turn: ReentrantMutex::new(()),
             members: Mutex::default(),
             outstanding: Mutex::default(),
         }))
@@ -81,7 +83,7 @@ impl Assembly {
     }
 
     /// Keeps the member that `make` builds from its number.
-    pub fn enrol<M: Member + 'static>(&self, make: impl FnOnce(u32) -> M) -> Arc<M> {
+    pub fn register<M: Member + 'static>(&self, make: impl FnOnce(u32) -> M) -> Arc<M> {
         let mut members = self.members.lock();
         let member = Arc::new(make(members.len() as u32));
         members.push(Arc::<M>::downgrade(&member));
@@ -89,73 +91,76 @@ impl Assembly {
         member
     }
 
-    /// Sums words over the ranks. Each must be in a meeting that calls for it.
+    /// Sums words over the ranks. Each must be in an agreement that calls for it.
     pub fn sum(&self, words: &mut [u64]) -> Result<()> {
         self.lines.begin_exchange()?;
         self.link.peers.sum(words)
     }
 
-    fn vote(&self, own: Ballot) -> Result<Vec<Ballot>> {
-        let mut ballots = vec![Ballot::zeroed(); self.lines.size];
-        ballots[self.lines.rank] = own;
-        self.sum(bytemuck::cast_slice_mut(&mut ballots))?;
-        Ok(ballots)
+    fn vote(&self, own: Request) -> Result<Vec<Request>> {
+        let mut requests = vec![Request::zeroed(); self.lines.size];
+        requests[self.lines.rank] = own;
+        self.sum(bytemuck::cast_slice_mut(&mut requests))?;
+        Ok(requests)
     }
 
     /// Waits until every rank has come for the same thing, or will help with it, and helps others
     /// meanwhile. If any rank brings a `failure`, all get it.
-    pub fn meet(&self, own: Ballot, failure: Option<&Error>) -> Result<Meeting<'_>> {
-        let floor = self.floor.lock();
+    pub fn agree(&self, own: Request, failure: Option<&Error>) -> Result<Agreement<'_>> {
+        let turn = self.turn.lock();
         loop {
             self.settle_outstanding();
-            let ballots = self.vote(own.failing(failure))?;
-            let first = |purpose| ballots.iter().position(|ballot| ballot.is(purpose));
+            let requests = self.vote(own.failing(failure))?;
+            let first = |purpose| requests.iter().position(|request| request.is(purpose));
             match first(Purpose::State).or(first(Purpose::Update)) {
-                Some(rank) if ballots[rank].agrees_with(&own) => {}
+                Some(rank) if requests[rank].agrees_with(&own) => {}
                 Some(rank) => {
-                    self.member(rank, &ballots)?
-                        .assist(&ballots[rank], &ballots);
+                    self.member(rank, &requests)?
+                        .assist(&requests[rank], &requests);
                     continue;
                 }
-                None => self.require_unanimity(&ballots, failure)?,
+                None => self.require_unanimity(&requests, failure)?,
             }
-            return Ok(Meeting {
-                ballots,
-                _floor: floor,
+            return Ok(Agreement {
+                requests,
+                _turn: turn,
             });
         }
     }
 
     /// Says whether this rank can run what was agreed, and fails unless all can.
     pub(super) fn vote_to_run(&self, failure: Option<&Error>) -> Result<()> {
-        let ballots = self.vote(Ballot::new(Purpose::Run, [0; 3]).failing(failure))?;
-        self.require_unanimity(&ballots, failure)
+        let requests = self.vote(Request::new(Purpose::Run, [0; 3]).failing(failure))?;
+        self.require_unanimity(&requests, failure)
     }
 
-    fn member(&self, asker: usize, ballots: &[Ballot]) -> Result<Arc<dyn Member>> {
-        let (request, rank) = (&ballots[asker], self.lines.rank);
+    fn member(&self, asker: usize, requests: &[Request]) -> Result<Arc<dyn Member>> {
+        let (asked, rank) = (&requests[asker], self.lines.rank);
         let members = self.members.lock();
-        let member = members.get(request.subject as usize);
+        let member = members.get(asked.subject as usize);
         member.and_then(Weak::upgrade).ok_or_else(|| {
             self.lines.fail(&format!(
                 "rank {asker} is in {}, but rank {rank} has dropped that optimizer and is in {}. \
                  Call `world.barrier()?` before an optimizer is dropped",
-                request.call(),
-                ballots[rank].call(),
+                asked.call(),
+                requests[rank].call(),
             ))
         })
     }
 
-    fn require_unanimity(&self, ballots: &[Ballot], own_failure: Option<&Error>) -> Result<()> {
-        if let Some(odd) = ballots.iter().position(|one| !one.agrees_with(&ballots[0])) {
+    fn require_unanimity(&self, requests: &[Request], own_failure: Option<&Error>) -> Result<()> {
+        if let Some(odd) = requests
+            .iter()
+            .position(|one| !one.agrees_with(&requests[0]))
+        {
             let message = format!(
                 "rank 0 is in {}, but rank {odd} is in {}. Every rank must make these calls, in one order",
-                ballots[0].call(),
-                ballots[odd].call()
+                requests[0].call(),
+                requests[odd].call()
             );
             return Err(Error::new(ErrorKind::Usage, message));
         }
-        let mut failures = ballots.iter().enumerate();
+        let mut failures = requests.iter().enumerate();
         let Some((rank, kind)) = failures.find_map(|(rank, one)| Some((rank, one.failure()?)))
         else {
             return Ok(());
@@ -172,23 +177,23 @@ impl Assembly {
     }
 
     /// Binds `core` to run the collectives that it is about to record, or to say why it cannot.
-    pub fn undertake(self: &Arc<Self>, core: &Arc<Core>) -> Arc<Undertaking> {
-        let undertaking = Arc::new(Undertaking::new(self.clone()));
-        *self.outstanding.lock() = (Arc::downgrade(&undertaking), Arc::downgrade(core));
-        core.pledge(undertaking.clone(), &self.device);
-        undertaking
+    pub fn owe_vote(self: &Arc<Self>, core: &Arc<Core>) -> Arc<RunVote> {
+        let vote = Arc::new(RunVote::new(self.clone()));
+        *self.outstanding.lock() = (Arc::downgrade(&vote), Arc::downgrade(core));
+        core.gate_with(vote.clone(), &self.device);
+        vote
     }
 
     /// One thing at a time, so that the order does not depend on when each rank reads its values.
     fn settle_outstanding(&self) {
-        let (undertaking, core) = std::mem::take(&mut *self.outstanding.lock());
-        if let Some(core) = core.upgrade().filter(|_| undertaking.strong_count() > 0) {
+        let (vote, core) = std::mem::take(&mut *self.outstanding.lock());
+        if let Some(core) = core.upgrade().filter(|_| vote.strong_count() > 0) {
             core.run_pending();
         }
     }
 }
 
-impl Drop for Assembly {
+impl Drop for RankGroup {
     fn drop(&mut self) {
         self.link.drain();
         self.lines.leave();
