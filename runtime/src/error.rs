@@ -43,8 +43,11 @@ pub enum ErrorKind {
     Io,
     /// Another rank of the job cannot be reached, or has died, left or stalled.
     Peer,
-    /// An op gave a NaN while [`Device::set_detect_nan`](crate::Device::set_detect_nan) was on.
+    /// A gradient was not finite, or an op gave a NaN while
+    /// [`Device::set_detect_nan`](crate::Device::set_detect_nan) was on.
     Nan,
+    /// Another thread changed state that this step had read and was to change. It may be run again.
+    Conflict,
 }
 
 /// A failure with its cause and place. It owns no tensors, so keeping it keeps no device memory.
@@ -63,6 +66,8 @@ struct Failure {
     message: String,
     /// The threads that a call has returned it to.
     told: Mutex<Vec<ThreadId>>,
+    /// The failure that it restates. Whoever has heard this has heard that.
+    restates: Option<Error>,
 }
 
 // The list of threads is valid after any panic, and users may hold errors across `catch_unwind`.
@@ -70,19 +75,24 @@ impl std::panic::RefUnwindSafe for Failure {}
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let (message, told) = (message.into(), Mutex::default());
+        Error::restating(None, kind, message.into())
+    }
+
+    fn restating(restates: Option<Error>, kind: ErrorKind, message: String) -> Self {
         Error(Arc::new(Failure {
             kind,
             message,
-            told,
+            told: Mutex::default(),
+            restates,
         }))
     }
 
     /// Notes that the user's code is about to receive this. One failure reaches many tensors and
     /// its step, and the step's end need not report what a read already has.
     pub(crate) fn delivered(self) -> Self {
-        if !self.is_delivered() {
-            self.0.told.lock().push(thread::current().id());
+        let chain = std::iter::successors(Some(&self), |error| error.0.restates.as_ref());
+        for error in chain.filter(|error| !error.is_delivered()) {
+            error.0.told.lock().push(thread::current().id());
         }
         self
     }
@@ -95,13 +105,19 @@ impl Error {
         self.0.told.lock().contains(&thread::current().id())
     }
 
+    pub(crate) fn is_delivered_anywhere(&self) -> bool {
+        !self.0.told.lock().is_empty()
+    }
+
     /// The same failure with a sentence added, once however many steps it passes through.
     pub(crate) fn noting(&self, note: impl fmt::Display) -> Self {
         let note = note.to_string();
-        if self.0.message.contains(&note) {
-            return Error::new(self.0.kind, &self.0.message);
-        }
-        Error::new(self.0.kind, format!("{}\n{note}", self.0.message))
+        let message = match self.0.message.contains(&note) {
+            true => self.0.message.clone(),
+            false => format!("{}\n{note}", self.0.message),
+        };
+        let unheard = (!self.is_delivered()).then(|| self.clone());
+        Error::restating(unheard, self.0.kind, message)
     }
 
     /// What went wrong.
@@ -128,6 +144,14 @@ impl std::error::Error for Error {}
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Error::new(ErrorKind::Io, error.to_string())
+    }
+}
+
+/// Tells the user what must not go unseen: through `log`, or on stderr if there is no logger.
+pub(crate) fn warn(message: impl fmt::Display) {
+    match log::max_level() {
+        log::LevelFilter::Off => eprintln!("stepscope: {message}"),
+        _ => log::warn!("{message}"),
     }
 }
 

@@ -12,10 +12,13 @@
 mod common;
 
 mod devices;
+mod failures;
 mod gradients;
 mod means;
 mod modules;
+mod non_finite;
 mod operands;
 mod precision;
 mod steps;
 mod tensors;
+mod threads;

@@ -140,10 +140,8 @@ pub fn a_bad_index_cancels_the_update_for_all(world: &World) -> Result<()> {
     })?;
     // Found by the device, when the other ranks have already started.
     survive(world, |net, opt| {
-        match update(net, opt, &batch(9, 0..4), |tokens| tokens + shift) {
-            outcome if is_last(world) => assert_fails(outcome, ErrorKind::BadIndex, "out of range"),
-            outcome => outcome.unwrap(),
-        }
+        let outcome = update(net, opt, &batch(9, 0..4), |tokens| tokens + shift);
+        assert_fails(outcome, ErrorKind::BadIndex, "out of range");
     })
 }
 
@@ -165,7 +163,22 @@ pub fn a_non_finite_gradient_is_skipped_by_all(world: &World) -> Result<()> {
         }
         spoilt(&net, &mut opt, 1.0)?;
         assert_ne!(weights(&net), before);
+        assert_eq!(opt.skipped()?, 2);
         assert_equal_everywhere(world, &net)?;
+
+        let (mut strict, before) = (net::sgd(&net), weights(&net));
+        replicate(&mut strict, &net, world)?;
+        let outcome = spoilt(
+            &net,
+            &mut strict,
+            if world.rank() == 0 { f32::NAN } else { 1.0 },
+        );
+        assert_fails(
+            outcome.and(world.device().synchronize()),
+            ErrorKind::Nan,
+            "not finite",
+        );
+        assert_eq!(weights(&net), before);
     }
     Ok(())
 }

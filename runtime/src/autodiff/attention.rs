@@ -10,7 +10,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Attention, Binary, HeadLayout, Kernel, Real, Window},
+    kernel::{Attention, Binary, HeadLayout, Kernel, Real, Role, Window},
     shape::{MAX_RANK, Meta, Shape},
 };
 
@@ -290,9 +290,9 @@ fn composed<'r>(
         );
         (rows + rows.integer(offset as i64)).below(columns)
     });
-    let padding = a
-        .padding_input()
-        .map(|i| inputs[i].reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys])));
+    let input = |role| Some(inputs[Kernel::Attention(a.clone()).input(role)?]);
+    let padding = input(Role::Padding)
+        .map(|padding| padding.reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys])));
     let mut weights = match future
         .into_iter()
         .chain(padding)
@@ -306,12 +306,12 @@ fn composed<'r>(
             .unless(hidden, 0.0),
         None => scores.softmax(false),
     };
-    if let Some(key) = a.key_input() {
+    if let Some(key) = input(Role::RandomKey) {
         let mask = Meta {
             dtype: DType::Bool,
             ..weights.meta()
         };
-        let kept = recorder.launch(Kernel::AttentionKeep(a.clone()), &[inputs[key]], &[mask])[0];
+        let kept = recorder.launch(Kernel::AttentionKeep(a.clone()), &[key], &[mask])[0];
         weights = kept.select(weights / (1.0 - a.dropout.get()), weights.number(0.0));
     }
     recorder.zeros(out).paste(

@@ -19,7 +19,7 @@ impl<'r> Expr<'r> {
     /// This value as the precision setting has products take it. The bf16 copy shares the f32
     /// value's history, so its gradient comes straight out of a product in f32.
     pub fn lowered(self) -> Self {
-        if !self.recorder.bf16_products.get() || self.dtype() != DType::F32 {
+        if self.dtype() != DType::F32 || !self.recorder.takes_bf16() {
             return self;
         }
         let mut low = self.untracked().cast(DType::Bf16);
@@ -39,7 +39,7 @@ impl<'r> Expr<'r> {
             .iter()
             .fold(DType::Bf16, |dtype, operand| dtype.promote(operand.dtype()))
         {
-            DType::F32 if operands[0].recorder.bf16_products.get() => DType::Bf16,
+            DType::F32 if operands[0].recorder.takes_bf16() => DType::Bf16,
             dtype => dtype,
         }
     }

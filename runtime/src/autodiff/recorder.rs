@@ -42,6 +42,8 @@ pub(crate) struct Recorder {
     pub phase: Cell<Phase>,
     /// Products and attention take f32 operands as bf16.
     pub bf16_products: Cell<bool>,
+    /// Whether an op has gone by that.
+    pub used_precision: Cell<bool>,
 }
 
 /// A node that stays valid until the recorder's temporaries are released.
@@ -60,7 +62,13 @@ impl Recorder {
             site: Cell::new(site),
             phase: Cell::new(Phase::Forward { checkpoint: 0 }),
             bf16_products: Cell::new(false),
+            used_precision: Cell::new(false),
         }
+    }
+
+    pub(super) fn takes_bf16(&self) -> bool {
+        self.used_precision.set(true);
+        self.bf16_products.get()
     }
 
     /// Makes room for so many ops.

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Axis, Kernel, Reduction},
+    kernel::{Axis, Check, Kernel, Reduction},
     shape::{Meta, Shape},
 };
 
@@ -21,6 +21,12 @@ impl Recorder {
 }
 
 impl<'r> Expr<'r> {
+    /// These f64 numbers, once the step's changes have been cancelled unless the first is finite.
+    pub fn checked(self, check: Check) -> Self {
+        self.recorder
+            .launch(Kernel::Check(check), &[self], &[self.meta()])[0]
+    }
+
     /// Reduces the sorted, distinct `dims` to size 1.
     pub fn reduce(self, reduction: Reduction, dims: &[usize]) -> Self {
         let shape = self.shape();

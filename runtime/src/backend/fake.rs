@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Backend, Call, Capture, Fault, Peers, cpu::Cpu};
+use super::{Backend, Call, Capture, Peers, Report, Start, cpu::Cpu};
 use crate::{
     cluster::Lines,
     error::Result,
@@ -27,13 +27,13 @@ enum Command {
     Run(Vec<Call>),
     Upload(u64, Vec<u8>),
     Copy { to: u64, from: u64, bytes: usize },
+    StartReport(usize, Start),
     EndStep,
 }
 
 struct Stream {
     cpu: Cpu,
     queued: VecDeque<Command>,
-    fault: Option<Fault>,
 }
 
 impl Stream {
@@ -45,11 +45,11 @@ impl Stream {
                 Some(Command::Run(calls)) => self.cpu.launch(&calls, None),
                 Some(Command::Upload(address, bytes)) => self.cpu.upload(address, &bytes),
                 Some(Command::Copy { to, from, bytes }) => self.cpu.copy(to, from, bytes),
+                Some(Command::StartReport(number, start)) => self.cpu.start_report(number, start),
                 Some(Command::EndStep) | None => Ok(()),
             }
         };
         outcome.unwrap();
-        self.fault = self.cpu.fault();
     }
 
     fn drain(&mut self) {
@@ -72,7 +72,6 @@ pub(crate) fn open() -> (Box<dyn Driver>, Box<dyn Backend>) {
     let stream = Arc::new(Mutex::new(Stream {
         cpu: Cpu::new(),
         queued: VecDeque::new(),
-        fault: None,
     }));
     let memory = Memory(HostDriver::new(), stream.clone());
     (Box::new(memory), Box::new(Queue(stream)))
@@ -142,12 +141,16 @@ impl Backend for Queue {
         Ok(())
     }
 
-    fn take_fault(&mut self) -> Option<Fault> {
-        let mut stream = self.0.lock();
-        stream.fault?;
-        stream.drain();
-        stream.fault = None;
-        stream.cpu.take_fault()
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
+        self.push(Command::StartReport(number, start))
+    }
+
+    fn report(&self, number: usize) -> Report {
+        self.0.lock().cpu.report(number)
     }
 }
 

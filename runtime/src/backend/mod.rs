@@ -7,14 +7,24 @@ pub(crate) mod cuda;
 pub(crate) mod fake;
 mod profile;
 mod queue;
+mod report;
+#[cfg(test)]
+mod testing;
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{any::Any, ops::Index, sync::Arc, time::Duration};
 
 pub(crate) use self::{
     collective::Peers,
     queue::{Binding, Queue},
+    report::{Cancelled, REPORTS, Report, Start},
 };
-use crate::{cluster::Lines, dtype::DType, error::Result, kernel::Kernel, shape::Shape};
+use crate::{
+    cluster::Lines,
+    dtype::DType,
+    error::Result,
+    kernel::{Kernel, Role},
+    shape::Shape,
+};
 
 /// A kernel's argument. Its address is a multiple of 16, and of 256 on CUDA unless it is a number.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +35,7 @@ pub(crate) struct Arg {
 }
 
 /// One run of a kernel. Outputs and the workspace start with arbitrary bytes, and overlap nothing
-/// else except as [`Kernel::in_place`] and [`Kernel::may_overwrite`] say. Inputs may coincide.
+/// else except as [`Kernel::signature`] says. Inputs may coincide.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Call {
     pub kernel: Kernel,
@@ -33,16 +43,29 @@ pub(crate) struct Call {
     pub outputs: Vec<Arg>,
     /// The address of [`Backend::workspace`] bytes of scratch memory.
     pub workspace: u64,
-    /// Names the user's line in a [`Fault`].
+    /// Names the call in a [`Report`].
     pub tag: u32,
 }
 
-/// An index that a kernel found outside `0..bound`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Fault {
-    pub index: i64,
-    pub bound: u64,
-    pub tag: u32,
+impl Call {
+    /// The input with this role, if the kernel has one.
+    pub fn input(&self, role: Role) -> Option<&Arg> {
+        Some(&self.inputs[self.kernel.input(role)?])
+    }
+
+    pub fn output(&self, role: Role) -> Option<&Arg> {
+        Some(&self.outputs[self.kernel.output(role)?])
+    }
+}
+
+/// The input with a role that the kernel is known to have.
+impl Index<Role> for Call {
+    type Output = Arg;
+
+    fn index(&self, role: Role) -> &Arg {
+        let missing = || panic!("{} has no {role:?}", self.kernel.name());
+        self.input(role).unwrap_or_else(missing)
+    }
 }
 
 /// Calls frozen with their addresses, for [`Backend::replay`].
@@ -113,7 +136,12 @@ pub(crate) trait Backend: Send {
     /// Waits for queued work.
     fn synchronize(&mut self) -> Result<()>;
 
-    /// The first fault raised by work that has finished, without waiting if there is none. Taking
-    /// a fault first drains the queue, so that all updates queued after it stay cancelled.
-    fn take_fault(&mut self) -> Option<Fault>;
+    /// Whether work may still be running when its method has returned.
+    fn queues(&self) -> bool;
+
+    /// Makes later calls write to, and obey, the report with this number, which is below [`REPORTS`].
+    fn start_report(&mut self, number: usize, start: Start) -> Result<()>;
+
+    /// A report whose calls have finished.
+    fn report(&self, number: usize) -> Report;
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Arg, Backend, Call, Capture, Peers, collective::Stages, profile};
+use super::{Arg, Backend, Call, Capture, Peers, Report, Start, collective::Stages, profile};
 use crate::{
     cluster::Lines,
     compile::{Argument, Launch},
-    error::{Error, ErrorKind, Result, Site},
-    kernel::Kernel,
+    error::{Error, Result, Site},
+    kernel::{Effect, Kernel},
     memory::{Block, Pool, Span},
     settings,
 };
@@ -27,10 +27,20 @@ pub(crate) struct Queue {
     backend: Box<dyn Backend>,
     pool: Arc<Pool>,
     /// Indexed by a call's tag.
-    sites: Vec<Site>,
-    tags: FxHashMap<usize, u32>,
+    origins: Vec<Origin>,
+    tags: FxHashMap<(usize, bool), u32>,
+    /// Whether a call that changes state has been tagged since the report began.
+    has_changed: bool,
     runs: u64,
     peers: Option<Arc<dyn Peers>>,
+}
+
+/// Where a call comes from.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub site: Site,
+    /// Whether an earlier call of its program changes state.
+    pub follows_change: bool,
 }
 
 /// One list of launches, tied to the addresses of its last run.
@@ -68,7 +78,8 @@ impl Queue {
         Queue {
             backend,
             pool,
-            sites: Vec::new(),
+            origins: Vec::new(),
+            has_changed: false,
             tags: FxHashMap::default(),
             runs: 0,
             peers: None,
@@ -94,14 +105,21 @@ impl Queue {
         }
     }
 
-    fn tag(&mut self, site: Site) -> u32 {
-        *self
-            .tags
-            .entry(std::ptr::from_ref(site).addr())
-            .or_insert_with(|| {
-                self.sites.push(site);
-                self.sites.len() as u32 - 1
-            })
+    fn tag(&mut self, launch: &Launch) -> u32 {
+        let (site, follows_change) = (launch.site, self.has_changed);
+        self.has_changed |= launch.kernel.effect() == Effect::Changes;
+        let key = (std::ptr::from_ref(site).addr(), follows_change);
+        *self.tags.entry(key).or_insert_with(|| {
+            self.origins.push(Origin {
+                site,
+                follows_change,
+            });
+            self.origins.len() as u32 - 1
+        })
+    }
+
+    pub fn origin(&self, tag: u32) -> Origin {
+        self.origins[tag as usize]
     }
 
     /// Queues `launches`, whose buffers are `spans`. A binding serves one list of launches only.
@@ -123,7 +141,7 @@ impl Queue {
                 ..Binding::default()
             };
             for launch in launches {
-                let tag = self.tag(launch.site);
+                let tag = self.tag(launch);
                 binding.calls.push(call(launch, tag, |buffer, bytes| {
                     spans[buffer].address_in(&self.pool, bytes)
                 }));
@@ -221,17 +239,23 @@ impl Queue {
         self.backend.synchronize()
     }
 
-    /// The bad index that finished work has met, if any, and the line that used it.
-    pub fn take_fault(&mut self) -> Option<(Error, Site)> {
-        if let Some(error) = self.peers.as_ref().and_then(|peers| peers.take_failure()) {
-            return Some((error, std::panic::Location::caller()));
-        }
-        let fault = self.backend.take_fault()?;
-        let site = self.sites[fault.tag as usize];
-        let message = format!(
-            "index {} at {site} is out of range for a size of {}",
-            fault.index, fault.bound
-        );
-        Some((Error::new(ErrorKind::BadIndex, message), site))
+    /// Whether work may still be running when its method has returned.
+    pub fn queues(&self) -> bool {
+        self.backend.queues()
+    }
+
+    /// Begins a program that can cancel changes, or makes any.
+    pub fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
+        self.has_changed = false;
+        self.backend.start_report(number, start)
+    }
+
+    pub fn report(&self, number: usize) -> Report {
+        self.backend.report(number)
+    }
+
+    /// Why the collectives were broken off, if they were. That has cancelled all queued changes.
+    pub fn take_peer_failure(&mut self) -> Option<Error> {
+        self.peers.as_ref()?.take_failure()
     }
 }

@@ -8,27 +8,44 @@
 mod fuse;
 mod overlap;
 mod place;
+mod print;
 mod program;
 mod recompute;
 mod rewrite;
 mod schedule;
 mod siblings;
+mod verify;
 
 pub(crate) use fuse::single_map;
 pub(crate) use place::{Placement, Surroundings};
 pub(crate) use program::{Fate, Program, Slot, Source};
-#[cfg(test)]
-pub(crate) use recompute::FORCED;
 pub(crate) use recompute::Recompute;
 pub(crate) use schedule::{Argument, Home, Launch, Schedule, Target};
 
+use crate::settings;
+
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
-    #[cfg(test)]
-    let recompute = FORCED.lock().unwrap_or(recompute);
+    finish_pass("recording", program);
     let (mut program, redo) = recompute.apply(program);
-    rewrite::fold(&mut program);
-    fuse::fuse(&mut program);
-    siblings::join_siblings(&mut program);
-    overlap::hoist(&mut program);
+    finish_pass("recompute", &program);
+    let passes: [(_, fn(&mut Program)); 4] = [
+        ("rewrite", rewrite::fold),
+        ("fuse", fuse::fuse),
+        ("siblings", siblings::join_siblings),
+        ("overlap", overlap::hoist),
+    ];
+    for (name, pass) in passes {
+        pass(&mut program);
+        finish_pass(name, &program);
+    }
+    log::trace!("compiled:\n{program}");
     Schedule::new(&program, redo, target)
+}
+
+fn finish_pass(name: &str, program: &Program) {
+    if *settings::VERIFY
+        && let Err(flaw) = verify::verify(program)
+    {
+        panic!("after {name}, {flaw}, in:\n{program}");
+    }
 }

@@ -22,7 +22,7 @@ pub(crate) struct Slot {
     pub fate: Fate,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     Computed,
     Literal,
@@ -37,7 +37,7 @@ pub(crate) enum Source {
 }
 
 /// What becomes of a value when the program ends, in order of need.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Fate {
     Temporary,
     /// Only a gradient may still need it, so it can be recomputed instead of kept.

@@ -10,7 +10,7 @@ use crate::{
     dtype::DType,
     error::Site,
     graph::{Primitive, ValueRef, Work},
-    kernel::{Kernel, Scalar},
+    kernel::{Effect, Kernel, Scalar},
     memory::{Footprint, MemoryKind, Resident},
     shape::Meta,
 };
@@ -225,7 +225,7 @@ impl Scheduler<'_> {
             Source::Literal | Source::Heap { donated: false }
         ) && slot.fate == Fate::Temporary
             && self.last_use[operand.value as usize] == position
-            && (!self.schedule.buffers[argument.buffer].guarded || work.writes_state())
+            && (!self.schedule.buffers[argument.buffer].guarded || work.effect() == Effect::Changes)
             && work
                 .inputs
                 .iter()
@@ -264,7 +264,8 @@ impl Scheduler<'_> {
                 .map(|input| self.argument(input, work.site)),
         );
         let mut buffers = vec![None; work.outputs.len()];
-        for (input, output) in kernel.in_place() {
+        let signature = kernel.signature();
+        for (input, output) in signature.in_place() {
             if !self.may_destroy(position, input, &inputs[input]) {
                 inputs[input] = self.copy(&work.inputs[input], inputs[input], work);
             }
@@ -275,7 +276,7 @@ impl Scheduler<'_> {
                 continue;
             }
             let reusable = |(input, argument): &(usize, &Argument)| {
-                kernel.may_overwrite(*input, output)
+                signature.may_overwrite(*input, output)
                     && argument.meta.shape.numel() == result.meta.shape.numel()
                     && argument.meta.dtype.size() == result.meta.dtype.size()
                     && self.program.slot(result).fate != Fate::Exported

@@ -24,7 +24,7 @@ impl Link {
     /// Waits for this rank's part of all queued collectives.
     pub fn drain(&self) {
         // A device that is lost fails its next call too.
-        let _ = self.open.runner.lock().queue.synchronize();
+        let _ = self.open.runner.lock().synchronize();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The handle to a device: its settings, opening and closing it, and moving bytes to and from it.
 
 mod dry_run;
+pub(crate) mod inbox;
 mod link;
 mod transfer;
 
@@ -22,7 +23,7 @@ use crate::{
     backend::{self, Backend},
     error::{Error, ErrorKind, Result},
     execute::Runner,
-    memory::{Holders, Place, Pool},
+    memory::{Holders, MemoryKind, Place, Pool},
     random,
 };
 
@@ -68,8 +69,6 @@ struct State {
     bf16: AtomicBool,
     detect_nan: AtomicBool,
     limit: Mutex<Option<usize>>,
-    /// Failures of steps that had no way to return them, oldest first.
-    parked: Mutex<Vec<Error>>,
     open: Mutex<Option<Arc<Open>>>,
 }
 
@@ -94,9 +93,6 @@ impl Open {
     }
 }
 
-/// Later failures than these are usually the same one again.
-const MAX_PARKED: usize = 16;
-
 static CPU: LazyLock<State> = LazyLock::new(|| State::new(Place::Cpu, None));
 static GPUS: Mutex<Vec<&'static State>> = Mutex::new(Vec::new());
 
@@ -107,7 +103,6 @@ impl State {
             bf16: AtomicBool::new(false),
             detect_nan: AtomicBool::new(*crate::settings::DETECT_NAN),
             limit: Mutex::new(None),
-            parked: Mutex::default(),
             open: Mutex::new(open),
         }
     }
@@ -254,19 +249,10 @@ impl Device {
         }
     }
 
-    /// Waits for all queued work, and reports any failure in it.
-    pub fn synchronize(&self) -> Result<()> {
-        self.drain()?;
-        self.take_parked()
-    }
-
+    /// Waits for all queued work, which gives each program its verdict.
     pub(crate) fn drain(&self) -> Result<()> {
-        let Some(open) = self.if_open() else {
-            return Ok(());
-        };
-        let queue = &mut open.runner.lock().queue;
-        queue.synchronize()?;
-        queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+        self.if_open()
+            .map_or(Ok(()), |open| open.runner.lock().synchronize())
     }
 
     /// Gives back all memory, the libraries and the context. The next use opens the device again.
@@ -299,32 +285,22 @@ impl Device {
         ))
     }
 
-    /// Keeps a failure for the next fallible call.
-    pub(crate) fn park(&self, error: Error) {
-        let mut parked = self.0.parked.lock();
-        if parked.len() < MAX_PARKED {
-            parked.push(error);
-        }
-    }
-
-    pub(crate) fn take_parked(&self) -> Result<()> {
-        let mut parked = self.0.parked.lock();
-        parked.retain(|error| !error.is_delivered());
-        if parked.is_empty() {
-            return Ok(());
-        }
-        let error = parked.remove(0).delivered();
-        Err(error.noting("This failure is from earlier work, which had no way to return it."))
-    }
-
     /// Marks the end of a step that ran here.
     pub(crate) fn end_step(&self) -> Result<()> {
-        let Some(open) = self.if_open() else {
-            return Ok(());
+        self.if_open()
+            .map_or(Ok(()), |open| open.runner.lock().end_step())
+    }
+
+    /// The GPU that holds the most weights, or the CPU if none holds any.
+    pub(crate) fn with_weights() -> Device {
+        let gpus = Vec::from_iter(GPUS.lock().iter().map(|state| Device(state)));
+        let weights = |gpu: &Device| {
+            gpu.if_open().map_or(0, |open| {
+                open.pool.allocator().by_kind()[MemoryKind::Weights as usize]
+            })
         };
-        let queue = &mut open.runner.lock().queue;
-        queue.end_step()?;
-        queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+        let holders = gpus.into_iter().filter(|gpu| weights(gpu) > 0);
+        holders.max_by_key(weights).unwrap_or_else(Device::cpu)
     }
 }
 

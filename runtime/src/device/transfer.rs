@@ -42,9 +42,7 @@ pub(crate) fn read_bytes(storage: &Storage, bytes: &mut [u8]) -> Result<()> {
     }
     storage.require_data()?;
     let open = Device::at(storage.pool.place).open()?;
-    let queue = &mut open.runner.lock().queue;
-    queue.download(storage.span(), bytes)?;
-    queue.take_fault().map_or(Ok(()), |(error, _)| Err(error))
+    open.runner.lock().download(storage.span(), bytes)
 }
 
 /// Fails if the storage has no data, unless this is inside `plan`, where none is needed.

@@ -29,7 +29,7 @@ const CALLS: [(Purpose, &str); 8] = [
 ];
 
 /// A failure travels as its position here, plus one. Any other kind becomes the first.
-const KINDS: [ErrorKind; 9] = [
+const KINDS: [ErrorKind; 10] = [
     ErrorKind::Peer,
     ErrorKind::OutOfMemory,
     ErrorKind::BadIndex,
@@ -39,6 +39,7 @@ const KINDS: [ErrorKind; 9] = [
     ErrorKind::BadData,
     ErrorKind::Io,
     ErrorKind::Nan,
+    ErrorKind::Conflict,
 ];
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Engine, state::Change};
+use super::Engine;
 use crate::{
     compile::{Fate, Program, Slot, Source},
     graph::{Data, Graph, Primitive, ValueId, Work},
+    kernel::Effect,
     memory::{Place, Storage},
 };
 
@@ -54,6 +55,7 @@ impl Engine {
         {
             let value = &mut graph.values[operand.value];
             if value.mark == 0 {
+                value.observed = true;
                 let source = match &value.data {
                     Data::Pending => Source::Computed,
                     Data::Literal(_) => Source::Literal,
@@ -115,17 +117,21 @@ impl Engine {
             return;
         }
         let mut replaced = vec![None; program.slots.len()];
-        for work in program.works.iter().filter(|work| work.writes_state()) {
+        for work in program
+            .works
+            .iter()
+            .filter(|work| work.effect() == Effect::Changes)
+        {
             let Primitive::Kernel(kernel) = &work.primitive else {
                 continue;
             };
-            for (input, output) in kernel.in_place() {
+            for (input, output) in kernel.signature().in_place() {
                 replaced[work.outputs[output].value as usize] =
                     Some(work.inputs[input].value as usize);
             }
         }
-        for current in self.unsaved.iter().map(|id| &self.uses[id]) {
-            let value = Some(current.value).filter(|_| matches!(current.change, Change::Queued));
+        for current in self.unsaved() {
+            let value = Some(current.value).filter(|_| current.is_queued());
             for slot in [value, current.mirror]
                 .iter()
                 .flatten()
@@ -135,9 +141,9 @@ impl Engine {
                     continue;
                 }
                 program.slots[slot].fate = Fate::Exported;
-                let Some(old) =
-                    replaced[slot].filter(|old| program.slots[*old].fate == Fate::Temporary)
-                else {
+                let Some(old) = replaced[slot].filter(|old| {
+                    current.is_queued() && program.slots[*old].fate == Fate::Temporary
+                }) else {
                     continue;
                 };
                 let (Source::Heap { donated }, Some(storage)) = (
@@ -146,17 +152,14 @@ impl Engine {
                 ) else {
                     continue;
                 };
-                let mut cell = current.cell.lock();
+                // The cell is claimed, so no reader can take the storage from here on.
+                let cell = current.cell.peek();
                 let is_stored = cell
                     .storage()
                     .into_iter()
                     .chain(&cell.mirror)
                     .any(|stored| Arc::ptr_eq(stored, storage));
-                if is_stored && Arc::strong_count(storage) == 2 {
-                    // Readers now wait for this engine's lock, so none can see the bytes change.
-                    cell.writer = self.me.clone();
-                    *donated = true;
-                }
+                *donated = is_stored && Arc::strong_count(storage) == 2;
             }
         }
     }

@@ -1,33 +1,43 @@
 //! A step's graph together with what waits on it, and running its work.
 //!
 //! The engine sits behind a mutex that is never held across user code, nor while another engine's is
-//! taken. Pending tensors and state point to it weakly, so any thread can have it run.
+//! taken. Pending tensors point to it weakly, so any thread can have it run.
 
+mod change;
+mod commit;
+mod end;
 mod lower;
+mod placement;
 mod promise;
+mod receipt;
 mod record;
 mod run;
 mod state;
 mod store;
+mod turns;
+mod writer;
 
 use std::{
+    cell::OnceCell,
     sync::{Arc, Weak},
     thread::{self, ThreadId},
 };
 
-use parking_lot::Mutex;
+// `turns` is model-checked with other locks under this name.
+use parking_lot::{self as sync, Condvar, Mutex};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+pub(crate) use change::Written;
 pub(crate) use promise::Promise;
+pub(crate) use receipt::{Outcome, Receipt, Skips};
 pub(crate) use record::{Context, Input, Op, Recording, Role};
-pub(crate) use state::Written;
 pub(crate) use store::Store;
 
 use crate::{
     autodiff::Recorder,
-    device::{Device, DryRun},
+    device::{Device, DryRun, inbox::Hold},
     error::{Error, Site},
-    execute::RunGate,
+    execute::{Committed, RunGate, Status},
     graph::ValueId,
     memory::Place,
     random::Draws,
@@ -36,19 +46,25 @@ use crate::{
 /// A step starts with room for this many ops, since growing its tables is a large part of recording.
 const USUAL_OPS: usize = 200;
 
-pub(crate) struct Core(Mutex<Engine>);
+/// Readers on other threads wait on the condition for its update.
+pub(crate) struct Core(Mutex<Engine>, Condvar);
 
 struct Engine {
     me: Weak<Core>,
     recorder: Recorder,
     /// Whether this is a step's engine, rather than one tensor op's.
     is_step: bool,
+    began_at: Site,
     /// The thread that records and ends it.
     thread: ThreadId,
     /// Where the work runs: with the parameters, or else with the first input that is on a GPU.
     device: Device,
     /// The first parameter used, which fixes the device.
     anchor: Option<Arc<Store>>,
+    /// Where the weights were when the step, with no device yet, first needed a precision.
+    likely_device: OnceCell<Device>,
+    /// The first op that took bf16 before there was an anchor, and the device that it went by.
+    assumed_bf16: Option<(Site, Place)>,
     dry_run: Option<Arc<DryRun>>,
     /// The pending values that tensors wait for, held once each.
     promises: FxHashMap<ValueId, Weak<Promise>>,
@@ -63,10 +79,26 @@ struct Engine {
     gate: Option<Arc<dyn RunGate>>,
     /// The last failure.
     failure: Option<Error>,
-    /// A parameter has been changed for good.
-    updated: bool,
-    /// Queued kernels may yet find a bad index.
-    unchecked_indices: bool,
+    /// The last error with which a change was refused.
+    refusal: Option<Error>,
+    committed: Committed,
+    /// For the pending changes, if anything has asked for it.
+    receipt: Option<Receipt>,
+    /// From the step's first change or failure on.
+    hold: Option<Hold>,
+    /// Whether an update is among the pending changes, and how often one has ceased to be.
+    has_update: bool,
+    updates_ended: u64,
+    /// It goes up with each op and each run.
+    activity: u64,
+    /// The other threads' steps that this one has waited for.
+    awaited: Vec<Weak<Core>>,
+    /// Of the last program that has one. It takes in the faults of those before.
+    status: Option<Arc<Status>>,
+    /// Whether that program came after the last commit, so that a skip in it covers the next.
+    keeps_skip: bool,
+    /// Queued kernels may yet find a bad index, or a gradient that is not finite.
+    may_fault: bool,
     /// A read has waited for the device, which has had no work since.
     drained: bool,
     finished: bool,
@@ -78,26 +110,41 @@ impl Core {
         let mut recorder = Recorder::new(site);
         recorder.reserve(room);
         Arc::new_cyclic(|me| {
-            Core(Mutex::new(Engine {
-                me: me.clone(),
-                recorder,
-                is_step,
-                thread: thread::current().id(),
-                device: Device::cpu(),
-                anchor: None,
-                dry_run: DryRun::current(),
-                promises: FxHashMap::default(),
-                uses: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
-                unsaved: Vec::new(),
-                tracked: FxHashMap::default(),
-                draws: Draws::default(),
-                gate: None,
-                failure: None,
-                updated: false,
-                unchecked_indices: false,
-                drained: false,
-                finished: false,
-            }))
+            Core(
+                Mutex::new(Engine {
+                    me: me.clone(),
+                    recorder,
+                    is_step,
+                    began_at: site,
+                    thread: thread::current().id(),
+                    device: Device::cpu(),
+                    anchor: None,
+                    likely_device: OnceCell::new(),
+                    assumed_bf16: None,
+                    dry_run: DryRun::current(),
+                    promises: FxHashMap::default(),
+                    uses: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
+                    unsaved: Vec::new(),
+                    tracked: FxHashMap::default(),
+                    draws: Draws::default(),
+                    gate: None,
+                    failure: None,
+                    refusal: None,
+                    committed: Committed::Nothing,
+                    receipt: None,
+                    hold: None,
+                    has_update: false,
+                    updates_ended: 0,
+                    activity: 0,
+                    awaited: Vec::new(),
+                    status: None,
+                    keeps_skip: false,
+                    may_fault: false,
+                    drained: false,
+                    finished: false,
+                }),
+                Condvar::new(),
+            )
         })
     }
 
@@ -118,13 +165,6 @@ impl Core {
 }
 
 impl Engine {
-    /// Moves the work to a GPU that holds one of its inputs, unless its place is already decided.
-    fn lean_toward(&mut self, place: Place) {
-        if place != Place::Cpu && self.anchor.is_none() && !self.device.is_cuda() {
-            self.device = Device::at(place);
-        }
-    }
-
     /// The failure that the user's code has yet to hear of.
     fn unreported(&self) -> Option<&Error> {
         self.failure.as_ref().filter(|error| !error.is_delivered())

@@ -1,6 +1,6 @@
 //! A tensor's data, which its step may not have computed yet.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
@@ -8,6 +8,7 @@ use super::Core;
 use crate::{
     device::Device,
     error::{Error, ErrorKind, Result, Site},
+    execute::Status,
     graph::ValueId,
     memory::Storage,
 };
@@ -16,6 +17,8 @@ pub(crate) struct Promise {
     progress: Mutex<Progress>,
     /// The line that detached it from a step.
     kept_at: Option<Site>,
+    /// Of the work that computed it, if the device had yet to check that.
+    status: OnceLock<Arc<Status>>,
 }
 
 // It only ever moves from pending to settled, in one assignment.
@@ -32,6 +35,7 @@ impl Promise {
         Arc::new(Promise {
             progress: Mutex::new(Progress::Settled(outcome)),
             kept_at: None,
+            status: OnceLock::new(),
         })
     }
 
@@ -39,6 +43,7 @@ impl Promise {
         Arc::new(Promise {
             progress: Mutex::new(Progress::Pending(core, value)),
             kept_at,
+            status: OnceLock::new(),
         })
     }
 
@@ -46,7 +51,10 @@ impl Promise {
         self.progress.lock().clone()
     }
 
-    pub(super) fn settle(&self, outcome: Result<Storage>) {
+    pub(super) fn settle(&self, outcome: Result<Storage>, status: Option<Arc<Status>>) {
+        if let Some(status) = status.filter(|status| status.verdict().is_none()) {
+            let _ = self.status.set(status);
+        }
         if let (Ok(storage), Some(site)) = (&outcome, self.kept_at) {
             storage.keep_at(site);
         }
@@ -59,6 +67,11 @@ impl Promise {
             && let Some(core) = core.upgrade()
         {
             core.fulfil(self);
+        }
+        // The kernels have read zeros for a bad index. Other faults leave values as they should be.
+        let fault = self.status.get().and_then(|status| status.failure());
+        if let Some(error) = fault.filter(|error| error.kind() != ErrorKind::Nan) {
+            return Err(error.clone());
         }
         match self.progress() {
             Progress::Settled(outcome) => outcome,

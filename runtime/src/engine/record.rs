@@ -11,16 +11,12 @@ use smallvec::SmallVec;
 use super::{Core, Engine, Promise, Store, promise::Progress};
 use crate::{
     autodiff::{Expr, Node, Recorder},
-    device::Precision,
     dtype::{DType, Literal},
     error::{Error, ErrorKind, Site, mistake},
-    graph::{Claim, Data, Goal, Phase, ValueId},
+    graph::{Claim, Data, Phase, ValueId},
     random::Draws,
     shape::Meta,
 };
-
-/// Pending work runs when this much has gathered, which bounds the graph of a long step.
-const MAX_BACKLOG: usize = 4096;
 
 /// An operand.
 #[derive(Clone, Copy)]
@@ -64,7 +60,10 @@ impl Context {
 /// What must run, with this engine unlocked, before an operand can be had.
 pub(super) enum Blocker<'a> {
     Promise(&'a Promise),
+    /// A step of this thread.
     Writer(Arc<Core>),
+    /// Another thread's.
+    Updater(Arc<Core>),
 }
 
 /// What an op may use while it is being recorded.
@@ -151,6 +150,7 @@ impl Core {
             if engine.finished {
                 mistake!("this value's step has ended");
             }
+            engine.activity += 1;
             engine.recorder.site.set(context.site);
             engine.recorder.phase.set(Phase::Forward {
                 checkpoint: context.checkpoint,
@@ -163,6 +163,7 @@ impl Core {
             match blocker {
                 Blocker::Promise(promise) => drop(promise.force()),
                 Blocker::Writer(writer) => writer.run_pending(),
+                Blocker::Updater(updater) => updater.await_update(),
             }
         }
     }
@@ -170,9 +171,7 @@ impl Core {
     /// Records an op, and gives its results held once each.
     pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
         let (mut session, operands) = self.enter(context, |engine| {
-            if engine.recorder.graph.borrow().backlog() >= MAX_BACKLOG {
-                engine.run_everything();
-            }
+            engine.bound_backlog();
             engine.admit(inputs)
         });
         session.0.recording(|recording| {
@@ -219,7 +218,10 @@ impl Core {
             .data
             .clone();
         match data {
-            Data::Ready(storage) if !storage.in_arena() => Promise::settled(Ok(storage)),
+            Data::Ready(storage) if !storage.in_arena() => {
+                engine.recorder.graph.borrow_mut().values[node.value].observed = true;
+                Promise::settled(Ok(storage))
+            }
             Data::Failed(error) => Promise::settled(Err(error)),
             Data::Pending => engine.promise(node.value),
             Data::Ready(_) | Data::Literal(_) => {
@@ -228,7 +230,7 @@ impl Core {
                 let promise = engine.promise(copy);
                 // A value that has been computed is not lost if the step later fails.
                 if matches!(data, Data::Ready(_)) {
-                    engine.run(Goal::Values(&[copy]));
+                    engine.compute(&[copy]);
                 }
                 promise
             }
@@ -251,10 +253,6 @@ impl Engine {
             *waiting = Arc::downgrade(&promise);
             promise
         })
-    }
-
-    pub(super) fn takes_bf16(&self) -> bool {
-        self.is_step && self.device.precision() == Precision::Bf16
     }
 
     /// The operands as nodes, valid until the session ends.
@@ -334,8 +332,12 @@ impl Engine {
             unchecked_indices: Cell::new(false),
         };
         let result = action(&recording);
-        self.unchecked_indices |= recording.unchecked_indices.get();
-        if let Some(error) = recording.failure.take() {
+        self.may_fault |= recording.unchecked_indices.get();
+        let failure = recording.failure.take();
+        if self.recorder.used_precision.take() {
+            self.keep_to_precision();
+        }
+        if let Some(error) = failure {
             self.fail(error);
         }
         result

@@ -1,13 +1,14 @@
-//! Running pending work: reads, flushes, failures and the end of a step.
+//! Running pending work, for reads and flushes.
 
 use super::{Core, Engine, Promise, lower::Lowered, promise::Progress};
 use crate::{
-    autodiff::{Node, Recorder},
+    autodiff::Node,
     compile::Source,
-    device,
+    device::{self, Device},
     error::{Error, ErrorKind, Result},
-    execute::{Done, Job},
-    graph::{Claim, Data, Goal, ValueId},
+    execute::{Done, Job, Lineage},
+    graph::{Claim, Data, Goal, ValueId, Work},
+    kernel::Effect,
     memory::{Place, Storage},
 };
 
@@ -15,14 +16,21 @@ use crate::{
 const STAGED_BYTES: usize = 4 << 20;
 
 impl Engine {
-    /// Runs all work that anything refers to. A failure is kept for whoever asks next.
-    pub(super) fn run_everything(&mut self) {
-        self.queue_assignments();
-        self.forget_dropped_tensors();
-        self.run(Goal::Everything);
+    /// Runs what these values need. If that includes an update, the step commits.
+    pub(super) fn compute(&mut self, values: &[ValueId]) {
+        let works = self
+            .recorder
+            .graph
+            .borrow_mut()
+            .select(Goal::Values(values));
+        if works.iter().all(|work| work.effect() != Effect::Changes) {
+            return self.run(works);
+        }
+        self.recorder.graph.borrow_mut().requeue(works);
+        self.commit();
     }
 
-    fn forget_dropped_tensors(&mut self) {
+    pub(super) fn forget_dropped_tensors(&mut self) {
         let graph = &mut self.recorder.graph.borrow_mut();
         self.promises.retain(|value, promise| {
             let wanted = promise.strong_count() > 0;
@@ -33,12 +41,12 @@ impl Engine {
         });
     }
 
-    pub(super) fn run(&mut self, goal: Goal) {
-        let works = self.recorder.graph.borrow_mut().select(goal);
+    /// The stores of any queued changes among `works` are claimed.
+    pub(super) fn run(&mut self, works: Vec<Work>) {
         if works.is_empty() {
             return;
         }
-        self.drained = false;
+        (self.drained, self.activity) = (false, self.activity + 1);
         let has_collective = || works.iter().any(|work| work.exchange().is_some());
         let gate = self.gate.clone().filter(|_| has_collective());
         let open = self.device.open();
@@ -57,6 +65,7 @@ impl Engine {
                     .fetch_from_other_gpus(&mut inputs)
                     .map(|()| open.pool.clone())?,
             };
+            let lineage = self.lineage()?;
             open.runner.lock().run(Job {
                 program,
                 inputs: &mut inputs,
@@ -65,6 +74,7 @@ impl Engine {
                 detect_nan: self.device.detects_nan(),
                 staged_bytes,
                 gate: gate.as_deref(),
+                lineage,
             })
         });
         if gate.is_some() && outcome.is_ok() {
@@ -80,7 +90,7 @@ impl Engine {
             Ok(Done {
                 results,
                 mut redo,
-                fault,
+                status,
             }) => {
                 results.into_iter().for_each(|(slot, storage)| {
                     graph.values[values[slot]].data = Data::Ready(storage)
@@ -91,16 +101,18 @@ impl Engine {
                 operands.for_each(|operand| operand.value = values[operand.value as usize]);
                 graph.redo_later(redo);
                 drop(graph);
-                // A fault has cancelled the changes that follow it, which leaves the old values.
-                self.save_state(fault.as_ref().is_some_and(|(_, changed)| !changed));
-                fault.map(|(error, _)| error)
+                if status.is_some() {
+                    (self.status, self.keeps_skip) = (status, true);
+                }
+                // Cancelled kernels have left the old values.
+                self.save_state();
+                self.known_fault()
             }
             Err(error) => {
                 drop(graph);
-                Some(error)
+                Some(self.with_consequences(error))
             }
         };
-        let failure = failure.map(|error| self.with_consequences(error));
         let computed = values
             .iter()
             .zip(&sources)
@@ -110,6 +122,19 @@ impl Engine {
         if let Some(error) = failure {
             self.abandon(error);
         }
+    }
+
+    fn lineage(&self) -> Result<Lineage> {
+        if let Some(previous) = &self.status
+            && previous.place != self.device.place()
+        {
+            Device::at(previous.place).drain()?;
+        }
+        Ok(Lineage {
+            previous: self.status.clone(),
+            keeps_skip: self.keeps_skip,
+            committed: self.is_step.then_some(self.committed),
+        })
     }
 
     /// A program copies its inputs from the host or from its own device only.
@@ -146,94 +171,11 @@ impl Engine {
                 promise
                     .upgrade()
                     .into_iter()
-                    .for_each(|promise| promise.settle(Ok(storage.clone())));
+                    .for_each(|promise| promise.settle(Ok(storage.clone()), self.status.clone()));
                 value.holds -= 1;
             }
         }
         graph.collect_all(all);
-    }
-
-    fn with_consequences(&self, error: Error) -> Error {
-        match (self.is_step, self.updated) {
-            (false, _) => error,
-            (true, false) => error.noting("The step has changed no parameter."),
-            (true, true) => {
-                error.noting("An earlier update in this step had already run, and it stays.")
-            }
-        }
-    }
-
-    /// Fails the step: all pending work is dropped, and what waits for it holds the error.
-    pub(super) fn fail(&mut self, error: Error) {
-        self.abandon(self.with_consequences(error));
-    }
-
-    fn abandon(&mut self, error: Error) {
-        let error = self.unreported().cloned().unwrap_or(error);
-        let mut graph = self.recorder.graph.borrow_mut();
-        graph.fail(&error);
-        for (value, promise) in self.promises.drain() {
-            promise
-                .upgrade()
-                .into_iter()
-                .for_each(|promise| promise.settle(Err(error.clone())));
-            graph.release(value, Claim::Hold);
-        }
-        drop(graph);
-        self.drop_changes();
-        self.draws.undo();
-        if let Some(gate) = self.gate.take() {
-            gate.withdraw(&error);
-        }
-        self.failure = Some(error);
-    }
-
-    /// Gives the failure that the user's code has yet to hear of.
-    fn report(&mut self) -> Result<()> {
-        let Some(error) = self.unreported().cloned() else {
-            return Ok(());
-        };
-        // Ops recorded since the failure have drawn random numbers, and their results go unused.
-        self.abandon(error.clone());
-        Err(error.delivered())
-    }
-
-    /// Waits for the device if only it can tell whether the indices were in range.
-    fn await_index_checks(&mut self) {
-        if std::mem::take(&mut self.unchecked_indices)
-            && self.dry_run.is_none()
-            && let Err(error) = self.device.drain()
-        {
-            self.fail(error);
-        }
-    }
-
-    fn finish(&mut self) {
-        self.queue_assignments();
-        self.forget_dropped_tensors();
-        // Only what leaves the step matters now, whatever handles the user's code still has.
-        let state = self
-            .unsaved
-            .iter()
-            .map(|id| &self.uses[id])
-            .flat_map(|current| [Some(current.value), current.mirror]);
-        let wanted = state
-            .flatten()
-            .map(|node| node.value)
-            .chain(self.promises.keys().copied());
-        self.recorder.forget_history();
-        self.recorder.graph.borrow_mut().keep_only(wanted);
-        self.keep_only_unsaved();
-        self.finished = true;
-        self.run(Goal::Everything);
-    }
-
-    /// Frees all that the step has made.
-    fn clear(&mut self) {
-        self.finished = true;
-        self.gate = None;
-        self.recorder = Recorder::new(self.recorder.site.get());
-        (self.uses, self.tracked, self.anchor) = Default::default();
     }
 }
 
@@ -242,23 +184,26 @@ impl Core {
     pub fn run_pending(&self) {
         let mut engine = self.0.lock();
         if !engine.finished {
-            engine.run_everything();
+            engine.commit();
         }
     }
 
     pub(super) fn fulfil(&self, promise: &Promise) {
         let mut engine = self.0.lock();
         if let Progress::Pending(_, value) = promise.progress() {
-            engine.run(Goal::Values(&[value]));
+            engine.compute(&[value]);
         }
     }
 
     /// Runs all pending work, and reports the step's failure if it has one.
     pub fn flush(&self) -> Result<()> {
         let mut engine = self.0.lock();
+        if !engine.finished {
+            engine.take_earlier_failure();
+        }
         if engine.unreported().is_none() && !engine.finished {
-            engine.run_everything();
-            engine.await_index_checks();
+            engine.commit();
+            engine.await_verdict();
         }
         engine.report()
     }
@@ -268,15 +213,10 @@ impl Core {
     pub fn start_if_idle(&self, nodes: &[Node]) {
         let mut engine = self.0.lock();
         let is_idle = std::mem::take(&mut engine.drained) && !engine.finished;
-        if is_idle && engine.unreported().is_none() && !engine.has_changes() {
+        if is_idle && engine.unreported().is_none() && !engine.has_queued_changes() {
             let values = Vec::from_iter(nodes.iter().map(|node| node.value));
-            engine.run(Goal::Values(&values));
+            engine.compute(&values);
         }
-    }
-
-    /// Fails the step for a misuse that has no `Result` to go in.
-    pub fn refuse(&self, error: Error) {
-        self.0.lock().fail(error);
     }
 
     /// Runs what `node` needs, and shows its storage to `read`. A failure in either is the step's.
@@ -291,7 +231,7 @@ impl Core {
                 .clone()
         };
         if engine.unreported().is_none() && matches!(data(&engine), Data::Pending) {
-            engine.run(Goal::Values(&[node.value]));
+            engine.compute(&[node.value]);
         }
         if let Some(error) = engine.unreported() {
             return Err(error.clone());
@@ -305,57 +245,16 @@ impl Core {
             Data::Pending => unreachable!("its work has just run"),
         };
         engine.drained = storage.pool.place != Place::Cpu;
-        read(&storage).map_err(|error| match error.kind() {
-            ErrorKind::Usage => error,
-            _ => {
-                engine.fail(error.clone());
-                engine.failure.clone().unwrap_or(error)
+        engine.recorder.graph.borrow_mut().values[node.value].observed = true;
+        let outcome = read(&storage);
+        match &outcome {
+            Err(error) if error.kind() == ErrorKind::Usage => return outcome,
+            Err(error) => engine.fail(error.clone()),
+            Ok(_) => {
+                engine.notice_fault();
+                engine.take_earlier_failure();
             }
-        })
-    }
-
-    /// Runs what must outlast the step, and frees the rest. Gives the failure that the user's code
-    /// has yet to hear of, without counting that as heard.
-    pub fn finish(&self) -> Option<Error> {
-        let mut engine = self.0.lock();
-        if engine.finished {
-            return None;
         }
-        if let Some(error) = engine.unreported().cloned() {
-            engine.abandon(error);
-        } else {
-            engine.finish();
-        }
-        if !engine.is_step {
-            engine.await_index_checks();
-        }
-        engine.clear();
-        let ended = if engine.is_step && engine.dry_run.is_none() {
-            engine.device.observe_step();
-            engine.device.end_step()
-        } else {
-            Ok(())
-        };
-        let late = ended.err().map(|error| {
-            error.noting(
-                "The device found this after the fact, and has cancelled every update since.",
-            )
-        });
-        engine.unreported().cloned().or(late)
-    }
-
-    /// Ends the step without running anything more.
-    pub fn discard(&self) {
-        let mut engine = self.0.lock();
-        if !engine.finished {
-            if let Some(error) = engine.unreported() {
-                engine.device.park(error.clone());
-            }
-            engine.abandon(Error::new(
-                ErrorKind::Usage,
-                "this tensor's step panicked before it ran",
-            ));
-            engine.clear();
-        }
+        engine.unreported().cloned().map_or(outcome, Err)
     }
 }

@@ -1,13 +1,21 @@
 //! State that outlasts steps and changes: parameters, buffers, moments and running sums.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicBool, AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc, LazyLock, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    thread::{self, ThreadId},
 };
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use super::Core;
+use super::{
+    Core, Skips,
+    turns::{Shared, Turns},
+    writer::Writer,
+};
 use crate::{
     device::{self, DryRun},
     error::{Result, Site},
@@ -15,12 +23,17 @@ use crate::{
     shape::Meta,
 };
 
+/// Every change to a cell's content is made under one of its claims.
+pub(super) static TURNS: LazyLock<Turns> = LazyLock::new(Turns::default);
+
 pub(crate) struct Store {
     pub id: u64,
     pub meta: Meta,
     pub label: Arc<Label>,
     /// A frozen parameter gets no history.
     pub frozen: AtomicBool,
+    /// That of an optimizer which trains it and skips gradients that are not finite.
+    pub skips: Mutex<Weak<Skips>>,
     cell: SharedCell,
     /// Made inside `plan`, so it needs no copy there.
     made_in_dry_run: bool,
@@ -29,7 +42,7 @@ pub(crate) struct Store {
 // Its cell is never locked while user code runs, so no panic there leaves it half changed.
 impl std::panic::RefUnwindSafe for Store {}
 
-pub(super) type SharedCell = Arc<Mutex<Cell>>;
+pub(super) type SharedCell = Arc<Shared<Cell>>;
 
 pub(super) struct Cell {
     /// `None` stands for zeros, which take no memory until they are first changed.
@@ -37,9 +50,10 @@ pub(super) struct Cell {
     /// The content as bf16.
     pub mirror: Option<Storage>,
     pub version: u64,
-    /// The step that has a change pending, or is making it in place. Nothing else may take the
-    /// content before that step's work has run.
-    pub writer: Weak<Core>,
+    /// The thread that made this version.
+    pub author: Option<ThreadId>,
+    /// The steps that have a change pending, at most one on each thread.
+    pub writers: SmallVec<[Writer; 1]>,
     label: Arc<Label>,
 }
 
@@ -57,6 +71,27 @@ impl Cell {
             old.into_iter().for_each(|old| old.unlabel(&self.label));
             new.into_iter().for_each(|new| new.label(&self.label));
         }
+    }
+
+    pub fn writer(&self, thread: ThreadId) -> Option<Arc<Core>> {
+        self.writers
+            .iter()
+            .find(|writer| writer.thread == thread)?
+            .step
+            .upgrade()
+    }
+
+    /// A step that has an update of it pending.
+    pub fn updater(&self) -> Option<Arc<Core>> {
+        self.writers
+            .iter()
+            .find(|writer| writer.is_update)?
+            .step
+            .upgrade()
+    }
+
+    pub fn forget_writer(&mut self, step: &Weak<Core>) {
+        self.writers.retain(|writer| !writer.step.ptr_eq(step));
     }
 
     pub fn replace(&mut self, content: Option<Result<Storage>>, mirror: Option<Storage>) {
@@ -90,11 +125,12 @@ fn new_cell(
         content: None,
         mirror: None,
         version: 0,
-        writer: Weak::new(),
+        author: None,
+        writers: SmallVec::new(),
         label: label.clone(),
     };
     cell.replace(content, mirror);
-    Arc::new(Mutex::new(cell))
+    Arc::new(Shared::new(cell))
 }
 
 impl Store {
@@ -114,6 +150,7 @@ impl Store {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             meta,
             frozen: AtomicBool::new(false),
+            skips: Mutex::default(),
             cell: new_cell(&label, content, None),
             label,
             made_in_dry_run: DryRun::current().is_some(),
@@ -146,78 +183,87 @@ impl Store {
         };
         let mut copies = dry_run.copies.lock();
         let dry_copy = copies.entry(self.id).or_insert_with(|| {
-            let real = self.cell.lock();
+            let real = TURNS.read(&self.cell);
             let content = real.content.as_ref().map(|content| match content {
                 Ok(storage) => Ok(dry_run.stand_in(storage)),
                 Err(error) => Err(error.clone()),
             });
             let mirror = real.mirror.as_ref().map(|mirror| dry_run.stand_in(mirror));
             let copy = new_cell(&self.label, content, mirror);
-            copy.lock().version = real.version;
+            copy.peek().version = real.version;
             copy
         });
         dry_copy.clone().downcast().expect("copies are cells")
     }
 
-    /// Acts on the cell once no change to it is pending. No engine may be locked.
-    fn settled<T>(&self, action: impl FnOnce(&mut Cell) -> T) -> T {
+    /// The cell, once this thread has no change to it pending. No engine may be locked.
+    fn settled(&self) -> SharedCell {
         let cell = self.cell();
-        loop {
-            let mut guard = cell.lock();
-            let Some(writer) = guard.writer.upgrade() else {
-                return action(&mut guard);
-            };
-            drop(guard);
+        let writer = cell.peek().writer(thread::current().id());
+        if let Some(writer) = writer {
             writer.run_pending();
         }
+        cell
+    }
+
+    /// The cells, once the updates that other threads have pending now have ended too.
+    fn up_to_date(stores: &[&Store]) -> Vec<SharedCell> {
+        let cells = Vec::from_iter(stores.iter().map(|store| store.settled()));
+        let mut updaters = Vec::from_iter(cells.iter().filter_map(|cell| cell.peek().updater()));
+        updaters.sort_by_key(Arc::as_ptr);
+        updaters.dedup_by_key(|updater| Arc::as_ptr(updater));
+        updaters.iter().for_each(|updater| updater.await_update());
+        cells
     }
 
     /// The present content, which no later update changes. `None` stands for zeros.
     pub fn content(&self) -> Option<Result<Storage>> {
-        self.settled(|cell| cell.content.clone())
+        Store::contents(&[self]).remove(0)
+    }
+
+    /// The contents of several stores at one moment.
+    pub fn contents(stores: &[&Store]) -> Vec<Option<Result<Storage>>> {
+        let cells = Store::up_to_date(stores);
+        let cells = Vec::from_iter(cells.iter().map(|cell| &**cell));
+        TURNS.read_all(&cells, |cell| cell.content.clone())
     }
 
     /// As [`Store::content`], but gives the failure that has just cancelled a pending change, if any.
     pub fn checked_content(&self) -> Result<Option<Storage>> {
-        let writer = self.cell().lock().writer.upgrade();
+        let writer = self.cell().peek().writer(thread::current().id());
         writer.map_or(Ok(()), |writer| writer.flush())?;
         self.content().transpose()
     }
 
-    /// How many changes have been made, and whether another is pending. This runs nothing.
-    pub fn progress(&self) -> (u64, bool) {
-        let cell = self.cell();
-        let cell = cell.lock();
-        (cell.version, cell.writer.strong_count() > 0)
+    /// It goes up with each change.
+    pub fn version(&self) -> u64 {
+        TURNS.read(&self.settled()).version
     }
 
     pub fn place(&self) -> Place {
-        self.cell()
-            .lock()
-            .storage()
-            .map_or(Place::Cpu, |storage| storage.pool.place)
+        let cell = self.cell();
+        let place = cell.peek().storage().map(|storage| storage.pool.place);
+        place.unwrap_or(Place::Cpu)
     }
 
-    pub fn set(&self, content: Option<Storage>) {
-        self.settled(|cell| cell.replace(content.map(Ok), None));
+    /// Lets `change` replace these stores' contents, as one change to any reader. It must not read
+    /// a store, or run a step.
+    pub fn change_all<T>(stores: &[&Store], change: impl FnOnce(Vec<Claimed>) -> T) -> T {
+        let cells = Store::up_to_date(stores);
+        let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
+        change(cells.iter().map(|cell| Claimed(cell)).collect())
+    }
+
+    pub fn set(&self, storage: Storage) {
+        Store::change_all(&[self], |claimed| claimed[0].set(storage));
     }
 
     /// Whether the content is on `place`, and nothing else holds it.
     pub fn can_overwrite(&self, place: Place) -> bool {
-        self.settled(|cell| {
-            cell.unshared()
-                .is_some_and(|block| block.pool.place == place)
-        })
-    }
-
-    /// Changes the content where it lies, unless something else holds it.
-    pub fn overwrite<T>(&self, write: impl FnOnce(&mut Block) -> T) -> Option<T> {
-        self.settled(|cell| {
-            let outcome = write(cell.unshared()?);
-            cell.version += 1;
-            cell.set_mirror(None);
-            Some(outcome)
-        })
+        let cell = self.settled();
+        let mut cell = TURNS.read(&cell);
+        cell.unshared()
+            .is_some_and(|block| block.pool.place == place)
     }
 
     /// A copy of the content on `place`, unless it is there already.
@@ -229,5 +275,25 @@ impl Store {
         elsewhere
             .map(|storage| device::moved(&storage, place, self.label.site))
             .transpose()
+    }
+}
+
+/// A store that nothing else can read or change.
+pub(crate) struct Claimed<'a>(&'a Shared<Cell>);
+
+impl Claimed<'_> {
+    pub fn set(&self, storage: Storage) {
+        let mut cell = self.0.peek();
+        cell.replace(Some(Ok(storage)), None);
+        cell.author = Some(thread::current().id());
+    }
+
+    /// Changes the content where it lies, unless something else holds it.
+    pub fn overwrite<T>(&self, write: impl FnOnce(&mut Block) -> T) -> Option<T> {
+        let mut cell = self.0.peek();
+        let outcome = write(cell.unshared()?);
+        (cell.version, cell.author) = (cell.version + 1, Some(thread::current().id()));
+        cell.set_mirror(None);
+        Some(outcome)
     }
 }

@@ -121,7 +121,7 @@ impl Executor<'_> {
             meta: operand.meta,
         }));
         let outputs = inputs.split_off(work.inputs.len());
-        for (input, output) in kernel.in_place() {
+        for (input, output) in kernel.signature().in_place() {
             inputs[input].buffer = outputs[output].buffer;
             self.queue
                 .fill(blocks[outputs[output].buffer].span(), &blocks[input])?;

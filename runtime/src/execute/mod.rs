@@ -4,5 +4,7 @@ mod eager;
 mod nan;
 mod plans;
 mod runner;
+mod status;
 
 pub(crate) use runner::{Done, Job, RunGate, Runner};
+pub(crate) use status::{Committed, Lineage, Status, Verdict};

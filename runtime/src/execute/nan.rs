@@ -8,7 +8,8 @@ use crate::{
     compile::{Fate, Program, Source},
     dtype::{DType, bf16},
     error::{Error, ErrorKind, Result},
-    graph::{Phase, ValueRef, Work},
+    graph::{Phase, Primitive, ValueRef, Work},
+    kernel::{Check, Kernel},
     memory::{Storage, filled},
 };
 
@@ -58,7 +59,8 @@ fn scan(queue: &mut Queue, storage: &Storage, dtype: DType) -> Result<(bool, boo
     Ok(match dtype {
         DType::Bf16 => each(bytes, |bytes| bf16::from_ne_bytes(bytes).into()),
         DType::F32 => each(bytes, |bytes| f32::from_ne_bytes(bytes).into()),
-        _ => each(bytes, f64::from_ne_bytes),
+        DType::F64 => each(bytes, f64::from_ne_bytes),
+        DType::Bool | DType::U8 | DType::I32 | DType::I64 => (false, false),
     })
 }
 
@@ -119,7 +121,9 @@ impl<'a> NanTrail<'a> {
                 infinity: infinite.then(|| inherited.infinity.unwrap_or(here(false))),
             };
             self.origins[output.value as usize] = Some(origins);
-            let lasts = self.program.slots[output.value as usize].fate >= Fate::Held;
+            // A gradient that a check keeps from the weights would have lasted.
+            let lasts = self.program.slots[output.value as usize].fate >= Fate::Held
+                || work.primitive == Primitive::Kernel(Kernel::Check(Check::Fail));
             self.found = self.found.or(origins.nan.filter(|_| lasts));
         }
         Ok(())

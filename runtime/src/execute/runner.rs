@@ -5,13 +5,15 @@ use std::sync::Arc;
 use super::{
     eager,
     plans::{Key, Plans},
+    status::{Lineage, Status, Statuses},
 };
 use crate::{
     backend::{Backend, Queue},
-    compile::{Home, Program, Source, Target},
+    compile::{Home, Program, Recompute, Source, Target},
     error::{Error, Result},
     fit::{Compiled, Fitter, Grant},
     graph::{Data, Work},
+    kernel::Effect,
     memory::{Place, Pool, Ranges, Span, Storage},
     settings,
 };
@@ -20,6 +22,9 @@ pub(crate) struct Runner {
     // Before the queue, so that captures are dropped while their back end lives.
     plans: Plans,
     pub queue: Queue,
+    statuses: Statuses,
+    /// What is recomputed even when memory is plentiful.
+    pub usual_recompute: Recompute,
 }
 
 /// What the other ranks are owed for a program with collectives: word of whether it runs.
@@ -44,6 +49,7 @@ pub(crate) struct Job<'a> {
     /// If it has collectives.
     pub gate: Option<&'a dyn RunGate>,
     pub detect_nan: bool,
+    pub lineage: Lineage,
 }
 
 #[derive(Default)]
@@ -52,8 +58,8 @@ pub(crate) struct Done {
     pub results: Vec<(usize, Storage)>,
     /// Work to queue again, for saved values that were not kept.
     pub redo: Vec<Work>,
-    /// A bad index that the device has reported, and whether this program changed state before it.
-    pub fault: Option<(Error, bool)>,
+    /// If it can cancel changes, or makes any.
+    pub status: Option<Arc<Status>>,
 }
 
 impl Runner {
@@ -61,6 +67,8 @@ impl Runner {
         Runner {
             plans: Plans::default(),
             queue: Queue::new(backend, pool),
+            statuses: Statuses::default(),
+            usual_recompute: Recompute::CHEAP,
         }
     }
 
@@ -77,8 +85,19 @@ impl Runner {
             staged_bytes,
             gate,
             detect_nan,
+            lineage,
         } = job;
-        let confirm = || gate.map_or(Ok(()), |gate| gate.confirm(pool.place));
+        let is_reported = gate.is_some()
+            || program
+                .works
+                .iter()
+                .any(|work| work.effect() != Effect::None);
+        let mut status = None;
+        let begin = |runner: &mut Runner| -> Result<_> {
+            gate.map_or(Ok(()), |gate| gate.confirm(pool.place))?;
+            let open = || runner.statuses.open(&mut runner.queue, pool.place, lineage);
+            is_reported.then(open).transpose()
+        };
         let real = pool.is_backed();
         if real {
             inputs
@@ -87,8 +106,8 @@ impl Runner {
                 .try_for_each(|storage| storage.require_data())?;
         }
         let key = Key::new(program);
-        let mut done = if real && (*settings::EAGER || detect_nan) {
-            confirm()?;
+        let done = if real && (*settings::EAGER || detect_nan) {
+            status = begin(self)?;
             eager::run(&mut self.queue, pool, &key.program, inputs, detect_nan)?
         } else {
             let workspace = |launch: &_| self.queue.workspace(launch);
@@ -103,6 +122,7 @@ impl Runner {
                 pool,
                 target,
                 is_step: may_recur,
+                usual: self.usual_recompute,
             };
             let remembered = real && may_recur;
             let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {
@@ -112,34 +132,36 @@ impl Runner {
             pool.allocator()
                 .note_peak(Some(&compiled.schedule.footprint));
             if real {
-                confirm()?;
+                status = begin(self)?;
                 self.launch(&key.program, &mut compiled, inputs, &grant)?;
             }
             let done = collect(&key.program, &compiled, inputs, grant);
             if remembered {
-                let fault = self.fault(&key.program);
                 self.plans.put(key, compiled);
-                return Ok(Done { fault, ..done });
             }
             done
         };
-        done.fault = real.then(|| self.fault(&key.program)).flatten();
-        Ok(done)
+        if status.is_some() && !self.queue.queues() {
+            self.statuses.close_all(&mut self.queue)?;
+        }
+        Ok(Done { status, ..done })
     }
 
-    fn fault(&mut self, program: &Program) -> Option<(Error, bool)> {
-        // Other programs leave an earlier one's fault for its step, or for a read.
-        program.works.iter().find(|work| work.checks_indices())?;
-        let (error, site) = self.queue.take_fault()?;
-        let faulty = program
-            .works
-            .iter()
-            .position(|work| work.site == site)
-            .unwrap_or(0);
-        Some((
-            error,
-            program.works[..faulty].iter().any(Work::writes_state),
-        ))
+    /// Waits for queued work, then copies to the host.
+    pub fn download(&mut self, from: Span, bytes: &mut [u8]) -> Result<()> {
+        self.queue.download(from, bytes)?;
+        self.statuses.close_all(&mut self.queue)
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.queue.synchronize()?;
+        self.statuses.close_all(&mut self.queue)
+    }
+
+    /// Marks the end of a step, and waits until at most two are unfinished.
+    pub fn end_step(&mut self) -> Result<()> {
+        self.queue.end_step()?;
+        self.statuses.end_step(&mut self.queue)
     }
 
     fn launch(
@@ -238,6 +260,6 @@ fn collect(program: &Program, compiled: &Compiled, inputs: &mut [Data], mut gran
     Done {
         results: results.collect(),
         redo: redo.collect(),
-        fault: None,
+        status: None,
     }
 }

@@ -50,6 +50,8 @@ pub(crate) struct Fitter<'a> {
     pub pool: &'a Arc<Pool>,
     pub target: Target<'a>,
     pub is_step: bool,
+    /// What is recomputed even when memory is plentiful.
+    pub usual: Recompute,
 }
 
 /// A hash of the set of lines that a program runs forward and backward, and never zero.
@@ -194,7 +196,7 @@ impl Fitter<'_> {
 
     pub fn fit(&self) -> Result<(Box<Compiled>, Grant)> {
         let headroom = self.headroom();
-        let usual = self.place(self.schedule(Recompute::CHEAP), self.spare_arena());
+        let usual = self.place(self.schedule(self.usual), self.spare_arena());
         if (headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule))
             && let Some(grant) = self.attempt(&usual)?
         {

@@ -12,7 +12,7 @@ pub(crate) use slab::Slab;
 
 use crate::{
     error::{Error, Site},
-    kernel::{Exchange, Kernel, Scalar},
+    kernel::{Effect, Exchange, Kernel, Scalar},
     memory::Storage,
     shape::Meta,
 };
@@ -63,9 +63,11 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    /// Whether this changes a parameter or other lasting state.
-    pub fn writes_state(&self) -> bool {
-        matches!(&self.primitive, Primitive::Kernel(kernel) if kernel.writes_state())
+    pub fn effect(&self) -> Effect {
+        match &self.primitive {
+            Primitive::Scalar(_) => Effect::None,
+            Primitive::Kernel(kernel) => kernel.effect(),
+        }
     }
 
     /// What it does with the other ranks, if it is a collective.
@@ -74,14 +76,6 @@ impl Work {
             Primitive::Kernel(Kernel::Collective(collective)) => Some(collective.exchange),
             _ => None,
         }
-    }
-
-    pub fn checks_indices(&self) -> bool {
-        use Kernel::{CrossEntropy, CrossEntropyGrad, Gather, ScatterAdd};
-        matches!(
-            self.primitive,
-            Primitive::Kernel(Gather(_) | ScatterAdd(_) | CrossEntropy(_) | CrossEntropyGrad(_))
-        )
     }
 
     pub fn name(&self) -> &'static str {
@@ -127,6 +121,8 @@ pub(crate) struct Value {
     awaited: bool,
     /// A parameter or other state, whose address stays the same from step to step.
     pub lasting: bool,
+    /// A program or the user has seen it, so nothing can be put in its place.
+    pub observed: bool,
     /// Scratch space for one pass over the graph, zero between passes.
     pub mark: u32,
 }
@@ -168,6 +164,7 @@ impl Graph {
             saves: 0,
             awaited: false,
             lasting: false,
+            observed: false,
             mark: 0,
         })
     }
@@ -233,6 +230,25 @@ impl Graph {
             self.enlist(work);
         }
         self.pending.splice(..0, works);
+    }
+
+    /// Puts back work that has just been selected.
+    pub fn requeue(&mut self, works: Vec<Work>) {
+        self.pending.splice(..0, works);
+    }
+
+    /// Makes queued work read other values, where `substitute` gives one.
+    pub fn redirect(&mut self, substitute: impl Fn(ValueId) -> Option<ValueId>) {
+        let mut pending = std::mem::take(&mut self.pending);
+        for work in &mut pending {
+            for input in &mut work.inputs {
+                if let Some(new) = substitute(input.value) {
+                    self.retain(new, work.phase.claim());
+                    self.release(std::mem::replace(&mut input.value, new), work.phase.claim());
+                }
+            }
+        }
+        self.pending = pending;
     }
 
     /// Drops the claims of work that has been taken from the queue, and frees nothing yet: what

@@ -72,7 +72,7 @@ impl Graph {
     /// Recomputation waits, or it would save nothing. Changes of state wait so that they follow the
     /// readers of the old state, and any kernel that may find a bad index.
     fn defer(&mut self, mut ordered: Vec<Work>) -> Vec<Work> {
-        let waits = |work: &Work| work.phase == Phase::Redo || work.writes_state();
+        let waits = |work: &Work| work.phase == Phase::Redo || work.effect().comes_last();
         let rest = ordered.split_off(ordered.iter().position(waits).unwrap_or(ordered.len()));
         let mut waiting: Vec<Option<Work>> = Vec::new();
         let mut stack = Vec::new();

@@ -183,5 +183,5 @@ fn save(tensor: &Tensor, path: &Path) -> Result<()> {
         draft.write(bytes)?;
         draft.publish()
     })?;
-    tensor.device().take_parked()
+    tensor.device().take_earlier_failure()
 }

@@ -57,20 +57,4 @@ impl Attention {
     pub fn drop_threshold(&self) -> u32 {
         (self.dropout.get() * 65536.0).round() as u32
     }
-
-    /// The position of `padding` among the inputs.
-    pub fn padding_input(&self) -> Option<usize> {
-        self.padded.then_some(self.sources)
-    }
-
-    /// The position of the random key among the inputs.
-    pub fn key_input(&self) -> Option<usize> {
-        self.drops()
-            .then_some(self.sources + usize::from(self.padded))
-    }
-
-    /// How many inputs the forward kernel takes.
-    pub fn forward_inputs(&self) -> usize {
-        self.sources + usize::from(self.padded) + usize::from(self.drops())
-    }
 }

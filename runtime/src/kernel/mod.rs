@@ -5,12 +5,16 @@
 //! zero. "Float" means bf16, f32 or f64; arithmetic on bf16 is done in f32, and "wide" is f64 for
 //! f64 arguments and f32 for the other floats.
 //!
-//! A kernel that meets an index out of range raises the device's fault, and reads zero or writes
-//! nothing in its place. While a fault is raised, [`Kernel::Update`] and [`Kernel::Assign`] do nothing.
+//! A kernel that meets an index out of range raises a fault, and reads zero or writes
+//! nothing in its place. After a fault or a failed [`Kernel::Check`], the program's changes are
+//! cancelled: [`Kernel::Update`] and [`Kernel::Assign`] do nothing.
+//!
+//! [`Kernel::signature`] gives each kernel's operands by role.
 
 mod attention;
 mod collective;
 mod map;
+mod signature;
 mod update;
 
 use std::sync::Arc;
@@ -18,7 +22,8 @@ use std::sync::Arc;
 pub(crate) use attention::{Attention, HeadLayout};
 pub(crate) use collective::{Collective, Exchange, share};
 pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
-pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight};
+pub(crate) use signature::{Effect, Port, Role};
+pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight, WeightOperands};
 
 use crate::shape::{MAX_RANK, Shape};
 
@@ -73,12 +78,28 @@ pub(crate) enum Kernel {
     AttentionKeep(Arc<Attention>),
     /// Any number of f32 or f64 values give the f64 sum of all their squares.
     SquareSum,
+    /// f64 numbers stay as they are, in place. If the first is not finite, changes are cancelled.
+    Check(Check),
+    /// f64 numbers stay as they are, in place, unless changes are cancelled. The first then says
+    /// why, for [`Check::Ranks`]: NaN for a bad index, `-inf` for [`Check::Fail`], `inf` for a skip.
+    Cancellation,
     Update(Arc<Update>),
-    /// `old, new` gives `old`, in place, overwritten by `new`.
+    /// `old, new` gives `old`, in place, overwritten by `new`. It ignores further inputs, which
+    /// make it wait for checks.
     Assign,
     /// The queue runs these through the device's peers, so no back end is given one.
     Collective(Collective),
     Foreign(Arc<Foreign>),
+}
+
+/// What a number that is not finite means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Check {
+    Fail,
+    /// No fault is raised.
+    Skip,
+    /// It is the sum of the ranks' [`Kernel::Cancellation`]s, and this rank does as they do.
+    Ranks,
 }
 
 /// A user's CUDA kernel, which only that back end runs. It takes the address of each input, that of
@@ -118,6 +139,10 @@ impl Axis {
     pub fn of(shape: &Shape, dim: usize) -> Self {
         let (outer, len, inner) = shape.around(dim);
         Axis { outer, len, inner }
+    }
+
+    pub fn numel(&self) -> usize {
+        self.outer * self.len * self.inner
     }
 }
 
@@ -201,64 +226,4 @@ pub(crate) struct CrossEntropy {
     /// Rows with this target have zero loss and zero gradient.
     pub ignored: Option<i64>,
     pub smoothing: Real,
-}
-
-impl Kernel {
-    /// The `(input, output)` pairs that are given one address, because the kernel works in place.
-    pub fn in_place(&self) -> Vec<(usize, usize)> {
-        match self {
-            Kernel::Paste { .. } | Kernel::ScatterAdd(_) | Kernel::Assign => vec![(0, 0)],
-            Kernel::Update(update) => update.in_place(),
-            Kernel::Collective(collective) => (0..collective.values).zip(0..).collect(),
-            _ => Vec::new(),
-        }
-    }
-
-    /// Whether `output` may be given the address of `input`, if they have the same element count
-    /// and element size.
-    pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
-        match self {
-            Kernel::Map(_) => true,
-            Kernel::Matmul(product) => product.addend && input == 2 + usize::from(product.bias),
-            Kernel::NormGrad { norm, addend } => {
-                output == 0 && (input == 2 || *addend && input == 3 + usize::from(norm.weight))
-            }
-            Kernel::CrossEntropyGrad(_) => input == 0,
-            _ => false,
-        }
-    }
-
-    /// Whether this changes a parameter or other lasting state.
-    pub fn writes_state(&self) -> bool {
-        match self {
-            Kernel::Collective(collective) => !collective.exchange.overlaps(),
-            _ => matches!(self, Kernel::Update(_) | Kernel::Assign),
-        }
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Kernel::Map(_) => "elementwise",
-            Kernel::Reduce(..) => "reduce",
-            Kernel::Slice(_) => "slice",
-            Kernel::Paste { .. } => "paste",
-            Kernel::Gather(_) => "gather",
-            Kernel::ScatterAdd(_) => "scatter_add",
-            Kernel::Sort(_) => "sort",
-            Kernel::Matmul(_) => "matmul",
-            Kernel::Softmax { .. } => "softmax",
-            Kernel::Norm(_) => "norm",
-            Kernel::NormGrad { .. } => "norm_grad",
-            Kernel::CrossEntropy(_) => "cross_entropy",
-            Kernel::CrossEntropyGrad(_) => "cross_entropy_grad",
-            Kernel::Attention(_) => "attention",
-            Kernel::AttentionGrad(_) => "attention_grad",
-            Kernel::AttentionKeep(_) => "attention_keep",
-            Kernel::SquareSum => "square_sum",
-            Kernel::Update(_) => "update",
-            Kernel::Assign => "assign",
-            Kernel::Collective(_) => "collective",
-            Kernel::Foreign(kernel) => kernel.name,
-        }
-    }
 }

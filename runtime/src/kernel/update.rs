@@ -1,23 +1,21 @@
 //! The optimizer's update of all its parameters at once.
 
+use smallvec::SmallVec;
+
+use super::{Port, Role};
+
 /// Updates weights in place, by PyTorch's formulas.
 ///
-/// The inputs are f32 `counts` (how often each parameter has been updated), f64 `hyper` (a [`Hyper`]
-/// for each group), the f64 `square_sum` of all the gradients if `measured`, and then for each
-/// weight `gradient, weight, moments.., mirror?`. Gradients, weights and moments share a type, f32
-/// or f64. A mirror is bf16, and is set to the new weight. The outputs are `counts` and then each
-/// `weight, moments.., mirror?`, all in place. Each weight's count goes up by one.
+/// The counts are f32, and say how often each parameter has been updated; each weight's goes up by
+/// one. The hyperparameters are a [`Hyper`] for each group, and the square sum is the f64 one of all
+/// the gradients. Gradients, weights and moments share a type, f32 or f64. A mirror is bf16, and is
+/// set to the new weight.
 ///
-/// If `measured`, gradients are first scaled by `min(1, max_norm / (sqrt(square_sum) + 1e-6))`,
-/// or not at all when `max_norm` is infinite.
-///
-/// If the rates are NaN, which all or none are, nothing changes.
+/// Gradients are first scaled by `min(1, max_norm / (sqrt(square_sum) + 1e-6))`, or not at all when
+/// `max_norm` is infinite.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Update {
     pub rule: UpdateRule,
-    pub measured: bool,
-    /// Change nothing, not even the counts, if `square_sum` is not finite. Implies `measured`.
-    pub skip_non_finite: bool,
     pub weights: Vec<UpdatedWeight>,
 }
 
@@ -63,24 +61,33 @@ pub(crate) struct Hyper {
     pub max_norm: f64,
 }
 
-impl Update {
-    /// Each weight with the position of its gradient among the inputs; its other arguments follow.
-    pub fn arguments(&self) -> impl Iterator<Item = (UpdatedWeight, usize)> {
-        let first = 2 + usize::from(self.measured);
-        self.weights.iter().scan(first, |next, weight| {
-            let gradient = *next;
-            *next += 1 + self.written(weight);
-            Some((*weight, gradient))
-        })
-    }
+/// One weight's operands.
+#[derive(Clone)]
+pub(crate) struct WeightOperands<T> {
+    pub gradient: T,
+    pub weight: T,
+    pub moments: SmallVec<[T; 2]>,
+    pub mirror: Option<T>,
+}
 
-    fn written(&self, weight: &UpdatedWeight) -> usize {
-        1 + self.rule.moments() + usize::from(weight.mirrored)
-    }
-
-    pub(super) fn in_place(&self) -> Vec<(usize, usize)> {
-        let written = |(weight, gradient)| gradient + 1..=gradient + self.written(&weight);
-        let inputs = std::iter::once(0).chain(self.arguments().flat_map(written));
-        inputs.zip(0..).collect()
+impl<T: Copy> WeightOperands<T> {
+    /// Sorts an update's `inputs` by weight. `ports` are those of its signature.
+    pub fn of(ports: &[Port], inputs: &[T]) -> Vec<Self> {
+        let mut weights = Vec::<Self>::new();
+        for (port, &input) in ports.iter().zip(inputs) {
+            match port.role {
+                Role::Gradient(_) => weights.push(WeightOperands {
+                    gradient: input,
+                    weight: input,
+                    moments: SmallVec::new(),
+                    mirror: None,
+                }),
+                Role::Weight(i) => weights[i].weight = input,
+                Role::Moment(i, _) => weights[i].moments.push(input),
+                Role::Mirror(i) => weights[i].mirror = Some(input),
+                _ => {}
+            }
+        }
+        weights
     }
 }

@@ -137,10 +137,10 @@ impl BatchNorm {
     fn track(&self, mean: &Var, variance: &Var) {
         let step = mean.step();
         for (running, batch) in [(&self.running_mean, mean), (&self.running_var, variance)] {
-            step.assign(
-                running,
-                step.buffer(running).lerp(batch.stop_grad(), self.momentum),
-            );
+            let old = step.buffer(running);
+            let new = old.lerp(batch.stop_grad(), self.momentum);
+            // A step with no update has no gradient to be refused for.
+            step.assign(running, new.where_(new.isfinite(), &old));
         }
         let count = &self.num_batches_tracked;
         step.assign(count, step.buffer(count) + 1);

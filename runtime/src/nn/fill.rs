@@ -147,28 +147,34 @@ impl<'a> Filling<'a> {
     }
 
     pub fn commit(mut self) -> Result<()> {
-        let committed = self.changes.into_iter().try_for_each(|change| {
-            let store = change.store;
-            if let Some(tensor) = change.shareable() {
-                store.set(Some(tensor.storage()?));
-                return Ok(());
-            }
-            let mut write = |block: &mut Block| {
-                change
-                    .source
-                    .write(store.meta.dtype, block, &mut self.staging)
-            };
-            let mut block = match change.spare {
-                Some(block) => block,
-                None => match store.overwrite(&mut write) {
-                    Some(outcome) => return outcome,
-                    // Another thread has taken a snapshot since.
-                    None => device::allocate(change.place, store.meta.bytes(), self.site)?,
-                },
-            };
-            write(&mut block)?;
-            store.set(Some(Arc::new(block)));
-            Ok(())
+        let stores = Vec::from_iter(self.changes.iter().map(|change| change.store));
+        let committed = Store::change_all(&stores, |claimed| {
+            self.changes
+                .into_iter()
+                .zip(claimed)
+                .try_for_each(|(change, claimed)| {
+                    let store = change.store;
+                    if let Some(tensor) = change.shareable() {
+                        claimed.set(tensor.storage()?);
+                        return Ok(());
+                    }
+                    let mut write = |block: &mut Block| {
+                        change
+                            .source
+                            .write(store.meta.dtype, block, &mut self.staging)
+                    };
+                    let mut block = match change.spare {
+                        Some(block) => block,
+                        None => match claimed.overwrite(&mut write) {
+                            Some(outcome) => return outcome,
+                            // Another thread has taken a snapshot since.
+                            None => device::allocate(change.place, store.meta.bytes(), self.site)?,
+                        },
+                    };
+                    write(&mut block)?;
+                    claimed.set(Arc::new(block));
+                    Ok(())
+                })
         });
         committed.map_err(|error| error.noting("This came partway, so only some tensors are new."))
     }

@@ -146,30 +146,32 @@ pub trait Module {
     /// Moves the parameters and buffers. Steps then run there, and optimizer state follows at its
     /// next update. If they do not fit, all stay where they were.
     fn to(&self, device: &Device) -> Result<()> {
+        device.take_parked()?;
         let members = members(self);
-        let moved = members
-            .iter()
-            .map(|member| member.store.copy_on(device.place()))
-            .collect::<Result<Vec<_>>>();
-        for (member, storage) in members
-            .iter()
-            .zip(moved.map_err(|error| error.delivered())?)
-        {
-            storage
-                .into_iter()
-                .for_each(|storage| member.store.set(Some(storage)));
-        }
-        device.take_parked()
+        let stores = Vec::from_iter(members.iter().map(|member| &*member.store));
+        let moved = stores.iter().map(|store| store.copy_on(device.place()));
+        let moved = moved
+            .collect::<Result<Vec<_>>>()
+            .map_err(|error| error.delivered())?;
+        Store::change_all(&stores, |claimed| {
+            for (store, storage) in claimed.iter().zip(moved) {
+                storage.into_iter().for_each(|storage| store.set(storage));
+            }
+        });
+        Ok(())
     }
 
     /// Snapshots of the parameters and buffers. They cost memory only once training moves on.
     #[track_caller]
     fn state(&self) -> State {
-        let mut state = State::new();
-        for member in members(self) {
-            state.insert(member.name, Tensor::snapshot_of(&member.store));
-        }
-        state
+        let members = members(self);
+        let snapshots =
+            Tensor::snapshots_of(&Vec::from_iter(members.iter().map(|member| &*member.store)));
+        members
+            .into_iter()
+            .map(|member| member.name)
+            .zip(snapshots)
+            .collect()
     }
 
     /// Sets the parameters and buffers, keeping their types and devices. If any name is missing or

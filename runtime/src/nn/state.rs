@@ -97,7 +97,7 @@ impl State {
         // Last, so that an earlier step's failure does not cost the save.
         tensors
             .iter()
-            .try_for_each(|(_, tensor)| tensor.device().take_parked())
+            .try_for_each(|(_, tensor)| tensor.device().take_earlier_failure())
     }
 
     /// Checks that this has exactly the `expected` names, with their shapes.

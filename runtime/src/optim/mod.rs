@@ -2,6 +2,7 @@
 
 mod grad_sum;
 mod group;
+mod ledger;
 mod plateau;
 mod replica;
 mod rules;

@@ -144,11 +144,17 @@ macro_rules! optimizer {
                 self
             }
 
-            /// Skips any update whose gradients are not all finite. The device decides, so nothing
-            /// waits for it.
+            /// Skips a step whose gradients are not all finite, where it would fail with
+            /// [`ErrorKind::Nan`](crate::ErrorKind::Nan). Such a step changes nothing, buffers and
+            /// [`Mean`](crate::Mean)s included. The device decides, so nothing waits for it.
             pub fn skip_non_finite(mut self) -> Self {
-                self.0.skip_non_finite = true;
+                self.0.skip_non_finite();
                 self
+            }
+
+            /// How many steps [`Self::skip_non_finite`] has skipped. This waits for the device.
+            pub fn skipped(&self) -> Result<u64> {
+                self.0.skips.as_ref().map_or(Ok(0), |skips| skips.count())
             }
 
             /// Gives settings of their own to the parameters that `belongs` picks by name or shape.

@@ -9,9 +9,9 @@ use super::{
 use crate::{
     autodiff::Expr,
     dtype::DType,
-    engine::{Recording, Role, Store, Written},
+    engine::{Recording, Role, Skips, Store, Written},
     error::{Error, ErrorKind, Result, blame},
-    kernel::{Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
+    kernel::{self, Check, Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
     memory::MemoryKind,
     shape::Meta,
     step::Grads,
@@ -43,7 +43,8 @@ pub(super) struct Updater {
     pub rule: UpdateRule,
     /// Before the groups' changes.
     pub hyper: Hyper,
-    pub skip_non_finite: bool,
+    /// If it skips gradients that are not finite, rather than fail.
+    pub skips: Option<Arc<Skips>>,
     pub groups: Vec<Group>,
     pub trained: Vec<Trained>,
     /// How often each parameter has been updated. It is on the device, which may cancel an update.
@@ -74,7 +75,7 @@ impl Updater {
         Updater {
             rule,
             hyper,
-            skip_non_finite: false,
+            skips: None,
             groups: vec![Group::new()],
             trained,
             counts,
@@ -99,10 +100,24 @@ impl Updater {
 
     #[track_caller]
     pub fn step(&self, grads: &Grads) -> Result<()> {
-        grads.step().require_training("the optimizer's `step`")?;
-        match &self.replica {
-            Some(replica) => replica.step(self, grads),
-            None => self.update(grads, None),
+        let step = grads.step();
+        let mut outcome = step.require_training("the optimizer's `step`");
+        if outcome.is_ok() {
+            outcome = match &self.replica {
+                Some(replica) => replica.step(self, grads),
+                None => self.update(grads, None),
+            };
+        }
+        if let Some(skips) = &self.skips {
+            skips.warn_of_long_run();
+        }
+        outcome.inspect_err(|error| step.core.note_refusal(error))
+    }
+
+    pub fn skip_non_finite(&mut self) {
+        let skips = self.skips.get_or_insert_default();
+        for trained in &self.trained {
+            *trained.param.0.skips.lock() = Arc::downgrade(skips);
         }
     }
 
@@ -161,7 +176,9 @@ impl Updater {
                     None => self.record(recording, &chosen, old, gradients, None),
                 },
             )
-        })
+        })?;
+        step.core.expect_check(self.skips.as_deref());
+        Ok(())
     }
 
     /// `old` is the counts, and then each chosen parameter followed by its moments.
@@ -187,56 +204,61 @@ impl Updater {
             ..self.hyper
         }));
         let numbers: &[f64] = bytemuck::cast_slice(&hyper);
-        let mut inputs = vec![
-            old[0].value,
-            recorder.literal(
-                bytemuck::cast_slice(numbers),
-                Meta::new(&[numbers.len()], DType::F64),
-            ),
-        ];
-        let measured = self.skip_non_finite || self.hyper.max_norm.is_finite();
-        inputs.extend(measured.then(|| recorder.square_sum(&gradients)));
+        let mut hyper = recorder.literal(
+            bytemuck::cast_slice(numbers),
+            Meta::new(&[numbers.len()], DType::F64),
+        );
+        let mut square_sum = recorder.square_sum(&gradients);
         if let Some(round) = round {
-            round.agree(&mut inputs[1..]);
+            (hyper, square_sum) = round.agree(hyper, square_sum);
         }
-        let (mut weights, mut outputs) =
-            (Vec::with_capacity(chosen.len()), vec![old[0].value.meta()]);
-        for ((position, gradient), state) in chosen.iter().zip(gradients).zip(states) {
-            let written = state.iter().map(|part| part.value).chain(state[0].mirror);
-            inputs.extend(std::iter::once(gradient).chain(written.clone()));
-            outputs.extend(written.map(|value| value.meta()));
-            let group = self.trained[*position].group as u32;
-            weights.push(UpdatedWeight {
-                group,
+        let check = if self.skips.is_some() {
+            Check::Skip
+        } else {
+            Check::Fail
+        };
+        let weights = chosen
+            .iter()
+            .zip(states)
+            .map(|(position, state)| UpdatedWeight {
+                group: self.trained[*position].group as u32,
                 count: *position as u32,
                 mirrored: state[0].mirror.is_some(),
             });
-        }
-        let update = Update {
+        let update = Kernel::Update(Arc::new(Update {
             rule: self.rule,
-            measured,
-            skip_non_finite: self.skip_non_finite,
-            weights,
+            weights: weights.collect(),
+        }));
+        let (signature, stride) = (update.signature(), 1 + self.rule.moments());
+        // Where in `old` the store behind a role is.
+        let place = |role| match role {
+            kernel::Role::Weight(i) | kernel::Role::Mirror(i) => 1 + i * stride,
+            kernel::Role::Moment(i, k) => 2 + i * stride + k,
+            kernel::Role::Counts => 0,
+            _ => unreachable!("an update rewrites no {role:?}"),
         };
-        let mut results = recorder
-            .launch(Kernel::Update(Arc::new(update)), &inputs, &outputs)
-            .into_iter();
-        let mut next = || {
-            results
-                .next()
-                .expect("there is an output for each value written")
+        let operand = |port: &kernel::Port| match port.role {
+            kernel::Role::Hyper => hyper,
+            kernel::Role::SquareSum => square_sum.checked(check),
+            kernel::Role::Gradient(i) => gradients[i],
+            role @ kernel::Role::Mirror(_) => old[place(role)].mirror.expect("it is mirrored"),
+            role => old[place(role)].value,
         };
-        let mut new = vec![Written {
-            value: next(),
+        let inputs = Vec::from_iter(signature.inputs.iter().map(operand));
+        let outputs = Vec::from_iter(signature.outputs.iter().map(|port| operand(port).meta()));
+        let mut new = Vec::from_iter(old.iter().map(|old| Written {
             mirror: None,
-        }];
-        for state in old[1..].chunks(1 + self.rule.moments()) {
-            let weight = new.len();
-            new.extend(state.iter().map(|_| Written {
-                value: next(),
-                mirror: None,
-            }));
-            new[weight].mirror = state[0].mirror.map(|_| next());
+            ..*old
+        }));
+        for (port, result) in signature
+            .outputs
+            .iter()
+            .zip(recorder.launch(update, &inputs, &outputs))
+        {
+            match port.role {
+                role @ kernel::Role::Mirror(_) => new[place(role)].mirror = Some(result),
+                role => new[place(role)].value = result,
+            }
         }
         new
     }

@@ -11,15 +11,12 @@ pub(crate) struct Ending(pub(super) Arc<Core>);
 impl Ending {
     /// Runs what must outlast the step and frees the rest, whatever `Var`s are still alive.
     pub fn end(&self) -> Result<()> {
-        match self.finish() {
-            Some(error) => Err(error.delivered()),
-            None => self.device().take_parked(),
-        }
+        self.finish().map_or(Ok(()), |error| Err(error.delivered()))
     }
 
     /// As `end`, when the body's own error is already on its way out.
     pub fn end_after_failure(&self) {
-        if let Some(error) = self.finish() {
+        if let Some(error) = self.finish_after_failure() {
             self.device().park(error);
         }
     }

@@ -4,11 +4,11 @@ use std::{fmt, vec};
 
 use smallvec::smallvec;
 
-use super::{Step, ToArgument, Var};
+use super::{ParamName, Step, ToArgument, Var};
 use crate::{
     autodiff::Expr,
     dtype::DType,
-    error::{blame, mistake},
+    error::{Error, ErrorKind, blame, mistake},
     kernel::Unary,
     tensor::Param,
 };
@@ -36,6 +36,8 @@ pub struct Grads<'s> {
     step: &'s Step,
     /// Sorted by the parameters' ids, which is the order of their creation.
     pairs: Vec<(Param, Var<'s>)>,
+    /// From a restored `GradSum`, for parameters that it has not met since.
+    by_name: Vec<(ParamName, Var<'s>)>,
     /// The f64 sum of a `GradSum`'s weights, by which these count in a mean over ranks.
     pub(crate) weight: Option<Var<'s>>,
 }
@@ -46,6 +48,7 @@ impl<'s> Grads<'s> {
         Grads {
             step,
             pairs,
+            by_name: Vec::new(),
             weight: None,
         }
     }
@@ -54,12 +57,23 @@ impl<'s> Grads<'s> {
         Grads { weight, ..self }
     }
 
+    pub(crate) fn with_named(self, by_name: Vec<(ParamName, Var<'s>)>) -> Self {
+        Grads { by_name, ..self }
+    }
+
     pub(crate) fn get(&self, param: &Param) -> Option<&Var<'s>> {
-        let position = self
+        if let Ok(position) = self
             .pairs
             .binary_search_by_key(&param.0.id, |(param, _)| param.0.id)
-            .ok()?;
-        Some(&self.pairs[position].1)
+        {
+            return Some(&self.pairs[position].1);
+        }
+        let found = ParamName::find(
+            &param.0,
+            self.by_name.iter().map(|(name, _)| name).enumerate(),
+        );
+        let found = found.inspect_err(|error| self.step.core.refuse(error.clone()));
+        Some(&self.by_name[found.ok()??].1)
     }
 
     /// The step that they belong to.
@@ -74,6 +88,13 @@ impl<'s> Grads<'s> {
 
     /// Each parameter with its gradient, in the order in which the parameters were made.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Param, Var<'s>)> + Clone {
+        if let Some((name, _)) = self.by_name.first() {
+            let message = format!(
+                "these gradients cannot be listed: the `GradSum` was restored, and has not met {name} since. \
+                 Give them to an optimizer, or ask for each with `of`"
+            );
+            self.step.core.refuse(Error::new(ErrorKind::Usage, message));
+        }
         self.pairs
             .iter()
             .map(|(param, gradient)| (param, gradient.clone()))
@@ -81,18 +102,22 @@ impl<'s> Grads<'s> {
 
     /// How many parameters have a gradient.
     pub fn len(&self) -> usize {
-        self.pairs.len()
+        self.pairs.len() + self.by_name.len()
     }
 
     /// Whether none has.
     pub fn is_empty(&self) -> bool {
-        self.pairs.is_empty()
+        self.len() == 0
     }
 
     /// The Euclidean norm of all the gradients together, with no history.
     #[track_caller]
     pub fn norm(&self) -> Var<'s> {
-        let arguments = Vec::from_iter(self.pairs.iter().map(|(_, gradient)| gradient.argument()));
+        let arguments = Vec::from_iter(
+            (self.pairs.iter().map(|(_, gradient)| gradient))
+                .chain(self.by_name.iter().map(|(_, gradient)| gradient))
+                .map(|gradient| gradient.argument()),
+        );
         let norm = self
             .step
             .record("norm", &arguments, &mut |recording, gradients| {
@@ -157,8 +182,12 @@ impl<'s> IntoIterator for Grads<'s> {
 
 impl Clone for Grads<'_> {
     fn clone(&self) -> Self {
-        let pairs = self.iter().map(|(param, grad)| (param.share(), grad));
+        let pairs = self
+            .pairs
+            .iter()
+            .map(|(param, grad)| (param.share(), grad.clone()));
         Grads {
+            by_name: self.by_name.clone(),
             step: self.step,
             pairs: pairs.collect(),
             weight: self.weight.clone(),

@@ -132,7 +132,7 @@ impl Mean {
             return Ok(self.on_host);
         };
         let sums = tensor::elements::<f64>(&storage, self.sums.meta)?;
-        Device::at(storage.pool.place).take_parked()?;
+        Device::at(storage.pool.place).take_earlier_failure()?;
         Ok([sums[0] + self.on_host[0], sums[1] + self.on_host[1]])
     }
 

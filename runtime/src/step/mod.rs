@@ -7,6 +7,7 @@ mod differentiate;
 mod ending;
 mod grads;
 mod mean;
+mod param_name;
 mod scope;
 mod var;
 
@@ -21,6 +22,7 @@ pub use custom::CustomOp;
 pub(crate) use ending::Ending;
 pub use grads::Grads;
 pub use mean::{Mean, Sample};
+pub(crate) use param_name::ParamName;
 pub use scope::Substitute;
 pub use var::Var;
 
@@ -246,9 +248,10 @@ impl Step {
 
     /// Runs the pending work now, and returns the step's failure if it has one. The step's end then
     /// reports that failure no more, so a loop can skip the batch and go on.
+    ///
+    /// On a GPU this waits for the work if only the device can tell whether it fails.
     pub fn flush(&self) -> Result<()> {
-        self.core.flush()?;
-        self.device().take_parked()
+        self.core.flush()
     }
 }
 

@@ -117,8 +117,7 @@ impl<'s> Var<'s> {
 
     /// The elements, as [`Tensor::to_vec`] gives them.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let values = self.read().map_err(Error::delivered)?;
-        self.step.device().take_parked().map(|()| values)
+        self.read().map_err(Error::delivered)
     }
 
     /// The only element, for `number += var`. A failure adds nothing, and is the step's to report.

@@ -131,6 +131,7 @@ impl Tensor {
     #[track_caller]
     pub fn to(&self, device: &Device) -> Result<Tensor> {
         let storage = device::moved(&self.storage()?, device.place(), Location::caller())?;
+        self.require_sound()?;
         device.take_parked()?;
         Ok(Tensor::from_storage(self.meta, Ok(storage)))
     }
@@ -138,6 +139,11 @@ impl Tensor {
     /// The data, for a call that returns any failure to the user.
     pub(crate) fn storage(&self) -> Result<Storage> {
         self.promise.force().map_err(|error| error.delivered())
+    }
+
+    /// For after a wait for the device, which may have shown that the work behind the data failed.
+    fn require_sound(&self) -> Result<()> {
+        self.storage().map(drop)
     }
 
     /// Shows the data to `read`, after copying it to the host if it is on a GPU.
@@ -148,6 +154,7 @@ impl Tensor {
         }
         let mut bytes = filled(0, self.meta.bytes())?;
         device::read_bytes(&storage, &mut bytes)?;
+        self.require_sound()?;
         read(&bytes)
     }
 
@@ -166,7 +173,8 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let storage = self.storage()?;
         let values = elements(&storage, self.meta)?;
-        Device::at(storage.pool.place).take_parked()?;
+        self.require_sound()?;
+        Device::at(storage.pool.place).take_earlier_failure()?;
         Ok(values)
     }
 }

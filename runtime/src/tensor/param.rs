@@ -55,7 +55,22 @@ impl Tensor {
     /// A store's present value.
     #[track_caller]
     pub(crate) fn snapshot_of(store: &Store) -> Tensor {
-        match store.content() {
+        Tensor::holding(store, store.content())
+    }
+
+    /// Several stores' values at one moment.
+    #[track_caller]
+    pub(crate) fn snapshots_of(stores: &[&Store]) -> Vec<Tensor> {
+        let mut snapshots = Vec::with_capacity(stores.len());
+        for (store, content) in stores.iter().zip(Store::contents(stores)) {
+            snapshots.push(Tensor::holding(store, content));
+        }
+        snapshots
+    }
+
+    #[track_caller]
+    fn holding(store: &Store, content: Option<Result<Storage>>) -> Tensor {
+        match content {
             Some(content) => {
                 if let Ok(storage) = &content {
                     storage.keep_at(std::panic::Location::caller());
@@ -93,7 +108,7 @@ fn set(store: &Store, tensor: &Tensor) {
         }
     });
     match tensor.storage_as(store.meta.dtype, store.place()) {
-        Ok(storage) => store.set(Some(storage)),
+        Ok(storage) => store.set(storage),
         Err(error) => Device::at(store.place()).park(error.noting(format_args!(
             "`set` at {} has changed nothing.",
             Location::caller()
@@ -123,7 +138,7 @@ macro_rules! state {
             }
 
             /// Replaces the value, keeping the type and the device. If that fails, the old value
-            /// stays and the device's next fallible call returns the error.
+            /// stays and this thread's next step or read returns the error.
             ///
             /// # Panics
             /// If the shape differs.

@@ -3,7 +3,11 @@
 //! The executor is chosen by the environment and the seed is the process's, so each side of a
 //! comparison is a process of its own.
 
+mod counters;
+mod dice;
+mod late;
 mod programs;
+mod turns;
 
 use std::{
     env,
@@ -13,11 +17,7 @@ use std::{
 };
 
 use self::programs::Options;
-use crate::{
-    backend::fake,
-    compile::{FORCED, Recompute},
-    prelude::*,
-};
+use crate::{backend::fake, compile::Recompute, prelude::*};
 
 const SIDE: &str = "STEPSCOPE_TEST_SIDE";
 const MARK: &str = "observed: ";
@@ -25,6 +25,17 @@ const MARK: &str = "observed: ";
 /// How many programs to compare. `STEPSCOPE_TEST_PROGRAMS` asks for a longer search.
 fn program_count(usual: u64) -> u64 {
     env::var("STEPSCOPE_TEST_PROGRAMS").map_or(usual, |count| count.parse().unwrap())
+}
+
+/// Runs `body` in a process where no other test uses the devices.
+fn in_own_process(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    if env::var(SIDE).is_ok() {
+        body()?;
+        println!("{MARK}[1]");
+    } else {
+        assert_eq!(observations("only", "STEPSCOPE_POISON"), [[1.0]]);
+    }
+    Ok(())
 }
 
 /// What this test prints when it is run again with a switch on.
@@ -119,7 +130,11 @@ fn random_programs_match_when_recomputed_from_the_start() {
 
 fn assert_recomputation_matches(ways: &[Recompute]) {
     compare(program_count(108), 1e-6, |seed, _| {
-        *FORCED.lock() = Some(ways[seed as usize % ways.len()]);
+        let open = Device::cpu().open()?;
+        let mut runner = open.runner.lock();
+        runner.usual_recompute = ways[seed as usize % ways.len()];
+        runner.forget_plans();
+        drop(runner);
         let options = Options {
             dtype: DType::F64,
             fails: false,

@@ -6,28 +6,12 @@ use std::{
     thread,
 };
 
+use super::dice::Dice;
 use crate::prelude::*;
 
 const WIDTH: usize = 6;
 const CLASSES: usize = 5;
 const STEPS: usize = 12;
-
-/// SplitMix64.
-#[derive(Clone, Copy)]
-struct Dice(u64);
-
-impl Dice {
-    fn roll(&mut self, sides: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) as usize % sides
-    }
-
-    fn fork(&mut self) -> Dice {
-        Dice(self.roll(usize::MAX) as u64)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -240,6 +224,8 @@ impl World {
             20 => square.set(square.snapshot().t()),
             21..23 => {
                 let tensor = self.kept.pop().unwrap_or_else(|| x.detach());
+                // Another thread sees only what has been committed.
+                square.snapshot();
                 let outcome = thread::scope(|scope| {
                     let read = || (tensor.to_vec(), square.snapshot().to_vec());
                     scope.spawn(read).join().unwrap()
@@ -249,10 +235,15 @@ impl World {
             }
             23 => self.see((x.detach() * 2.0).sum().to_vec()),
             24..26 if depth < 2 => self.steps(dice.fork(), depth + 1)?,
-            26 if depth < 2 => thread::scope(|scope| {
-                let nested = scope.spawn(|| self.steps(dice.fork(), depth + 1));
-                nested.join().unwrap_or_else(|panic| resume_unwind(panic))
-            })?,
+            26 if depth < 2 => {
+                step.flush()?;
+                thread::scope(|scope| {
+                    let nested = scope.spawn(|| self.steps(dice.fork(), depth + 1));
+                    nested.join().unwrap_or_else(|panic| resume_unwind(panic))
+                })?;
+                // What was read before is no longer the present value.
+                return Ok(Some(Exit::Continue));
+            }
             27..34 if train => {
                 self.learn(step, self.loss(values, dice).backward(), dice)?;
                 *values = values.iter().map(Var::stop_grad).collect();

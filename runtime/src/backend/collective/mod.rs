@@ -10,7 +10,7 @@ use super::Call;
 use crate::{
     dtype::DType,
     error::{Error, Result},
-    kernel::{Exchange, share},
+    kernel::{Exchange, Role, share},
 };
 
 /// NCCL's operations of these names.
@@ -55,7 +55,7 @@ pub(crate) trait Peers: Send + Sync {
     /// Replaces each of the host's words by its wrapping sum over the ranks, and waits for that.
     fn sum(&self, words: &mut [u64]) -> Result<()>;
 
-    /// Why transfers that had been started were cut short. Until it is taken, they count as a fault.
+    /// Why transfers that had been started were cut short. Until it is taken, all changes are cancelled.
     fn take_failure(&self) -> Option<Error> {
         None
     }
@@ -66,6 +66,9 @@ pub(crate) trait Peers: Send + Sync {
 
 /// What a call of a collective kernel comes to on one of `ranks`.
 fn transfers(exchange: Exchange, call: &Call, (rank, ranks): (usize, usize)) -> Vec<Transfer> {
+    let ports = call.kernel.signature().inputs.into_iter().zip(&call.inputs);
+    let shares = ports.filter(|(port, _)| matches!(port.role, Role::Share(_)));
+    let shares = Vec::from_iter(shares.map(|(_, share)| share));
     let mut transfers = Vec::new();
     for (position, value) in call.outputs.iter().enumerate() {
         let (len, size, last) = (value.shape.numel(), value.dtype.size(), ranks - 1);
@@ -93,7 +96,7 @@ fn transfers(exchange: Exchange, call: &Call, (rank, ranks): (usize, usize)) -> 
             }
             Exchange::Broadcast => add(Operation::Broadcast { root: 0 }, at(0), at(0), len),
             Exchange::Gather => {
-                let part = call.inputs[call.outputs.len() + position].address;
+                let part = shares[position].address;
                 let part_rest = part + (each * size) as u64;
                 let source = if rank == last { part_rest } else { rest };
                 add(Operation::AllGather, part, at(0), each);

@@ -3,7 +3,10 @@
 use bytemuck::Pod;
 
 use super::{float::Stored, simd::vectorized, span::Span, strided::Layout, team::Team};
-use crate::{backend::Call, kernel::Window};
+use crate::{
+    backend::Call,
+    kernel::{Role, Window},
+};
 
 /// # Safety
 /// Both ranges are live memory, and they either coincide or do not overlap.
@@ -54,7 +57,7 @@ unsafe fn combine<T: Pod + Send>(
     let (layout, len) = (&Layout::window(window), window.shape.numel());
     let (base, part) = (
         Span::<T>::whole(&call.outputs[0]),
-        Span::<T>::of(&call.inputs[1], len),
+        Span::<T>::of(&call[Role::Part], len),
     );
     team.split(len, 1, &|positions, _| {
         // SAFETY: nothing writes `part`.

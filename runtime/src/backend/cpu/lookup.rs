@@ -11,15 +11,8 @@ use super::{
 use crate::{
     backend::Call,
     dtype::{DType, bf16},
-    kernel::{Axis, Lookup},
+    kernel::{Axis, Lookup, Role},
 };
-
-pub(super) fn index_count(at: &Lookup) -> usize {
-    match at.per_element {
-        true => at.axis.outer * at.picks * at.axis.inner,
-        false => at.picks,
-    }
-}
 
 /// The position that an index names, if it is below `len`.
 #[inline(always)]
@@ -35,7 +28,10 @@ pub(super) unsafe fn gather<T: Pod + Send + Sync>(team: &mut Team, at: &Lookup, 
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (x, indices) = unsafe {
         let x = Span::<T>::of(&call.inputs[0], outer * len * inner).all();
-        (x, Span::<i64>::of(&call.inputs[1], index_count(at)).all())
+        (
+            x,
+            Span::<i64>::of(&call[Role::Indices], at.index_count()).all(),
+        )
     };
     let out = Span::<T>::of(&call.outputs[0], outer * picks * inner);
     team.split(outer * picks, inner + 4, &|rows, _| {
@@ -66,7 +62,7 @@ pub(super) unsafe fn gather<T: Pod + Send + Sync>(team: &mut Team, at: &Lookup, 
 pub(super) unsafe fn scatter_add(team: &mut Team, at: &Lookup, call: &Call) {
     // SAFETY: passed on from the caller, with the types that the arguments declare.
     unsafe {
-        match call.inputs[2].dtype {
+        match call[Role::Part].dtype {
             DType::Bf16 => scatter(team, at, call, |sum: f32, part: bf16| sum + part.widen()),
             DType::F32 => scatter(team, at, call, |sum: f32, part: f32| sum + part),
             DType::F64 => scatter(team, at, call, |sum: f64, part: f64| sum + part),
@@ -89,10 +85,10 @@ unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
     }
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (indices, part) = unsafe {
-        let indices = Span::<i64>::of(&call.inputs[1], index_count(at)).all();
+        let indices = Span::<i64>::of(&call[Role::Indices], at.index_count()).all();
         (
             indices,
-            Span::<P>::of(&call.inputs[2], outer * picks * inner).all(),
+            Span::<P>::of(&call[Role::Part], outer * picks * inner).all(),
         )
     };
     let base = Span::<T>::of(&call.outputs[0], outer * len * inner);

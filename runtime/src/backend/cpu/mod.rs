@@ -35,16 +35,18 @@ use self::{
     span::Span,
     team::Team,
 };
-use super::{Backend, Call, Fault, Peers, collective::Double};
+use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Double};
 use crate::{
     cluster::Lines,
     error::{Error, ErrorKind, Result},
-    kernel::Kernel,
+    kernel::{Check, Kernel, Role},
 };
 
 pub(crate) struct Cpu {
     team: Team,
-    fault: Option<Fault>,
+    reports: Vec<Report>,
+    /// The number of the report in use.
+    current: usize,
 }
 
 impl Cpu {
@@ -56,14 +58,36 @@ impl Cpu {
     fn with_threads(threads: usize) -> Self {
         Cpu {
             team: Team::new(threads),
-            fault: None,
+            reports: vec![Report::default(); REPORTS],
+            current: 0,
         }
     }
 
-    /// The raised fault, which stays raised.
-    #[cfg(test)]
-    pub fn fault(&self) -> Option<Fault> {
-        self.fault
+    fn cancelled(&self) -> Cancelled {
+        self.reports[self.current].cancelled
+    }
+
+    fn cancel(&mut self, report: Report) {
+        if !self.cancelled().is_fault() {
+            self.reports[self.current] = report;
+        }
+    }
+
+    /// `number` is the first that a [`Kernel::Check`] is given.
+    fn check(&mut self, check: Check, number: f64, tag: u32) {
+        let cancelled = match check {
+            _ if number.is_finite() => return,
+            Check::Ranks if number.is_nan() => Cancelled::BadIndex,
+            Check::Ranks if number > 0.0 => Cancelled::Skipped,
+            Check::Skip => Cancelled::Skipped,
+            Check::Fail | Check::Ranks => Cancelled::NonFinite,
+        };
+        self.cancel(Report {
+            cancelled,
+            on_other_rank: check == Check::Ranks,
+            tag,
+            ..Report::default()
+        });
     }
 
     /// Raises the fault for the first of the call's indices that is out of range. The kernels skip
@@ -74,19 +98,24 @@ impl Cpu {
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
             Kernel::Gather(at) | Kernel::ScatterAdd(at) => {
-                (lookup::index_count(at), at.axis.len as u64, None)
+                (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
                 (loss.rows, loss.classes as u64, loss.ignored)
             }
             _ => return,
         };
-        // SAFETY: each of these kernels has that many indices as its second input.
-        let indices = unsafe { Span::<i64>::of(&call.inputs[1], count).all() };
+        // SAFETY: each of these kernels has that many indices.
+        let indices = unsafe { Span::<i64>::of(&call[Role::Indices], count).all() };
         let bad = |index: &&i64| **index as u64 >= bound && Some(**index) != ignored;
         if let Some(&index) = indices.iter().find(bad) {
-            let tag = call.tag;
-            self.fault.get_or_insert(Fault { index, bound, tag });
+            self.cancel(Report {
+                cancelled: Cancelled::BadIndex,
+                on_other_rank: false,
+                tag: call.tag,
+                index,
+                bound,
+            });
         }
     }
 
@@ -96,7 +125,7 @@ impl Cpu {
         // SAFETY: passed on from the caller, with the element type that the arguments declare.
         unsafe {
             self.check_indices(call);
-            let team = &mut self.team;
+            let (cancelled, team) = (self.cancelled(), &mut self.team);
             let first = || call.inputs[0].dtype;
             match &call.kernel {
                 Kernel::Map(program) => map::run(team, program, call),
@@ -116,8 +145,8 @@ impl Cpu {
                     with_float!(first(), softmax::softmax(team, rows, width, log, call))
                 }
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
-                Kernel::NormGrad { norm, addend } => {
-                    with_float!(first(), norm::backward(team, norm, *addend, call))
+                Kernel::NormGrad { norm, .. } => {
+                    with_float!(first(), norm::backward(team, norm, call))
                 }
                 Kernel::CrossEntropy(loss) => {
                     with_float!(first(), softmax::cross_entropy(team, loss, call))
@@ -134,11 +163,25 @@ impl Cpu {
                 Kernel::AttentionKeep(spec) => attention::keep(team, spec, call),
                 Kernel::Foreign(_) => unreachable!("`launch` refuses it"),
                 Kernel::SquareSum => update::square_sum(team, call),
-                Kernel::Update(_) | Kernel::Assign if self.fault.is_some() => {}
+                Kernel::Check(check) => self.check(
+                    *check,
+                    Span::<f64>::of(&call.inputs[0], 1).all()[0],
+                    call.tag,
+                ),
+                Kernel::Cancellation => {
+                    let first = &mut Span::<f64>::of(&call.outputs[0], 1).write(0, 1)[0];
+                    *first = match cancelled {
+                        Cancelled::No => *first,
+                        Cancelled::Skipped => f64::INFINITY,
+                        Cancelled::NonFinite => f64::NEG_INFINITY,
+                        Cancelled::BadIndex => f64::NAN,
+                    };
+                }
+                Kernel::Update(_) | Kernel::Assign if cancelled != Cancelled::No => {}
                 Kernel::Update(update) => update::run(team, update, call),
                 Kernel::Collective(_) => unreachable!("the queue runs collectives"),
                 Kernel::Assign => {
-                    let (old, new) = (&call.outputs[0], &call.inputs[1]);
+                    let (old, new) = (&call.outputs[0], &call[Role::Part]);
                     let bytes = old.shape.numel() * old.dtype.size();
                     copy::bytes(team, old.address, new.address, bytes);
                 }
@@ -158,7 +201,23 @@ impl Backend for Cpu {
             Kernel::NormGrad { norm, .. } => norm::backward_workspace(norm, first()),
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
-            _ => 0,
+            Kernel::Map(_)
+            | Kernel::Slice(_)
+            | Kernel::Paste { .. }
+            | Kernel::Gather(_)
+            | Kernel::ScatterAdd(_)
+            | Kernel::Softmax { .. }
+            | Kernel::Norm(_)
+            | Kernel::CrossEntropy(_)
+            | Kernel::CrossEntropyGrad(_)
+            | Kernel::AttentionKeep(_)
+            | Kernel::SquareSum
+            | Kernel::Check(_)
+            | Kernel::Cancellation
+            | Kernel::Update(_)
+            | Kernel::Assign
+            | Kernel::Collective(_)
+            | Kernel::Foreign(_) => 0,
         }
     }
 
@@ -216,7 +275,27 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn take_fault(&mut self) -> Option<Fault> {
-        self.fault.take()
+    fn queues(&self) -> bool {
+        false
+    }
+
+    fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
+        let cancelled = match start {
+            Start::Known(cancelled) => cancelled,
+            Start::After { number, keeps_skip } => match self.reports[number].cancelled {
+                Cancelled::Skipped if !keeps_skip => Cancelled::No,
+                cancelled => cancelled,
+            },
+        };
+        self.current = number;
+        self.reports[number] = Report {
+            cancelled,
+            ..Report::default()
+        };
+        Ok(())
+    }
+
+    fn report(&self, number: usize) -> Report {
+        self.reports[number]
     }
 }

@@ -6,7 +6,11 @@ use super::{
     span::Span,
     team::{GRAIN, Team, share},
 };
-use crate::{backend::Call, dtype::DType, kernel::Norm};
+use crate::{
+    backend::Call,
+    dtype::DType,
+    kernel::{Norm, Role},
+};
 
 /// Elements that pass through scratch memory at a time.
 const CHUNK: usize = 1024;
@@ -21,11 +25,11 @@ pub(super) unsafe fn forward<S: Stored>(team: &mut Team, norm: &Norm, call: &Cal
     let (eps, count) = (S::Wide::of(norm.eps.get()), S::Wide::of(width as f64));
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (x, weight, bias) = unsafe {
-        let vector = |i: usize| Span::<S::Wide>::of(&call.inputs[i], width).all();
+        let vector = |role| Some(Span::<S::Wide>::of(call.input(role)?, width).all());
         (
             Span::<S>::of(&call.inputs[0], rows * width).all(),
-            norm.weight.then(|| vector(1)),
-            norm.bias.then(|| vector(1 + usize::from(norm.weight))),
+            vector(Role::Scale),
+            vector(Role::Bias),
         )
     };
     let y = Span::<S>::of(&call.outputs[0], rows * width);
@@ -102,7 +106,7 @@ pub(super) fn backward_workspace(norm: &Norm, dtype: DType) -> usize {
     (pieces(norm) - 1) * parameters(norm) * norm.width * dtype.accumulator().size()
 }
 
-pub(super) unsafe fn backward<S: Stored>(team: &mut Team, norm: &Norm, addend: bool, call: &Call) {
+pub(super) unsafe fn backward<S: Stored>(team: &mut Team, norm: &Norm, call: &Call) {
     let (
         Norm {
             rows,
@@ -117,13 +121,13 @@ pub(super) unsafe fn backward<S: Stored>(team: &mut Team, norm: &Norm, addend: b
     let (x, statistics, weight) = unsafe {
         (
             matrix(&call.inputs[0]).all(),
-            Span::<[S::Wide; 2]>::of(&call.inputs[1], rows).all(),
-            norm.weight
-                .then(|| Span::<S::Wide>::of(&call.inputs[3], width).all()),
+            Span::<[S::Wide; 2]>::of(&call[Role::Statistics], rows).all(),
+            call.input(Role::Scale)
+                .map(|weight| Span::<S::Wide>::of(weight, width).all()),
         )
     };
-    let (dy, dx) = (matrix(&call.inputs[2]), matrix(&call.outputs[0]));
-    let addend = addend.then(|| matrix(&call.inputs[3 + usize::from(norm.weight)]));
+    let (dy, dx) = (matrix(&call[Role::Upstream]), matrix(&call.outputs[0]));
+    let addend = call.input(Role::Addend).map(matrix);
     let partial = Span::<S::Wide>::new(call.workspace, (pieces - 1) * parameters(norm) * width);
     // SAFETY: no sum is borrowed twice at once: by its own task, and then after the tasks end.
     let sums = |piece: usize, parameter: usize| unsafe {

@@ -7,7 +7,10 @@ use super::{
     span::Span,
     team::Team,
 };
-use crate::{backend::Call, kernel::CrossEntropy};
+use crate::{
+    backend::Call,
+    kernel::{CrossEntropy, Role},
+};
 
 /// An exponential's cost, in cheap operations.
 const EXP_COST: usize = 4;
@@ -82,7 +85,7 @@ pub(super) unsafe fn cross_entropy<S: Stored>(team: &mut Team, loss: &CrossEntro
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (logits, targets) = unsafe {
         let logits = Span::<S>::of(&call.inputs[0], rows * classes).all();
-        (logits, Span::<i64>::of(&call.inputs[1], rows).all())
+        (logits, Span::<i64>::of(&call[Role::Indices], rows).all())
     };
     let [losses, log_sums] = [0, 1].map(|i| Span::<S::Wide>::of(&call.outputs[i], rows));
     team.split(rows, EXP_COST * classes + 16, &|rows, worker| {
@@ -126,10 +129,11 @@ pub(super) unsafe fn cross_entropy_grad<S: Stored>(
     let on_each = S::Wide::of(loss.smoothing.get() / classes as f64);
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (targets, [log_sums, dlosses]) = unsafe {
-        let targets = Span::<i64>::of(&call.inputs[1], rows).all();
+        let targets = Span::<i64>::of(&call[Role::Indices], rows).all();
         (
             targets,
-            [2, 3].map(|i| Span::<S::Wide>::of(&call.inputs[i], rows).all()),
+            [Role::Statistics, Role::Upstream]
+                .map(|role| Span::<S::Wide>::of(&call[role], rows).all()),
         )
     };
     let logits = Span::<S>::of(&call.inputs[0], rows * classes);

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     backend::{Arg, Call},
     dtype::{DType, bf16},
-    kernel::{Hyper, Update, UpdateRule},
+    kernel::{Hyper, Role, Update, UpdateRule, WeightOperands},
 };
 
 /// With values of these lengths laid end to end, the part of each that `range` covers.
@@ -62,60 +62,48 @@ struct Settings {
     hyper: Hyper,
     clip: f64,
     count: f64,
-    mirrored: bool,
 }
 
 pub(super) unsafe fn run(team: &mut Team, update: &Update, call: &Call) {
-    let inputs = &call.inputs;
-    // SAFETY: if measured, the third input is one f64.
-    let square_sum = update
-        .measured
-        .then(|| unsafe { Span::<f64>::of(&inputs[2], 1).all()[0] });
-    // SAFETY: `hyper` has a row, which starts with its rate.
-    let is_vetoed = unsafe { Span::<f64>::of(&inputs[1], 1).all()[0] }.is_nan();
-    if is_vetoed || update.skip_non_finite && square_sum.is_some_and(|sum| !sum.is_finite()) {
-        return;
-    }
-    let count = |index: u32| Span::<f32>::of(&call.outputs[0], index as usize + 1);
+    let ports = call.kernel.signature().inputs;
+    let operands = WeightOperands::of(&ports, &call.inputs);
+    let (counts, hyper) = (&call[Role::Counts], &call[Role::Hyper]);
+    // SAFETY: it is one f64.
+    let square_sum = unsafe { Span::<f64>::of(&call[Role::SquareSum], 1).all()[0] };
+    let count = |index: u32| Span::<f32>::of(counts, index as usize + 1);
     for weight in &update.weights {
         // SAFETY: `counts` has each weight's element.
         unsafe { count(weight.count).write(weight.count as usize, 1)[0] += 1.0 };
     }
     let weights = || {
-        update
-            .arguments()
-            .map(|(weight, at)| ((weight, at), inputs[at + 1].shape.numel()))
+        let weights = update.weights.iter().zip(&operands);
+        weights.map(|(weight, args)| ((weight, args), args.weight.shape.numel()))
     };
     team.split(weights().map(|(_, len)| len).sum(), 4, &|range, _| {
-        for ((weight, at), part) in overlaps(weights(), range) {
+        for ((weight, args), part) in overlaps(weights(), range) {
             let group = weight.group as usize;
             // SAFETY: `hyper` has each group's row, and the counts are no longer being written.
             let (hyper, count) = unsafe {
-                let hyper = Span::<Hyper>::of(&inputs[1], group + 1).all()[group];
                 (
-                    hyper,
+                    Span::<Hyper>::of(hyper, group + 1).all()[group],
                     count(weight.count).all()[weight.count as usize].into(),
                 )
             };
-            let clip = match square_sum {
-                Some(sum) if hyper.max_norm.is_finite() => {
-                    // Unlike `min`, `clamp` keeps NaN.
-                    (hyper.max_norm / (sum.sqrt() + 1e-6)).clamp(f64::NEG_INFINITY, 1.0)
-                }
-                _ => 1.0,
+            let clip = match hyper.max_norm.is_finite() {
+                true => (hyper.max_norm / (square_sum.sqrt() + 1e-6)).min(1.0),
+                false => 1.0,
             };
             let settings = Settings {
                 rule: update.rule,
                 hyper,
                 clip,
                 count,
-                mirrored: weight.mirrored,
             };
             // SAFETY: the type is the one declared, and each task has its own part.
             unsafe {
-                match inputs[at].dtype {
-                    DType::F64 => apply::<f64>(settings, &inputs[at..], part),
-                    _ => apply::<f32>(settings, &inputs[at..], part),
+                match args.weight.dtype {
+                    DType::F64 => apply::<f64>(settings, args, part),
+                    _ => apply::<f32>(settings, args, part),
                 }
             }
         }
@@ -123,17 +111,16 @@ pub(super) unsafe fn run(team: &mut Team, update: &Update, call: &Call) {
 }
 
 /// # Safety
-/// `args` starts with one weight's arguments, of type `T`, and nothing else touches this part.
-unsafe fn apply<T: Float>(settings: Settings, args: &[Arg], part: Range<usize>) {
+/// The weight is of type `T`, and nothing else touches this part.
+unsafe fn apply<T: Float>(settings: Settings, args: &WeightOperands<Arg>, part: Range<usize>) {
     let Settings {
         rule, hyper, count, ..
     } = settings;
     // SAFETY: passed on from the caller; each argument is borrowed once.
-    let written =
-        |i: usize| unsafe { Span::<T>::of(&args[i], part.end).write(part.start, part.len()) };
+    let written = |arg: &Arg| unsafe { Span::<T>::of(arg, part.end).write(part.start, part.len()) };
     // SAFETY: passed on from the caller.
-    let gradients = unsafe { Span::<T>::of(&args[0], part.end).read(part.start, part.len()) };
-    let weights = written(1);
+    let gradients = unsafe { Span::<T>::of(&args.gradient, part.end).read(part.start, part.len()) };
+    let weights = written(&args.weight);
     let pairs = weights.iter_mut().zip(gradients);
     let [clip, rate, decay, beta1, beta2, eps] = [
         settings.clip,
@@ -157,7 +144,7 @@ unsafe fn apply<T: Float>(settings: Settings, args: &[Arg], part: Range<usize>) 
             *w = *w - rate * decayed(g, *w);
         }),
         UpdateRule::Momentum { nesterov } => {
-            let triples = pairs.zip(written(2));
+            let triples = pairs.zip(written(&args.moments[0]));
             vectorized!(for ((w, &g), m) in triples {
                 let g = decayed(g, *w);
                 *m = beta1 * *m + g;
@@ -169,7 +156,9 @@ unsafe fn apply<T: Float>(settings: Settings, args: &[Arg], part: Range<usize>) 
             let (fresh1, fresh2) = (T::of(1.0 - hyper.beta1), T::of(1.0 - hyper.beta2));
             let step = T::of(hyper.rate / (1.0 - hyper.beta1.powf(count)));
             let unbias = T::of(1.0 / (1.0 - hyper.beta2.powf(count)).sqrt());
-            let all = pairs.zip(written(2)).zip(written(3));
+            let all = pairs
+                .zip(written(&args.moments[0]))
+                .zip(written(&args.moments[1]));
             vectorized!(for (((w, &g), m), v) in all {
                 let g = g * clip;
                 let (first, second) = (beta1 * *m + fresh1 * g, beta2 * *v + fresh2 * g * g);
@@ -178,8 +167,8 @@ unsafe fn apply<T: Float>(settings: Settings, args: &[Arg], part: Range<usize>) 
             })
         }
     }
-    if settings.mirrored {
-        let mirror = Span::<bf16>::of(&args[2 + rule.moments()], part.end);
+    if let Some(mirror) = &args.mirror {
+        let mirror = Span::<bf16>::of(mirror, part.end);
         // SAFETY: passed on from the caller.
         let mirror = unsafe { mirror.write(part.start, part.len()) };
         vectorized!(for (mirror, w) in mirror.iter_mut().zip(weights) {

@@ -13,7 +13,12 @@ use super::{
     entry::Entry,
     modules::Function,
 };
-use crate::error::Result;
+use crate::{backend::Arg, error::Result};
+
+/// Null for an argument that is absent.
+pub(super) fn address(arg: Option<&Arg>) -> u64 {
+    arg.map_or(0, |arg| arg.address)
+}
 
 /// A launch's geometry.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +73,8 @@ pub(super) struct Commands {
     pub card: Card,
     /// The address of the device's `Signals`.
     pub signals: u64,
+    /// The address of the stream's tickets.
+    pub tickets: u64,
     commands: Vec<Command>,
     /// Where each launch's parameters start in `words`.
     parameters: Vec<usize>,
@@ -78,10 +85,11 @@ pub(super) struct Commands {
 }
 
 impl Commands {
-    pub fn new(card: Card, signals: u64) -> Commands {
+    pub fn new(card: Card) -> Commands {
         Commands {
             card,
-            signals,
+            signals: 0,
+            tickets: 0,
             commands: Vec::new(),
             parameters: Vec::new(),
             words: Vec::new(),

@@ -190,7 +190,8 @@ fn data_type(dtype: DType) -> c_int {
     match dtype {
         DType::F64 => 1,
         DType::Bf16 => 14,
-        _ => 0,
+        DType::F32 => 0,
+        DType::Bool | DType::U8 | DType::I32 | DType::I64 => unreachable!("products take floats"),
     }
 }
 

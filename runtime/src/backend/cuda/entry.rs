@@ -24,8 +24,6 @@ pub(super) struct SourceFile {
     /// No two sources have the same.
     pub name: &'static str,
     pub text: &'static str,
-    /// Compile for `sm_90a` on a 9.0 card.
-    pub hopper_extensions: bool,
 }
 
 /// A template's argument.
@@ -83,7 +81,7 @@ impl Entry {
     }
 
     fn options(&self, compiler: &Compiler) -> Vec<String> {
-        let mut options = compiler.options(self.source.hopper_extensions).to_vec();
+        let mut options = compiler.options().to_vec();
         // A program's results must not depend on which of its operations share a kernel.
         options.extend(self.program.iter().map(|_| "--fmad=false".into()));
         options

@@ -19,7 +19,6 @@ mod nvrtc;
 mod primary;
 mod products;
 mod queue;
-mod settings;
 mod signals;
 #[cfg(test)]
 mod tests;

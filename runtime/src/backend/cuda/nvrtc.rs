@@ -34,7 +34,6 @@ pub(super) struct Compiler {
     pub version: (i32, i32),
     /// The architecture to compile for: the card's, or the nearest whose code it runs.
     arch: u32,
-    exact: bool,
 }
 
 /// Machine code, and the symbol of each kernel that was asked for.
@@ -81,17 +80,13 @@ impl Compiler {
                 functions,
                 version: (major, minor),
                 arch: target,
-                exact: target == arch,
             })
         })
     }
 
-    /// With `hopper_extensions`, code for a 9.0 card may use the instructions that only it has.
-    pub fn options(&self, hopper_extensions: bool) -> [String; 3] {
-        let extended = hopper_extensions && self.exact && self.arch == 90;
-        let suffix = if extended { "a" } else { "" };
+    pub fn options(&self) -> [String; 3] {
         [
-            format!("--gpu-architecture=sm_{}{suffix}", self.arch),
+            format!("--gpu-architecture=sm_{}", self.arch),
             "--std=c++17".into(),
             "--device-as-default-execution-space".into(),
         ]

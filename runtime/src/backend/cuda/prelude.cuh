@@ -71,41 +71,48 @@ INLINE uint4 philox(uint4 counter, u64 key) {
     return counter;
 }
 
-// Every lane of a warp gets the same sum.
-template <class T> INLINE T warp_sum(T x) {
-    UNROLL for (int step = WARP / 2; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
-    return x;
-}
+enum Cancelled : u32 { NOT_CANCELLED, SKIPPED, NON_FINITE, BAD_INDEX };
 
 // In host memory.
-struct FaultReport {
+struct Report {
     i64 index;
     u64 bound;
     u32 tag;
-    u32 raised;
+    u32 on_other_rank;
+    u32 cancelled;
+    u32 unused;
 };
 
 struct Signals {
-    volatile FaultReport* report;
-    u32 faulted;
-    // Zero between launches.
-    u32 tickets[4096];
+    // The running program's.
+    volatile Report* report;
+    u32 cancelled;
+    // Set from the host, when collectives are cut short.
+    u32 halted;
+
+    INLINE bool cancels() const { return cancelled || halted; }
+
+    // The first fault stays, and replaces a skip.
+    INLINE void cancel(Cancelled why, u32 tag, bool on_other_rank, i64 index = 0, u64 bound = 0) {
+        if (atomicMax(&cancelled, u32(why)) > SKIPPED) return;
+        report->index = index;
+        report->bound = bound;
+        report->tag = tag;
+        report->on_other_rank = on_other_rank;
+        report->cancelled = why;
+    }
 };
 
-// Whether the index is in range. If not, this raises the device's fault.
+// Whether the index is in range. If not, this raises a fault.
 INLINE bool check_index(i64 index, u64 bound, Signals* signals, u32 tag) {
     if (u64(index) < bound) return true;
-    if (atomicExch(&signals->faulted, 1u) == 0) {
-        signals->report->index = index;
-        signals->report->bound = bound;
-        signals->report->tag = tag;
-        signals->report->raised = 1;
-    }
+    signals->cancel(BAD_INDEX, tag, false, index, bound);
     return false;
 }
 
 // Whether this is the last of `blocks` to get here. That one sees what the others wrote, so it can
 // combine their results in a fixed order without a second launch. The whole block must call it.
+// A ticket is zero between launches.
 INLINE bool last_to_finish(u32* ticket, u32 blocks) {
     __threadfence();
     __syncthreads();

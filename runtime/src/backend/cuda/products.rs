@@ -8,12 +8,16 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{
-    commands::Commands,
+    commands::{Commands, address},
     context::Card,
     cublaslt::{Algorithm, Described, Handle, Operands, Problem},
     kernels,
 };
-use crate::{backend::Call, error::Result, kernel::Matmul};
+use crate::{
+    backend::Call,
+    error::Result,
+    kernel::{Matmul, Role},
+};
 
 /// Past this many entries, a table starts again.
 const MAX_ENTRIES: usize = 4096;
@@ -87,12 +91,12 @@ impl Products {
     pub fn plan(&mut self, plan: &mut Commands, product: &Matmul, call: &Call) -> Result<()> {
         let mut problem = problem(product, call);
         let workspace_bytes = workspace_for(&plan.card, problem);
-        let address = |input: usize| call.inputs.get(input).map_or(0, |arg| arg.address);
+        let address = |role| address(call.input(role));
         let mut operands = Operands {
-            a: address(0),
-            b: address(1),
-            bias: address(2),
-            addend: address(2 + usize::from(product.bias)),
+            a: address(Role::Left),
+            b: address(Role::Right),
+            bias: address(Role::Bias),
+            addend: address(Role::Addend),
             out: call.outputs[0].address,
             workspace: plan.scratch(workspace_bytes),
             workspace_bytes,

@@ -14,11 +14,11 @@ use super::{
     nccl::Communicator,
     nvrtc::Compiler,
     products::{self, Products},
-    signals::Signals,
+    signals::{Signals, Zeroed},
     upload::Uploads,
 };
 use crate::{
-    backend::{Backend, Call, Capture, Fault, Peers},
+    backend::{Backend, Call, Cancelled, Capture, Peers, Report, Start},
     cluster::Lines,
     error::Result,
     kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Matmul},
@@ -29,6 +29,7 @@ pub(super) struct Queue {
     products: Products,
     modules: Modules,
     signals: Signals,
+    tickets: Zeroed,
     uploads: Uploads,
     /// The ends of the last two steps, the older first.
     step_ends: [Event; 2],
@@ -48,21 +49,27 @@ impl Queue {
         if compiler.version < (12, 1) {
             card.parameter_bytes = 4096;
         }
-        Ok(Queue {
+        let mut queue = Queue {
             card,
             has_captured: false,
             products: Products::new(Handle::new(blas, context.clone())?),
             attentions: Attentions::new(context.clone()),
             modules: Modules::new(context.clone(), compiler),
             signals: Signals::new(&context)?,
+            tickets: Zeroed::tickets(&context)?,
             uploads: Uploads::new(context.clone())?,
             step_ends: [Event::new(&context, false)?, Event::new(&context, false)?],
             context,
-        })
+        };
+        // Loading a kernel can wait for queued work, so this one is loaded while there is none.
+        queue.start_report(0, Start::Known(Cancelled::No))?;
+        Ok(queue)
     }
 
     fn new_plan(&self) -> Commands {
-        Commands::new(self.card, self.signals.address)
+        let mut commands = Commands::new(self.card);
+        (commands.signals, commands.tickets) = (self.signals.address(), self.tickets.address);
+        commands
     }
 
     /// Runs the calls with an event after each, and with the kernels that a replay would use.
@@ -190,7 +197,7 @@ impl Backend for Queue {
     fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
         Ok(Communicator::new(
             &self.context,
-            self.signals.fault_flag(),
+            self.signals.halt_flag(),
             lines,
         )?)
     }
@@ -206,7 +213,24 @@ impl Backend for Queue {
         self.context.synchronize()
     }
 
-    fn take_fault(&mut self) -> Option<Fault> {
-        self.signals.take_fault()
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let mut plan = self.new_plan();
+        plan.call(0, |plan| {
+            let address = |number| self.signals.report_address(number);
+            kernels::cancel::start_report(plan, number, start, address);
+            Ok(())
+        })?;
+        let functions = self.modules.resolve(plan.launches())?;
+        // SAFETY: the kernel touches only the signals and the reports, which outlive queued work.
+        unsafe { plan.issue(&self.context, &functions, || Ok(())) }
+    }
+
+    fn report(&self, number: usize) -> Report {
+        self.signals.report(number)
     }
 }

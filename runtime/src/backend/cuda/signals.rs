@@ -6,7 +6,10 @@ use super::{
     api::driver,
     context::{Context, Pinned},
 };
-use crate::{backend::Fault, error::Result};
+use crate::{
+    backend::{Cancelled, REPORTS, Report},
+    error::Result,
+};
 
 /// How many groups of blocks in one launch can each elect their last to finish.
 pub(super) const TICKETS: usize = 4096;
@@ -15,92 +18,123 @@ pub(super) const TICKETS: usize = 4096;
 #[repr(C)]
 struct OnDevice {
     report: u64,
-    faulted: u32,
-    tickets: [u32; TICKETS],
+    cancelled: u32,
+    halted: u32,
 }
 
-/// `FaultReport` of `prelude.cuh`.
-#[derive(Default)]
+/// `Report` of `prelude.cuh`.
 #[repr(C)]
-struct Report {
+struct OnHost {
     index: i64,
     bound: u64,
     tag: u32,
-    raised: u32,
+    on_other_rank: u32,
+    cancelled: u32,
+    unused: u32,
 }
 
-pub(super) struct Signals {
+/// Device memory that starts as zeros.
+pub(super) struct Zeroed {
     context: Arc<Context>,
     pub address: u64,
-    report: Pinned,
 }
 
-impl Signals {
-    pub fn new(context: &Arc<Context>) -> Result<Signals> {
+impl Zeroed {
+    fn new(context: &Arc<Context>, bytes: usize) -> Result<Zeroed> {
         let Context { api, stream, .. } = **context;
-        let report = Pinned::new(context, size_of::<Report>())?;
-        let (report_address, mut address) = (report.device_address()?, 0);
-        let _entered = context.enter()?;
+        let (_entered, mut address) = (context.enter()?, 0);
         // SAFETY: the pointer is to a local.
-        unsafe { driver!(api, cuMemAlloc_v2(&mut address, size_of::<OnDevice>())) }?;
+        unsafe { driver!(api, cuMemAlloc_v2(&mut address, bytes)) }?;
         let context = context.clone();
-        let signals = Signals {
-            context,
-            address,
-            report,
-        };
-        // SAFETY: both blocks are new and large enough, and the copy ends before its source does.
-        unsafe {
-            signals.report().write(Report::default());
-            driver!(
-                api,
-                cuMemsetD8Async(address, 0, size_of::<OnDevice>(), stream)
-            )?;
-            let source = (&raw const report_address).cast();
-            driver!(
-                api,
-                cuMemcpyHtoDAsync_v2(address, source, size_of::<u64>(), stream)
-            )?;
-        }
-        signals.context.synchronize()?;
-        Ok(signals)
+        let zeroed = Zeroed { context, address };
+        // SAFETY: the block is new and large enough.
+        unsafe { driver!(api, cuMemsetD8Async(address, 0, bytes, stream)) }?;
+        Ok(zeroed)
     }
 
-    fn report(&self) -> *mut Report {
-        self.report.host.cast()
-    }
-
-    /// The address of the u32 that cancels updates unless it is zero.
-    pub fn fault_flag(&self) -> u64 {
-        self.address + offset_of!(OnDevice, faulted) as u64
-    }
-
-    pub fn take_fault(&mut self) -> Option<Fault> {
-        // SAFETY: the report is live, and the GPU writes this word whole.
-        if unsafe { (&raw const (*self.report()).raised).read_volatile() } == 0 {
-            return None;
-        }
-        let Context { api, stream, .. } = *self.context;
-        let flag = self.fault_flag();
-        // SAFETY: the flag lies in our block.
-        let lower = || _ = unsafe { (api.cuMemsetD8Async)(flag, 0, size_of::<u32>(), stream) };
-        self.context.when_idle(lower);
-        // SAFETY: no kernel is left to write the report.
-        let Report {
-            index, bound, tag, ..
-        } = unsafe {
-            let report = self.report().read_volatile();
-            self.report().write_volatile(Report::default());
-            report
-        };
-        Some(Fault { index, bound, tag })
+    /// Kernels that run side by side cannot share these, so each stream has its own.
+    pub fn tickets(context: &Arc<Context>) -> Result<Zeroed> {
+        Zeroed::new(context, TICKETS * size_of::<u32>())
     }
 }
 
-impl Drop for Signals {
+impl Drop for Zeroed {
     fn drop(&mut self) {
         // SAFETY: no kernel is left to use the block.
         let free = || _ = unsafe { (self.context.api.cuMemFree_v2)(self.address) };
         self.context.when_idle(free);
+    }
+}
+
+pub(super) struct Signals {
+    on_device: Zeroed,
+    reports: Pinned,
+    /// Where kernels find the reports.
+    first_report: u64,
+}
+
+impl Signals {
+    /// Starts with report 0 in use.
+    pub fn new(context: &Arc<Context>) -> Result<Signals> {
+        let Context { api, stream, .. } = **context;
+        let reports = Pinned::new(context, REPORTS * size_of::<OnHost>())?;
+        let signals = Signals {
+            on_device: Zeroed::new(context, size_of::<OnDevice>())?,
+            first_report: reports.device_address()?,
+            reports,
+        };
+        let _entered = context.enter()?;
+        // SAFETY: both blocks are new and large enough, and the copy ends before its source does.
+        unsafe {
+            signals
+                .reports
+                .host
+                .cast::<OnHost>()
+                .write_bytes(0, REPORTS);
+            let source = (&raw const signals.first_report).cast();
+            driver!(
+                api,
+                cuMemcpyHtoDAsync_v2(signals.address(), source, size_of::<u64>(), stream)
+            )?;
+        }
+        context.synchronize()?;
+        Ok(signals)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.on_device.address
+    }
+
+    /// The address of the u32 that cancels every change unless it is zero.
+    pub fn halt_flag(&self) -> u64 {
+        self.address() + offset_of!(OnDevice, halted) as u64
+    }
+
+    pub fn report_address(&self, number: usize) -> u64 {
+        assert!(number < REPORTS);
+        self.first_report + (number * size_of::<OnHost>()) as u64
+    }
+
+    pub fn report(&self, number: usize) -> Report {
+        assert!(number < REPORTS);
+        // SAFETY: the report is live, and any bits are valid in it.
+        let report = unsafe {
+            self.reports
+                .host
+                .cast::<OnHost>()
+                .add(number)
+                .read_volatile()
+        };
+        match Cancelled::ALL[report.cancelled as usize] {
+            // The other fields may be an earlier program's.
+            Cancelled::No => Report::default(),
+            cancelled => Report {
+                cancelled,
+                on_other_rank: report.on_other_rank != 0,
+                tag: report.tag,
+                index: report.index,
+                bound: report.bound,
+            },
+        }
     }
 }

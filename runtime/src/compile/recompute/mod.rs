@@ -21,10 +21,6 @@ pub(crate) struct Recompute {
     from_start: bool,
 }
 
-/// Makes every program recompute, as if none fitted.
-#[cfg(test)]
-pub(crate) static FORCED: parking_lot::Mutex<Option<Recompute>> = parking_lot::Mutex::new(None);
-
 impl Recompute {
     pub const CHEAP: Recompute = Recompute {
         segments: 0,
@@ -177,7 +173,9 @@ impl Usage {
 fn forward_outputs(program: &Program) -> impl Iterator<Item = (usize, &Work, usize)> {
     let works = program.works.iter().enumerate();
     works
-        .filter(|(_, work)| matches!(work.phase, Phase::Forward { .. }) && !work.writes_state())
+        .filter(|(_, work)| {
+            matches!(work.phase, Phase::Forward { .. }) && !work.effect().comes_last()
+        })
         .flat_map(|(position, work)| {
             work.outputs
                 .iter()

@@ -12,7 +12,7 @@ use smallvec::smallvec;
 pub(super) use self::round::Round;
 use super::updater::Updater;
 use crate::{
-    device::DryRun,
+    device::{DryRun, inbox::Hold},
     distributed::{Member, Purpose, RankGroup, Request, RunVote, World, fingerprint},
     error::{Error, ErrorKind, Result},
     execute::RunGate,
@@ -84,7 +84,7 @@ impl Updater {
     /// A word for what shapes the update's kernel. Its numbers come from one rank, and may differ.
     fn settings(&self) -> u64 {
         let groups = Vec::from_iter(self.trained.iter().map(|trained| trained.group));
-        let measures = (self.skip_non_finite, self.hyper.max_norm.is_finite());
+        let measures = (self.skips.is_some(), self.hyper.max_norm.is_finite());
         fingerprint((self.rule, measures, self.groups.len(), groups))
     }
 
@@ -185,13 +185,14 @@ impl Member for Replica {
         if asked.is(Purpose::State) {
             return self.gather_moments(&twin, &mut |_, _| {});
         }
-        let step = Step::begin(true);
+        // Failures of this rank's earlier steps must not stop what the others have asked for.
+        let (_hold, step) = (Hold::new(), Step::begin(true));
         let outcome = self.take_part(&twin, &Grads::new(&step, Vec::new()), asked, requests);
-        // What the device finds after the fact is about this rank's own earlier steps.
-        if let Some(late) = step.core.finish()
+        // A step that never ran is the others' to report.
+        if let Some(error) = step.core.finish()
             && outcome.is_ok_and(|vote| vote.has_begun())
         {
-            self.group.device.park(late);
+            self.group.device.park(error);
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     distributed::{Request, buckets, exchange},
     dtype::{DType, Literal},
     engine::{Recording, Written},
-    kernel::{Exchange, Kernel, share},
+    kernel::{Check, Exchange, Kernel, share},
     optim::updater::Updater,
     step::Grads,
 };
@@ -115,22 +115,19 @@ impl<'a> Round<'a> {
         new
     }
 
-    /// Makes an update's `hyper, square_sum?` the same on every rank. The numbers become the
-    /// leader's, or NaN, which cancels the update, if any rank has met a bad index.
-    pub fn agree(&self, inputs: &mut [Expr]) {
-        let (recorder, meta) = (inputs[0].recorder, inputs[0].meta());
-        if let Some(square_sum) = inputs.get_mut(1).filter(|_| self.replica.sharded) {
-            *square_sum = exchange(Exchange::Sum, &[*square_sum], &[])[0];
+    /// Makes an update's numbers the leader's, and its square sum that of all the gradients. If any
+    /// rank's changes are cancelled, so are every rank's.
+    pub fn agree<'r>(&self, hyper: Expr<'r>, mut square_sum: Expr<'r>) -> (Expr<'r>, Expr<'r>) {
+        let (recorder, meta) = (hyper.recorder, hyper.meta());
+        if self.replica.sharded {
+            square_sum = exchange(Exchange::Sum, &[square_sum], &[])[0];
         }
         let leads = self.replica.group.place().0 == self.leader;
-        let term = if leads {
-            inputs[0]
-        } else {
-            recorder.zeros(meta)
-        };
-        // A fault makes an assignment do nothing.
-        let veto = recorder.full(Literal::Float(f64::NAN), meta);
-        let term = recorder.launch(Kernel::Assign, &[veto, term], &[meta]);
-        inputs[0] = exchange(Exchange::Decide, &term, &[])[0];
+        let term = if leads { hyper } else { recorder.zeros(meta) };
+        let term = recorder.launch(Kernel::Cancellation, &[term], &[meta]);
+        (
+            exchange(Exchange::Decide, &term, &[])[0].checked(Check::Ranks),
+            square_sum,
+        )
     }
 }

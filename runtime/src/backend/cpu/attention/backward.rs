@@ -20,7 +20,7 @@ use crate::{
         },
     },
     dtype::DType,
-    kernel::Attention,
+    kernel::{Attention, Role},
 };
 
 fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 10] {
@@ -195,7 +195,7 @@ unsafe fn differentiate<S: Stored>(
         TileSizes::new(spec, size_of::<S::Wide>()).width,
     );
     let (flat_head, first_query, count) = (batch * spec.heads + head, queries.start, queries.len());
-    let extras = &call.inputs[spec.forward_inputs()..];
+    let only = |role| std::slice::from_ref(&call[role]);
     let view = |args, layout, head| Head::<S>::new(spec, args, layout, batch, head);
     let (k, v) = (
         view(&call.inputs, &spec.k, kv_head),
@@ -207,15 +207,18 @@ unsafe fn differentiate<S: Stored>(
     unsafe {
         let (q, dout) = (
             view(&call.inputs, &spec.q, head),
-            view(&extras[2..], &spec.out, head),
+            view(only(Role::Upstream), &spec.out, head),
         );
         q.load(queries.clone(), q_rows);
         q.load_turned(queries.clone(), q_turned);
         dout.load(queries.clone(), dout_rows);
         dout.load_turned(queries.clone(), dout_turned);
         // `dq` is free until the first block of keys.
-        view(extras, &spec.out, head).load_turned(queries.clone(), dq);
-        let all = Span::of(&extras[1], spec.batch * spec.heads * spec.queries);
+        view(only(Role::Forward), &spec.out, head).load_turned(queries.clone(), dq);
+        let all = Span::of(
+            &call[Role::Statistics],
+            spec.batch * spec.heads * spec.queries,
+        );
         log_sums[..count].copy_from_slice(all.read(flat_head * spec.queries + first_query, count));
     }
     let expected = column_dots(&dq.as_chunks().0[..size], dout_turned.as_chunks().0);

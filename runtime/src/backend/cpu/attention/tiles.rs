@@ -13,7 +13,7 @@ use crate::{
             transpose::transpose,
         },
     },
-    kernel::{Attention, HeadLayout},
+    kernel::{Attention, HeadLayout, Role},
 };
 
 /// Queries in a block.
@@ -119,12 +119,12 @@ impl<'a> Masks<'a> {
         unsafe {
             Masks {
                 spec,
-                padding: spec
-                    .padding_input()
-                    .map(|i| Span::of(&call.inputs[i], spec.batch * spec.keys).all()),
-                random_key: spec
-                    .key_input()
-                    .map(|i| Span::of(&call.inputs[i], 1).all()[0]),
+                padding: call
+                    .input(Role::Padding)
+                    .map(|padding| Span::of(padding, spec.batch * spec.keys).all()),
+                random_key: call
+                    .input(Role::RandomKey)
+                    .map(|key| Span::of(key, 1).all()[0]),
             }
         }
     }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     backend::Call,
     dtype::{DType, bf16},
-    kernel::Matmul,
+    kernel::{Matmul, Role},
 };
 
 /// The most terms of a sum that are taken in one pass.
@@ -59,10 +59,11 @@ pub(super) unsafe fn run(team: &mut Team, spec: &Matmul, call: &Call) {
     // SAFETY: passed on from the caller, with the types that the arguments declare.
     unsafe {
         match (call.inputs[0].dtype, call.outputs[0].dtype) {
-            (DType::F64, _) => typed::<f64, f64>(team, spec, call),
-            (DType::F32, _) => typed::<f32, f32>(team, spec, call),
-            (_, DType::F32) => typed::<bf16, f32>(team, spec, call),
-            _ => typed::<bf16, bf16>(team, spec, call),
+            (DType::F64, DType::F64) => typed::<f64, f64>(team, spec, call),
+            (DType::F32, DType::F32) => typed::<f32, f32>(team, spec, call),
+            (DType::Bf16, DType::F32) => typed::<bf16, f32>(team, spec, call),
+            (DType::Bf16, DType::Bf16) => typed::<bf16, bf16>(team, spec, call),
+            types => unreachable!("no product takes and gives {types:?}"),
         }
     }
 }
@@ -102,15 +103,15 @@ unsafe fn typed<S: Stored, O: Stored<Wide = S::Wide>>(team: &mut Team, spec: &Ma
     let results = batch * m * n;
     // SAFETY: the inputs have these sizes, and nothing writes them.
     let (a, b) = unsafe {
-        let a = Span::<S>::of(&call.inputs[0], batch * m * k).all();
-        (a, Span::<S>::of(&call.inputs[1], batch * k * n).all())
+        let a = Span::<S>::of(&call[Role::Left], batch * m * k).all();
+        (a, Span::<S>::of(&call[Role::Right], batch * k * n).all())
     };
     let target = Target::<O> {
         out: Span::of(&call.outputs[0], results),
-        bias: spec.bias.then(|| Span::of(&call.inputs[2], n)),
-        addend: spec
-            .addend
-            .then(|| Span::of(&call.inputs[2 + usize::from(spec.bias)], results)),
+        bias: call.input(Role::Bias).map(|bias| Span::of(bias, n)),
+        addend: call
+            .input(Role::Addend)
+            .map(|addend| Span::of(addend, results)),
     };
     if pieces == 1 {
         // SAFETY: the target is this call's.

@@ -118,11 +118,7 @@ fn lookups_skip_bad_indices_and_report_the_first() {
         let list = indices.elements::<i64>().to_vec();
         let valid = |index: i64| (0..len as i64).contains(&index);
         let fault = list.iter().find(|&&index| !valid(index));
-        let fault = fault.map(|&index| Fault {
-            index,
-            bound: len as u64,
-            tag: 7,
-        });
+        let fault = fault.map(|&index| bad_index(index, len as u64));
         let source = |i: usize| {
             let index = list[if per_element { i } else { i / inner % picks }];
             valid(index).then(|| (i / (picks * inner) * len + index as usize) * inner + i % inner)

@@ -10,7 +10,10 @@ mod update;
 
 use super::Cpu;
 use crate::{
-    backend::{Arg, Backend, Call, Fault},
+    backend::{
+        Arg, Backend, Call, Report,
+        testing::{bad_index, take_report},
+    },
     dtype::{DType, bf16},
     kernel::Kernel,
     shape::Shape,
@@ -174,11 +177,11 @@ fn run_faulting(
     kernel: &Kernel,
     inputs: &[&Value],
     outputs: &[Out],
-) -> (Vec<Value>, Option<Fault>) {
+) -> (Vec<Value>, Option<Report>) {
     thread_local!(static CPUS: std::cell::RefCell<[Cpu; 2]> = [1, 3].map(Cpu::with_threads).into());
     let [alone, shared] = CPUS.with_borrow_mut(|cpus| {
         cpus.each_mut()
-            .map(|cpu| (launch(cpu, kernel, inputs, outputs), cpu.take_fault()))
+            .map(|cpu| (launch(cpu, kernel, inputs, outputs), take_report(cpu)))
     });
     let same = alone
         .0

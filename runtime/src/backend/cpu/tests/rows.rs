@@ -186,11 +186,7 @@ fn cross_entropy_and_its_gradient() {
                     x[(targets.elements::<i64>()[0] as usize + 1) % classes] = f64::NEG_INFINITY;
                 }
             }
-            let fault = (rows > 0 && ignored.is_none()).then_some(Fault {
-                index: -100,
-                bound: classes as u64,
-                tag: 7,
-            });
+            let fault = (rows > 0 && ignored.is_none()).then_some(bad_index(-100, classes as u64));
             let (mut losses, mut totals, mut slopes) = (vec![], vec![], vec![]);
             for ((row, target), dloss) in x
                 .chunks(classes)

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::kernel::{Axis, Lookup, Update, UpdateRule, UpdatedWeight};
+use crate::kernel::{Role, Update, UpdateRule, UpdatedWeight};
 
 const LENGTHS: [usize; 4] = [5, 0, 40_001, 333];
 const HYPER: [[f64; 6]; 2] = [
@@ -34,14 +34,14 @@ fn squares_are_summed_across_values() {
 fn arguments(
     rule: UpdateRule,
     dtype: DType,
-    square_sum: Option<f64>,
+    square_sum: f64,
 ) -> (Update, Vec<Value>, Vec<Out<'static>>) {
     let mut random = Random(10);
     let mut inputs = vec![
         Value::list(DType::F32, &[4.0, 0.0, 9.0, 2.0, 1.0]),
         Value::list(DType::F64, HYPER.as_flattened()),
     ];
-    inputs.extend(square_sum.map(|sum| Value::list(DType::F64, &[sum])));
+    inputs.push(Value::list(DType::F64, &[square_sum]));
     let mut weights = vec![];
     for (i, len) in (0..).zip(LENGTHS) {
         weights.push(UpdatedWeight {
@@ -53,22 +53,10 @@ fn arguments(
         inputs.extend((rule.moments() == 2).then(|| Value::list(dtype, &vec![0.3; len])));
         inputs.extend((i == 2).then(|| random.value(DType::Bf16, &[len])));
     }
-    let measured = square_sum.is_some();
-    let update = Update {
-        rule,
-        measured,
-        skip_non_finite: measured,
-        weights,
-    };
-    let pairs = Kernel::Update(Arc::new(update.clone())).in_place();
-    (
-        update,
-        inputs,
-        pairs
-            .into_iter()
-            .map(|(input, _)| Out::Over(input))
-            .collect(),
-    )
+    let update = Update { rule, weights };
+    let signature = Kernel::Update(Arc::new(update.clone())).signature();
+    let outputs = signature.in_place().map(|(input, _)| Out::Over(input));
+    (update, inputs, outputs.collect())
 }
 
 #[test]
@@ -81,10 +69,10 @@ fn updates_follow_their_formulas() {
         AdamW,
     ] {
         for (dtype, square_sum) in [
-            (DType::F32, Some(100.0)),
-            (DType::F64, Some(100.0)),
-            (DType::F64, Some(1.0)),
-            (DType::F32, None),
+            (DType::F32, 100.0),
+            (DType::F64, 100.0),
+            (DType::F64, 1.0),
+            (DType::F32, 0.0),
         ] {
             let (update, inputs, outputs) = arguments(rule, dtype, square_sum);
             let kernel = Kernel::Update(Arc::new(update.clone()));
@@ -92,9 +80,10 @@ fn updates_follow_their_formulas() {
             let counts = got[0].numbers();
             assert_eq!(counts, [4.0, 1.0, 10.0, 3.0, 2.0]);
             let mut got = got[1..].iter();
-            for (weight, at) in update.arguments() {
+            for (number, weight) in update.weights.iter().enumerate() {
+                let at = kernel.input(Role::Gradient(number)).unwrap();
                 let [rate, beta1, beta2, eps, decay, max_norm] = HYPER[weight.group as usize];
-                let clip = square_sum.map_or(1.0, |sum| (max_norm / (sum.sqrt() + 1e-6)).min(1.0));
+                let clip = (max_norm / (square_sum.sqrt() + 1e-6)).min(1.0);
                 let t = counts[weight.count as usize];
                 let mut state: Vec<_> = inputs[at + 1..][..1 + rule.moments()]
                     .iter()
@@ -127,49 +116,4 @@ fn updates_follow_their_formulas() {
             }
         }
     }
-}
-
-#[test]
-fn a_non_finite_norm_or_a_fault_cancels_updates() {
-    let changes = |cpu: &mut Cpu, square_sum| {
-        let (update, inputs, outputs) = arguments(UpdateRule::AdamW, DType::F32, Some(square_sum));
-        let kernel = Kernel::Update(Arc::new(update));
-        let got = launch(cpu, &kernel, &inputs.iter().collect::<Vec<_>>(), &outputs);
-        kernel
-            .in_place()
-            .into_iter()
-            .any(|(input, output)| inputs[input].memory != got[output].memory)
-    };
-    let (old, new) = (
-        Value::list(DType::I64, &[1.0]),
-        Value::list(DType::I64, &[2.0]),
-    );
-    let assigned =
-        |cpu: &mut Cpu| launch(cpu, &Kernel::Assign, &[&old, &new], &[Out::Over(0)])[0].numbers();
-    let cpu = &mut Cpu::with_threads(2);
-    assert!(!changes(cpu, f64::NAN) && !changes(cpu, f64::INFINITY));
-
-    let axis = Axis {
-        outer: 1,
-        len: 1,
-        inner: 1,
-    };
-    let gather = Kernel::Gather(Lookup {
-        axis,
-        picks: 1,
-        per_element: false,
-    });
-    for index in [&new, &old] {
-        launch(cpu, &gather, &[&old, index], &[Out::New(DType::I64, &[1])]);
-    }
-    assert!(!changes(cpu, 1.0) && assigned(cpu) == [1.0]);
-    assert_eq!(
-        cpu.take_fault(),
-        Some(Fault {
-            index: 2,
-            bound: 1,
-            tag: 7
-        })
-    );
-    assert!(changes(cpu, 1.0) && assigned(cpu) == [2.0]);
 }

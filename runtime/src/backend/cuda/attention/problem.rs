@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    backend::{Arg, Call},
+    backend::{Arg, Call, cuda::commands::address},
     error::{Error, ErrorKind, Result},
-    kernel::{Attention, HeadLayout},
+    kernel::{Attention, HeadLayout, Role},
 };
 
 /// The kernels count rows in 32 bits, and add two such counts.
@@ -37,19 +37,18 @@ impl Problem {
         Ok(Problem {
             out: call.outputs[0].address,
             log_sum_exp: call.outputs[1].address,
-            ..Self::reading(attention, &call.inputs)?
+            ..Self::reading(attention, call)?
         })
     }
 
     pub fn backward(attention: &Attention, call: &Call, delta: u64) -> Result<Self> {
-        let saved = &call.inputs[attention.forward_inputs()..];
         Ok(Problem {
-            out: saved[0].address,
-            log_sum_exp: saved[1].address,
-            dout: saved[2].address,
+            out: call[Role::Forward].address,
+            log_sum_exp: call[Role::Statistics].address,
+            dout: call[Role::Upstream].address,
             source_grads: views(attention, &call.outputs),
             delta,
-            ..Self::reading(attention, &call.inputs)?
+            ..Self::reading(attention, call)?
         })
     }
 
@@ -60,12 +59,11 @@ impl Problem {
         })
     }
 
-    fn reading(attention: &Attention, inputs: &[Arg]) -> Result<Self> {
-        let address = |input: Option<usize>| input.map_or(0, |index| inputs[index].address);
+    fn reading(attention: &Attention, call: &Call) -> Result<Self> {
         Ok(Problem {
-            sources: views(attention, inputs),
-            padding: address(attention.padding_input()),
-            random_key: address(attention.key_input()),
+            sources: views(attention, &call.inputs),
+            padding: address(call.input(Role::Padding)),
+            random_key: address(call.input(Role::RandomKey)),
             ..Self::geometry(attention)?
         })
     }

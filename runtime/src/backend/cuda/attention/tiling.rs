@@ -16,7 +16,6 @@ macro_rules! source {
         SourceFile {
             name: $name,
             text: concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*),
-            hopper_extensions: false,
         }
     };
 }

@@ -22,11 +22,7 @@ fn source(text: &'static str) -> &'static SourceFile {
     let number = sources.len();
     sources.entry(text).or_insert_with(|| {
         let name = format!("custom source {}", number + 1).leak();
-        Box::leak(Box::new(SourceFile {
-            name,
-            text,
-            hopper_extensions: false,
-        }))
+        Box::leak(Box::new(SourceFile { name, text }))
     })
 }
 

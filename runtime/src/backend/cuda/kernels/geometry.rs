@@ -13,7 +13,6 @@ macro_rules! source {
         $crate::backend::cuda::entry::SourceFile {
             name: $file,
             text: concat!(include_str!("common.cuh"), include_str!($file)),
-            hopper_extensions: false,
         }
     };
 }

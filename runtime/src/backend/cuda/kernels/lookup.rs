@@ -7,11 +7,11 @@ use crate::{
         cuda::{
             commands::{Commands, Grid},
             entry::{SourceFile, entry},
-            settings::deterministic,
         },
     },
     dtype::DType,
-    kernel::{Axis, Lookup},
+    kernel::{Axis, Lookup, Role},
+    settings::DETERMINISTIC,
 };
 
 static SOURCE: SourceFile = source!("lookup.cu");
@@ -38,7 +38,7 @@ impl Indices {
     fn new(plan: &Commands, lookup: &Lookup, call: &Call) -> Indices {
         let Axis { outer, len, inner } = lookup.axis;
         Indices {
-            address: call.inputs[1].address,
+            address: call[Role::Indices].address,
             outer,
             len,
             inner,
@@ -79,11 +79,11 @@ pub(super) fn scatter_add(plan: &mut Commands, lookup: &Lookup, call: &Call) {
 fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: &Call) {
     /// A thread adds this many picks in about the time that a launch takes.
     const FEW_PICKS: usize = 64;
-    let (part, dtype) = (call.inputs[2].address, call.inputs[2].dtype);
+    let (part, dtype) = (call[Role::Part].address, call[Role::Part].dtype);
     let fills_card = columns >= plan.card.multiprocessors * THREADS;
     let exact = dtype == DType::I64;
     // Sharing a column makes the order of its additions vary, and so how floats round.
-    let sharers = match fills_card || deterministic() && !exact {
+    let sharers = match fills_card || *DETERMINISTIC && !exact {
         true => indices.picks.min(1),
         false => indices.picks.div_ceil(FEW_PICKS),
     };
@@ -93,7 +93,7 @@ fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: 
 
 fn scatter_rows(plan: &mut Commands, all: Indices, call: &Call) {
     const LINE: usize = 8;
-    let (base, dtype) = (call.outputs[0].address, call.inputs[2].dtype);
+    let (base, dtype) = (call.outputs[0].address, call[Role::Part].dtype);
     let most = all.picks.min(MOST_PICKS);
     let mut keys = plan.scratch(most * size_of::<u64>());
     let mut spare = plan.scratch(if most > RUN {
@@ -118,7 +118,7 @@ fn scatter_rows(plan: &mut Commands, all: Indices, call: &Call) {
                 keys, spare, count as u32, run as u32);
             (keys, spare, run) = (spare, keys, run * WAYS);
         }
-        let part = call.inputs[2].address + (first * all.inner * dtype.size()) as u64;
+        let part = call[Role::Part].address + (first * all.inner * dtype.size()) as u64;
         let blocks = items.div_ceil(slots) * count.div_ceil(THREADS / slots);
         launch!(plan, entry!(SOURCE, add_sorted<dtype>), Grid::new(blocks, THREADS);
             indices, keys, count as u32, part, base, slots as u32);

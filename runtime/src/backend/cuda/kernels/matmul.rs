@@ -5,11 +5,11 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            commands::{Commands, Grid},
+            commands::{Commands, Grid, address},
             entry::{SourceFile, entry},
         },
     },
-    kernel::Matmul,
+    kernel::{Matmul, Role},
 };
 
 static SOURCE: SourceFile = source!("matmul.cu");
@@ -29,17 +29,10 @@ pub(in crate::backend::cuda) fn plan(plan: &mut Commands, product: &Matmul, call
         sizes: [m, n, k],
         transposed: [product.a_transposed, product.b_transposed].map(u32::from),
     };
-    let address = |present, input: usize| {
-        if present {
-            call.inputs[input].address
-        } else {
-            0
-        }
-    };
-    let bias = address(product.bias, 2);
-    let addend = address(product.addend, 2 + usize::from(product.bias));
+    let [a, b, bias, addend] =
+        [Role::Left, Role::Right, Role::Bias, Role::Addend].map(|role| address(call.input(role)));
     let (factors, result) = (call.inputs[0].dtype, call.outputs[0].dtype);
     let grid = Grid::new(batch * m.div_ceil(TILE) * n.div_ceil(TILE), THREADS);
     launch!(plan, entry!(SOURCE, matmul<factors, result>), grid;
-        geometry, address(true, 0), address(true, 1), bias, addend, call.outputs[0].address);
+        geometry, a, b, bias, addend, call.outputs[0].address);
 }

@@ -7,6 +7,7 @@ macro_rules! launch {
     };
 }
 
+pub(super) mod cancel;
 pub(super) mod delay;
 mod foreign;
 mod geometry;
@@ -25,13 +26,7 @@ use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
-    use Kernel::{NormGrad, Reduce, ScatterAdd, Sort, SquareSum, Update};
-    let (Reduce(..) | ScatterAdd(_) | Sort(_) | NormGrad { .. } | SquareSum | Update(_)) =
-        call.kernel
-    else {
-        return 0;
-    };
-    let mut counted = Commands::new(*card, 0);
+    let mut counted = Commands::new(*card);
     plan(&mut counted, call);
     counted.scratch_used()
 }
@@ -51,9 +46,11 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::CrossEntropy(loss) => softmax::cross_entropy(plan, loss, call),
         Kernel::CrossEntropyGrad(loss) => softmax::cross_entropy_grad(plan, loss, call),
         Kernel::Norm(norm) => norm::forward(plan, norm, call),
-        Kernel::NormGrad { norm, addend } => norm::backward(plan, norm, *addend, call),
+        Kernel::NormGrad { norm, .. } => norm::backward(plan, norm, call),
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),
         Kernel::SquareSum => update::square_sum(plan, call),
+        Kernel::Check(check) => cancel::check(plan, *check, call),
+        Kernel::Cancellation => cancel::cancellation(plan, call),
         Kernel::Update(update) => update::update(plan, update, call),
         Kernel::Foreign(kernel) => foreign::plan(plan, kernel, call),
         Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {

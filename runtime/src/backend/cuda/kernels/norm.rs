@@ -3,14 +3,14 @@
 use super::geometry::{pack, source, team_lanes, teams_per_block};
 use crate::{
     backend::{
-        Arg, Call,
+        Call,
         cuda::{
-            commands::{Commands, Grid},
+            commands::{Commands, Grid, address},
             entry::{SourceFile, entry},
         },
     },
     dtype::DType,
-    kernel::Norm,
+    kernel::{Norm, Role},
 };
 
 static SOURCE: SourceFile = source!("norm.cu");
@@ -45,25 +45,19 @@ fn arrange(plan: &Commands, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
     (geometry, Grid::new(strips.div_ceil(teams), teams * lanes))
 }
 
-/// The addresses of two optional arguments, null for one that is absent.
-fn optional(arguments: &[Arg], present: [bool; 2]) -> [u64; 2] {
-    let mut arguments = arguments.iter();
-    let mut next = || arguments.next().expect("it was recorded").address;
-    present.map(|present| if present { next() } else { 0 })
-}
-
 pub(super) fn forward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let (x, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (geometry, grid) = arrange(plan, norm, dtype);
-    let [weight, bias] = optional(&call.inputs[1..], [norm.weight, norm.bias]);
+    let [weight, bias] = [Role::Scale, Role::Bias].map(|role| address(call.input(role)));
     launch!(plan, entry!(SOURCE, norm_forward<dtype>), grid;
         geometry, x, weight, bias, call.outputs[0].address, call.outputs[1].address);
 }
 
-pub(super) fn backward(plan: &mut Commands, norm: &Norm, addend: bool, call: &Call) {
-    let [x, statistics, dy] = [0, 1, 2].map(|input| call.inputs[input].address);
-    let [weight, addend] = optional(&call.inputs[3..], [norm.weight, addend]);
-    let [dweight, dbias] = optional(&call.outputs[1..], [norm.weight, norm.bias]);
+pub(super) fn backward(plan: &mut Commands, norm: &Norm, call: &Call) {
+    let [x, statistics, dy] =
+        [Role::Main, Role::Statistics, Role::Upstream].map(|role| call[role].address);
+    let [weight, addend] = [Role::Scale, Role::Addend].map(|role| address(call.input(role)));
+    let [dweight, dbias] = [Role::Scale, Role::Bias].map(|role| address(call.output(role)));
     let (dtype, wide) = (call.inputs[0].dtype, call.inputs[0].dtype.accumulator());
     let (geometry, mut grid) = arrange(plan, norm, dtype);
     // As many blocks as can run at once, so that there are few partial sums.

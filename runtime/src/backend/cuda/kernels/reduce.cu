@@ -72,7 +72,7 @@ template <class W, int KIND> INLINE auto initial() {
 template <class T, int KIND, bool ROWS>
 __global__ void __launch_bounds__(THREADS)
     reduce(const T* x, void* out, u64 items, u64 len, u64 inner, u32 lanes, void* workspace,
-           Signals* signals) {
+           u32* tickets) {
     await_previous_kernel();
     using State = decltype(initial<Wide<T>, KIND>());
     constexpr int N = PACK<T>, RESULTS = ROWS ? 1 : N, BATCH = 4;
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(THREADS)
         if (lane == 0) {
             UNROLL for (int j = 0; j < RESULTS; j++) partial(blockIdx.y, j) = states[j];
         }
-        if (!last_to_finish(signals->tickets + blockIdx.x, gridDim.y)) return;
+        if (!last_to_finish(tickets + blockIdx.x, gridDim.y)) return;
         UNROLL for (State& state : states) state = State::none();
         for (u32 block = lane; block < gridDim.y; block += lanes) {
             UNROLL for (int j = 0; j < RESULTS; j++) states[j] = states[j].with(partial(block, j));

@@ -57,5 +57,5 @@ pub(super) fn plan(plan: &mut Commands, reduction: Reduction, axis: Axis, call: 
         ..Grid::new(0, THREADS)
     };
     launch!(plan, entry!(SOURCE, reduce<dtype, kind, rows>), grid;
-        x.address, out.address, items, len, inner, lanes as u32, workspace, plan.signals);
+        x.address, out.address, items, len, inner, lanes as u32, workspace, plan.tickets);
 }

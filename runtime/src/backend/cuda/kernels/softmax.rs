@@ -10,7 +10,7 @@ use crate::{
         },
     },
     dtype::DType,
-    kernel::CrossEntropy,
+    kernel::{CrossEntropy, Role},
 };
 
 static SOURCE: SourceFile = source!("softmax.cu");
@@ -32,7 +32,7 @@ struct Targets {
 impl Targets {
     fn new(plan: &Commands, loss: &CrossEntropy, call: &Call) -> Targets {
         Targets {
-            classes: call.inputs[1].address,
+            classes: call[Role::Indices].address,
             ignored: loss.ignored.unwrap_or(0),
             smoothing: loss.smoothing.get(),
             signals: plan.signals,
@@ -74,7 +74,7 @@ pub(super) fn cross_entropy(plan: &mut Commands, loss: &CrossEntropy, call: &Cal
 pub(super) fn cross_entropy_grad(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {
     let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
-    let (log_sum_exp, dlosses) = (call.inputs[2].address, call.inputs[3].address);
+    let (log_sum_exp, dlosses) = (call[Role::Statistics].address, call[Role::Upstream].address);
     launch!(plan, entry!(SOURCE, cross_entropy_grad<dtype>), grid;
         rows, Targets::new(plan, loss, call), logits, log_sum_exp, dlosses, call.outputs[0].address);
 }

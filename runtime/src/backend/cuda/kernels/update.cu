@@ -36,7 +36,7 @@ constexpr int SQUARE_BATCH = 4;
 template <class T, int CAPACITY>
 __global__ void __launch_bounds__(THREADS)
     square_sum(const __grid_constant__ Table<Squared<T>, CAPACITY> table, double* out, u32 adds,
-               double* partials, Signals* signals) {
+               double* partials, u32* tickets) {
     await_previous_kernel();
     constexpr int N = PACK<T>;
     double sum[] = {0};
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     Team{THREADS}.sum(sum);
     if (threadIdx.x == 0) partials[blockIdx.x] = sum[0];
-    if (!last_to_finish(signals->tickets, gridDim.x)) return;
+    if (!last_to_finish(tickets, gridDim.x)) return;
     sum[0] = 0;
     for (u32 block = threadIdx.x; block < gridDim.x; block += THREADS) sum[0] += partials[block];
     Team{THREADS}.sum(sum);
@@ -81,20 +81,19 @@ template <int CAPACITY> struct Members {
     Member members[CAPACITY];
 };
 
-// A thread for each weight. `square_sum` is null if the gradients were not measured.
+// A thread for each weight.
 template <class T, int RULE, int CAPACITY>
 __global__ void prepare_update(const __grid_constant__ Members<CAPACITY> table, float* counts,
-                               const Hyper* groups, const double* square_sum, u32 skips_non_finite,
+                               const Hyper* groups, const double* square_sum,
                                const Signals* signals, Coefficients<T>* coefficients) {
     await_previous_kernel();
     Member member = table.members[threadIdx.x];
     Hyper hyper = groups[member.group];
     float count = counts[member.count] + 1;
-    double norm = square_sum ? sqrt(*square_sum) : 0, clip = 1;
-    bool is_vetoed = signals->faulted || hyper.rate != hyper.rate;
-    bool applies = !is_vetoed && !(skips_non_finite && !(norm < infinity()));
+    double norm = sqrt(*square_sum), clip = 1;
+    bool applies = !signals->cancels();
     if (applies) counts[member.count] = count;
-    if (square_sum && hyper.max_norm != infinity()) {
+    if (hyper.max_norm != infinity()) {
         double ratio = hyper.max_norm / (norm + 1e-6);
         clip = ratio > 1 ? 1 : ratio;
     }

@@ -7,12 +7,12 @@ use crate::{
     backend::{
         Call,
         cuda::{
-            commands::{Bytes, Commands, Grid},
+            commands::{Bytes, Commands, Grid, address},
             entry::{SourceFile, entry},
         },
     },
     dtype::DType,
-    kernel::{Update, UpdateRule},
+    kernel::{Role, Update, UpdateRule, WeightOperands},
 };
 
 static SOURCE: SourceFile = source!("update.cu");
@@ -72,7 +72,7 @@ pub(super) fn square_sum(plan: &mut Commands, call: &Call) {
             let (table, tiles) = table(entries, capacity, SQUARE_BATCH * THREADS * pack(dtype));
             let grid = Grid::new(tiles.clamp(1, most_blocks), THREADS);
             launch!(plan, entry!(SOURCE, square_sum<dtype, capacity>), grid;
-                table, out, u32::from(adds), partials, plan.signals);
+                table, out, u32::from(adds), partials, plan.tickets);
             adds = true;
         }
     }
@@ -82,31 +82,25 @@ pub(super) fn square_sum(plan: &mut Commands, call: &Call) {
 }
 
 pub(super) fn update(plan: &mut Commands, update: &Update, call: &Call) {
-    let address = |present, input: usize| {
-        if present {
-            call.inputs[input].address
-        } else {
-            0
-        }
-    };
-    let (counts, hyper) = (address(true, 0), address(true, 1));
-    let (square_sum, moments) = (address(update.measured, 2), update.rule.moments());
+    let [counts, hyper, square_sum] =
+        [Role::Counts, Role::Hyper, Role::SquareSum].map(|role| call[role].address);
+    let operands = WeightOperands::of(&call.kernel.signature().inputs, &call.inputs);
     let rule: usize = match update.rule {
         UpdateRule::Sgd => 0,
         UpdateRule::Momentum { nesterov } => 1 + usize::from(nesterov),
         UpdateRule::AdamW => 3,
     };
     for dtype in [DType::F32, DType::F64] {
-        let weights = update.arguments();
-        let weights = weights.filter(|(_, gradient)| call.inputs[*gradient].dtype == dtype);
-        let described = weights.map(|(weight, gradient)| {
+        let weights = update.weights.iter().zip(&operands);
+        let weights = weights.filter(|(_, args)| args.weight.dtype == dtype);
+        let described = weights.map(|(weight, args)| {
             let entry = [
-                address(true, gradient),
-                address(true, gradient + 1),
-                address(moments > 0, gradient + 2),
-                address(moments > 1, gradient + 3),
-                address(weight.mirrored, gradient + 2 + moments),
-                call.inputs[gradient + 1].shape.numel() as u64,
+                args.gradient.address,
+                args.weight.address,
+                address(args.moments.first()),
+                address(args.moments.get(1)),
+                address(args.mirror.as_ref()),
+                args.weight.shape.numel() as u64,
             ];
             ([weight.group, weight.count], entry)
         });
@@ -116,8 +110,7 @@ pub(super) fn update(plan: &mut Commands, update: &Update, call: &Call) {
             let coefficients = plan.scratch(members.len() * COEFFICIENTS * dtype.size());
             let grid = Grid::new(1, members.len());
             launch!(plan, entry!(SOURCE, prepare_update<dtype, rule, capacity>), grid;
-                Bytes(padded(members, capacity)), counts, hyper, square_sum,
-                u32::from(update.skip_non_finite), plan.signals, coefficients);
+                Bytes(padded(members, capacity)), counts, hyper, square_sum, plan.signals, coefficients);
             let (table, tiles) = table(entries, capacity, UPDATE_TILE);
             launch!(plan, entry!(SOURCE, update<dtype, rule, capacity>), Grid::new(tiles, THREADS);
                 table, coefficients);

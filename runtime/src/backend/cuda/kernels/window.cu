@@ -10,7 +10,7 @@ struct Transfer {
     // If not zero, the dense side is [.., across, along], and the window is contiguous across.
     u64 across;
     u64 along;
-    // If not null, a raised fault cancels the copy.
+    // If not null, the copy is a change of state, which may be cancelled.
     const Signals* signals;
     u32 unit;
     u32 into_window;
@@ -57,7 +57,7 @@ template <class Unit> INLINE void copy_turning(const Transfer& copy, Unit (*tile
 template <bool = true>
 __global__ void __launch_bounds__(THREADS) copy_window(const __grid_constant__ Transfer copy) {
     await_previous_kernel();
-    if (copy.signals && copy.signals->faulted) return;
+    if (copy.signals && copy.signals->cancels()) return;
     __shared__ u64 tile[TILE * (TILE + 1)];
     with_unit(copy.unit, [&](auto zero) {
         using Unit = decltype(zero);

@@ -9,7 +9,7 @@ use crate::{
             entry::{SourceFile, entry},
         },
     },
-    kernel::Window,
+    kernel::{Role, Window},
     shape::Shape,
 };
 
@@ -97,14 +97,14 @@ pub(super) fn slice(plan: &mut Commands, window: &Window, call: &Call) {
 }
 
 pub(super) fn paste(plan: &mut Commands, window: &Window, add: bool, call: &Call) {
-    let single = Transfer::new(window, &call.outputs[0], &call.inputs[1], true);
+    let single = Transfer::new(window, &call.outputs[0], &call[Role::Part], true);
     let wide = single.widened();
     if !add {
         return wide.launch(plan);
     }
     let copy = if wide.unit == 16 { wide } else { single };
     let (dtype, grid) = (
-        call.inputs[1].dtype,
+        call[Role::Part].dtype,
         Grid::new(copy.count.div_ceil(THREADS), THREADS),
     );
     launch!(plan, entry!(SOURCE, add_into_window<dtype>), grid; copy);
@@ -119,7 +119,7 @@ pub(super) fn assign(plan: &mut Commands, call: &Call) {
     };
     let copy = Transfer {
         signals: plan.signals,
-        ..Transfer::new(&all, &call.outputs[0], &call.inputs[1], true)
+        ..Transfer::new(&all, &call.outputs[0], &call[Role::Part], true)
     };
     copy.widened().launch(plan);
 }

@@ -48,12 +48,12 @@ pub(super) struct Communicator {
     /// `None` once it is closed or aborted. It is locked for each call into NCCL.
     handle: Mutex<Option<Handle>>,
     stream: SideStream,
-    /// Free to raise the fault while the other streams are stuck.
+    /// Free to raise the halt flag while the other streams are stuck.
     rescue: SideStream,
     last_start: Mutex<Instant>,
-    /// The address of the device's fault flag, which stays valid until [`Peers::close`].
-    fault_flag: u64,
-    has_raised_fault: AtomicBool,
+    /// The address of the device's halt flag, which stays valid until [`Peers::close`].
+    halt_flag: u64,
+    has_halted: AtomicBool,
     /// For the host's words, on the host and on the device.
     staging: Mutex<Pinned>,
     scratch: u64,
@@ -97,7 +97,7 @@ fn watch(communicator: &Weak<Communicator>) {
 }
 
 impl Communicator {
-    pub fn new(context: &Arc<Context>, fault_flag: u64, lines: &Arc<Lines>) -> Result<Arc<Self>> {
+    pub fn new(context: &Arc<Context>, halt_flag: u64, lines: &Arc<Lines>) -> Result<Arc<Self>> {
         let nccl = Nccl::find(context.api.version() as u32 / 1000)?;
         let _entered = context.enter()?;
         let id = share_id(&nccl, lines)?;
@@ -118,8 +118,8 @@ impl Communicator {
             stream,
             rescue,
             last_start: Mutex::new(Instant::now()),
-            fault_flag,
-            has_raised_fault: AtomicBool::new(false),
+            halt_flag,
+            has_halted: AtomicBool::new(false),
             staging,
             scratch,
             ending: Mutex::default(),
@@ -209,13 +209,13 @@ impl Communicator {
         })
     }
 
-    /// Ends the collectives in flight. Their results are arbitrary, so first this raises the fault
+    /// Ends the collectives in flight. Their results are arbitrary, so first this raises the flag
     /// that cancels the updates behind them.
     fn abort(&self) {
         let mut handle = self.handle.lock();
         let Some(live) = handle.take() else { return };
-        self.has_raised_fault.store(true, Ordering::SeqCst);
-        if self.set_fault(1).is_ok() {
+        self.has_halted.store(true, Ordering::SeqCst);
+        if self.set_halt(1).is_ok() {
             let start = Instant::now();
             while matches!(self.rescue.is_done(), Ok(false)) && start.elapsed() < SPIN_FOR {
                 thread::yield_now();
@@ -224,10 +224,10 @@ impl Communicator {
         self.end(live, self.nccl.ncclCommAbort);
     }
 
-    fn set_fault(&self, value: u8) -> Result<()> {
+    fn set_halt(&self, value: u8) -> Result<()> {
         let (api, stream) = (self.context.api, self.rescue.handle);
         // SAFETY: the flag is a live u32, which kernels only compare with zero.
-        unsafe { driver!(api, cuMemsetD8Async(self.fault_flag, value, 4, stream)) }?;
+        unsafe { driver!(api, cuMemsetD8Async(self.halt_flag, value, 4, stream)) }?;
         self.rescue.mark()
     }
 
@@ -295,14 +295,14 @@ impl Peers for Communicator {
     }
 
     fn take_failure(&self) -> Option<Error> {
-        if !self.has_raised_fault.swap(false, Ordering::SeqCst) {
+        if !self.has_halted.swap(false, Ordering::SeqCst) {
             return None;
         }
         // The abort holds the lock until it has raised the flag.
         drop(self.handle.lock());
         self.context.when_idle(|| {
             let _ = self.stream.synchronize();
-            let _ = self.set_fault(0).and_then(|()| self.rescue.synchronize());
+            let _ = self.set_halt(0).and_then(|()| self.rescue.synchronize());
         });
         self.lines.failure()
     }

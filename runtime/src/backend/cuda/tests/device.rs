@@ -5,14 +5,14 @@ use std::{process::Command, sync::Arc, thread};
 use super::{
     Case, in_process_with,
     machine::{Machine, Mode},
-    matmul, update,
+    matmul,
     value::{Random, Value, arg},
 };
 use crate::{
-    backend::{Fault, cuda},
+    backend::cuda,
     dtype::DType::{Bf16, F32, I64},
     error::ErrorKind,
-    kernel::{Attention, Axis, HeadLayout, Kernel, Lookup, Real, UpdateRule},
+    kernel::{Attention, HeadLayout, Kernel, Real},
 };
 
 const MIB: usize = 1 << 20;
@@ -94,48 +94,7 @@ fn gpu_uploads_outrun_their_ring_from_any_thread() {
 }
 
 fn run(gpu: &mut Machine, case: &Case, mode: Mode) -> Vec<Value> {
-    gpu.run_in_place(&case.call, &case.inputs, &case.call.kernel.in_place(), mode)
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_fault_cancels_updates_until_it_is_taken() {
-    let (mut gpu, mut random) = (Machine::gpu(), Random(2));
-    let [old, new] = [(); 2].map(|()| random.value(F32, &[9]));
-    let lookup = Lookup {
-        axis: Axis {
-            outer: 1,
-            len: 9,
-            inner: 1,
-        },
-        picks: 1,
-        per_element: false,
-    };
-    let index = Value::new(I64, &[1], &[1e12]);
-    let bad = Case::exact(
-        Kernel::Gather(lookup),
-        vec![old.clone(), index],
-        vec![arg(F32, &[1])],
-    );
-    let assign = Case::exact(Kernel::Assign, vec![old, new], vec![arg(F32, &[9])]);
-    for case in [assign, update::update(UpdateRule::AdamW, 3, None)] {
-        let written = case.call.kernel.in_place().into_iter();
-        let before: Vec<_> = written
-            .map(|(input, _)| case.inputs[input].clone())
-            .collect();
-        for mode in [Mode::Launch, Mode::Replay] {
-            run(&mut gpu, &bad, mode);
-            assert!(run(&mut gpu, &case, mode) == before);
-            let fault = Fault {
-                index: 1_000_000_000_000,
-                bound: 9,
-                tag: 7,
-            };
-            assert_eq!(gpu.backend.take_fault(), Some(fault));
-            assert!(run(&mut gpu, &case, mode) != before);
-            assert_eq!(gpu.backend.take_fault(), None);
-        }
-    }
+    gpu.run_in_place(&case.call, &case.inputs, &case.placements()[0], mode)
 }
 
 /// Attention that is long enough for cuDNN, if it is installed.

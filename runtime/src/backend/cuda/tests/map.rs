@@ -133,7 +133,7 @@ pub fn broadcasts() -> Vec<Case> {
 
 #[test]
 fn sizes_and_broadcasting_do_not_choose_the_kernel() {
-    let mut plan = Commands::new(card(90), 0);
+    let mut plan = Commands::new(card(90));
     for shapes in SHAPES {
         kernels::plan(&mut plan, &mixed(F32, shapes).call);
     }

@@ -1,5 +1,6 @@
 //! The GPU against the CPU back end. Each suite is a list of calls, which NVRTC alone can compile.
 
+mod cancel;
 mod device;
 mod indexing;
 pub(super) mod machine;
@@ -19,9 +20,10 @@ use self::{
 };
 use super::{commands::Commands, context::Card, entry, kernels, nvrtc::Compiler};
 use crate::{
-    backend::{Arg, Call},
+    backend::{Arg, Call, Cancelled, Start, testing::take_report},
     dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
     kernel::{Foreign, Kernel},
+    settings::DETERMINISTIC,
 };
 
 const FLOATS: [DType; 3] = [Bf16, F32, F64];
@@ -105,10 +107,14 @@ impl Case {
         } = &self.call;
         let sizes = |arg: &Arg| (arg.shape.numel(), arg.dtype.size());
         let fits = |&input: &usize| {
-            kernel.may_overwrite(input, 0) && sizes(&inputs[input]) == sizes(&outputs[0])
+            kernel.signature().may_overwrite(input, 0)
+                && sizes(&inputs[input]) == sizes(&outputs[0])
         };
         let optional = (0..inputs.len()).filter(fits).map(|input| vec![(input, 0)]);
-        [kernel.in_place()].into_iter().chain(optional).collect()
+        [Vec::from_iter(kernel.signature().in_place())]
+            .into_iter()
+            .chain(optional)
+            .collect()
     }
 
     /// Where the results first differ by more than is allowed.
@@ -160,7 +166,7 @@ fn compare(cases: Vec<Case>) {
     for case in &cases {
         let (call, inputs, placements) = (&case.call, &case.inputs, case.placements());
         let expected = cpu.run_in_place(call, inputs, &placements[0], Mode::Launch);
-        let fault = cpu.backend.take_fault();
+        let fault = take_report(&mut *cpu.backend);
         let mut fail = |what: String| {
             let types =
                 Vec::from_iter(call.inputs.iter().take(6).map(|arg| (arg.dtype, arg.shape)));
@@ -180,13 +186,15 @@ fn compare(cases: Vec<Case>) {
                     ));
                 }
             }
-            if gpu.backend.take_fault() != fault {
+            if take_report(&mut *gpu.backend) != fault {
                 fail(format!("the fault is not {fault:?}"));
             }
             first.get_or_insert(actual);
         }
         let replayed = gpu.run_in_place(call, inputs, &placements[0], Mode::Replay);
-        if gpu.backend.take_fault() != fault || repeats(&call.kernel) && Some(replayed) != first {
+        if take_report(&mut *gpu.backend) != fault
+            || repeats(&call.kernel) && Some(replayed) != first
+        {
             fail("a replay differs".into());
         }
     }
@@ -195,7 +203,7 @@ fn compare(cases: Vec<Case>) {
 
 fn repeats(kernel: &Kernel) -> bool {
     let races = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element);
-    !races || super::settings::deterministic()
+    !races || *DETERMINISTIC
 }
 
 macro_rules! suites {
@@ -223,6 +231,7 @@ suites! {
     gpu_scatters_match: indexing::scatters,
     gpu_sorts_match: indexing::sorts,
     gpu_products_match: matmul::products,
+    gpu_checks_match: cancel::checks,
     gpu_updates_match: update::updates,
     gpu_square_sums_match: update::square_sums,
 }
@@ -246,7 +255,7 @@ fn nvrtc_compiles_a_foreign_kernel_or_names_its_mistake() {
             threads: 1,
             arguments: Vec::new(),
         };
-        let mut plan = Commands::new(card(90), 0);
+        let mut plan = Commands::new(card(90));
         kernels::plan(
             &mut plan,
             &Case::exact(Kernel::Foreign(kernel.into()), Vec::new(), Vec::new()).call,
@@ -277,19 +286,17 @@ fn nvrtc_compiles_every_kernel() {
     let calls: Vec<_> = calls.collect();
     // Only bf16 conversion is written differently for the older card.
     for (arch, parameter_bytes, kernels_of) in [(90, 32764, None), (75, 4096, Some(Bf16))] {
-        let mut plan = Commands::new(
-            Card {
-                parameter_bytes,
-                ..card(arch)
-            },
-            0,
-        );
+        let mut plan = Commands::new(Card {
+            parameter_bytes,
+            ..card(arch)
+        });
         let chosen = |call: &&Call| kernels_of.is_none_or(|dtype| call.outputs[0].dtype == dtype);
         calls
             .iter()
             .filter(chosen)
             .for_each(|call| kernels::plan(&mut plan, call));
         kernels::delay::plan(&mut plan, 1);
+        kernels::cancel::start_report(&mut plan, 0, Start::Known(Cancelled::No), |_| 0);
         let entries: FxHashSet<_> = plan.launches().map(|(entry, _)| entry).collect();
         assert!(entries.iter().all(|entry| entry.awaits_previous_kernel()));
         let compiler = Compiler::find(13, arch).unwrap();

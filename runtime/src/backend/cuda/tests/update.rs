@@ -36,8 +36,7 @@ pub fn square_sums() -> Vec<Case> {
     cases
 }
 
-/// If `square_sum` is not finite, the update is to be skipped.
-pub fn update(rule: UpdateRule, count: usize, square_sum: Option<f64>) -> Case {
+pub fn update(rule: UpdateRule, count: usize, square_sum: f64) -> Case {
     let mut random = Random(12);
     let hyper = [
         [0.1, 0.9, 0.99, 1e-8, 0.1, 1.0],
@@ -47,7 +46,7 @@ pub fn update(rule: UpdateRule, count: usize, square_sum: Option<f64>) -> Case {
         Value::new(F32, &[count + 1], &[0.0, 1.0, 500.0]),
         Value::new(F64, &[2, 6], hyper.as_flattened()),
     ];
-    inputs.extend(square_sum.map(|sum| Value::new(F64, &[], &[sum])));
+    inputs.push(Value::new(F64, &[], &[square_sum]));
     let mut weights = Vec::new();
     for ((dtype, size), i) in values(count).zip(0..) {
         let mirrored = i % 3 != 1;
@@ -60,15 +59,10 @@ pub fn update(rule: UpdateRule, count: usize, square_sum: Option<f64>) -> Case {
         inputs.extend((0..rule.moments()).map(|_| random.positive(dtype, &[size])));
         inputs.extend(mirrored.then(|| random.value(Bf16, &[size])));
     }
-    let kernel = Kernel::Update(Arc::new(Update {
-        rule,
-        measured: square_sum.is_some(),
-        skip_non_finite: square_sum.is_some_and(|sum| !sum.is_finite()),
-        weights,
-    }));
+    let kernel = Kernel::Update(Arc::new(Update { rule, weights }));
     let outputs = kernel
+        .signature()
         .in_place()
-        .into_iter()
         .map(|(input, _)| inputs[input].arg())
         .collect();
     Case::exact(kernel, inputs, outputs).within(1.0)
@@ -76,16 +70,9 @@ pub fn update(rule: UpdateRule, count: usize, square_sum: Option<f64>) -> Case {
 
 pub fn updates() -> Vec<Case> {
     let [plain, nesterov] = [false, true].map(|nesterov| UpdateRule::Momentum { nesterov });
-    let mut cases = vec![update(UpdateRule::AdamW, 500, Some(9.0))];
+    let mut cases = vec![update(UpdateRule::AdamW, 500, 9.0)];
     for rule in [UpdateRule::Sgd, plain, nesterov, UpdateRule::AdamW] {
-        let sums = [
-            None,
-            Some(0.25),
-            Some(9.0),
-            Some(f64::NAN),
-            Some(f64::INFINITY),
-        ];
-        cases.extend(sums.map(|sum| update(rule, 9, sum)));
+        cases.extend([0.25, 9.0].map(|sum| update(rule, 9, sum)));
     }
     cases
 }

@@ -22,11 +22,11 @@ use crate::{
         cuda::{
             commands::Commands,
             context::{Card, Context},
-            settings::deterministic,
         },
     },
     error::{Error, ErrorKind},
     kernel::{Attention, Kernel},
+    settings::DETERMINISTIC,
 };
 
 /// Shapes past this many use our kernels. No plan is evicted, as a graph may point into it.
@@ -37,12 +37,6 @@ const MIN_LENGTH: usize = 256;
 
 /// What an engine may ask for, on top of what grows with the shape.
 const ENGINE_WORKSPACE: usize = 64 << 10;
-
-#[cfg(test)]
-thread_local! {
-    /// How many calls this thread has handed to cuDNN.
-    pub(super) static RUNS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
-}
 
 /// The call's attention, if cuDNN should take it.
 fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
@@ -59,7 +53,7 @@ fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
         && attention.scale.get() > 0.0
         // It sums the queries' gradient in no fixed order. Its forward is left out too, so that a
         // step's bits do not depend on whether it is replayed.
-        && !deterministic();
+        && !*DETERMINISTIC;
     suited.then_some(attention)
 }
 
@@ -183,8 +177,7 @@ impl Planner {
         let execution = self.executions[&call.kernel]
             .as_ref()
             .expect("the call was prepared");
-        #[cfg(test)]
-        RUNS.set(RUNS.get() + 1);
+        log::trace!("cuDNN runs {}", call.kernel.name());
         // SAFETY: it was built for this kernel, and the rest is by the caller's terms.
         unsafe { execution.run(self.handle(), call) }
     }

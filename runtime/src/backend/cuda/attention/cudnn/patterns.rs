@@ -1,12 +1,15 @@
 //! The graphs that cuDNN recognises as attention. It matches them operation by operation, so even a
 //! multiplication by one has to stay.
 
+use std::sync::Arc;
+
 use super::graph::{
     DataType, OpGraph, Operator,
     Pointwise::{self, Add, AtLeast, Div, Exp, Identity, Log, Mul, Select, Sub},
     Reduction, Storage, Tensor, TensorId,
 };
 use crate::kernel::{Attention, HeadLayout};
+use crate::kernel::{Kernel, Role};
 
 pub(super) fn forward(attention: &Attention) -> OpGraph {
     let mut graph = OpGraph::default();
@@ -35,16 +38,17 @@ pub(super) fn forward(attention: &Attention) -> OpGraph {
 
 pub(super) fn backward(attention: &Attention) -> OpGraph {
     let mut graph = OpGraph::default();
-    let saved = attention.forward_inputs();
+    let kernel = Kernel::AttentionGrad(Arc::new(attention.clone()));
+    let with_role = |role| input(kernel.input(role).expect("the gradient has it"), 0);
     let [q, k, v] = sources(attention, input);
     let [dq, dk, dv] = sources(attention, output);
     let [q, k_transposed, v_transposed, out, log_sum_exp, dout] = [
         q,
         k.transposed(),
         v.transposed(),
-        out(attention).stored(input(saved, 0)),
-        per_query(attention).stored(input(saved + 1, 0)),
-        out(attention).stored(input(saved + 2, 0)),
+        out(attention).stored(with_role(Role::Forward)),
+        per_query(attention).stored(with_role(Role::Statistics)),
+        out(attention).stored(with_role(Role::Upstream)),
     ]
     .map(|tensor| graph.tensor(tensor));
     let scale = graph.constant(attention.scale.get() as f32);

@@ -1,9 +1,6 @@
 //! The GPU against the CPU.
 
-use super::{
-    super::cudnn,
-    case::{Case, Layout},
-};
+use super::case::{Case, Layout};
 use crate::{
     backend::cuda::tests::{
         in_process_with,
@@ -293,12 +290,12 @@ fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
                 [Launch, Replay],
                 [Replay, Replay],
             ] {
-                cudnn::RUNS.set(0);
+                cudnn_runs();
                 pair.check_modes(case, modes);
                 let [forward, backward] = modes.map(|mode| usize::from(mode == Replay));
                 // Not every cuDNN offers a backward pass for a partial tile of keys.
                 let least = forward + backward * usize::from(case.keys % 128 == 0);
-                let runs = cudnn::RUNS.get();
+                let runs = cudnn_runs();
                 if !(least..=forward + backward).contains(&runs) {
                     pair.failures
                         .push(format!("cuDNN ran {runs} times for {modes:?} {case:?}"));
@@ -311,9 +308,10 @@ fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
 #[test]
 #[ignore = "needs a GPU and cuDNN"]
 fn gpu_cudnn_works_again_after_the_device_is_closed() {
-    for round in 1..=2 {
+    cudnn_runs();
+    for _ in 0..2 {
         Pair::with(|pair| drop(pair.check_modes(long_case(), [Mode::Replay; 2])));
-        assert_eq!(cudnn::RUNS.get(), 2 * round);
+        assert_eq!(cudnn_runs(), 2);
     }
 }
 
@@ -323,8 +321,29 @@ fn gpu_deterministic_switch_keeps_cudnn_out() {
     if !in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
         return;
     }
+    cudnn_runs();
     Pair::with(|pair| {
         assert!(pair.check(long_case()) == pair.check_modes(long_case(), [Mode::Replay; 2]));
-        assert_eq!(cudnn::RUNS.get(), 0);
+        assert_eq!(cudnn_runs(), 0);
     });
+}
+
+/// How many calls this thread has handed to cuDNN since it last asked, by the log.
+fn cudnn_runs() -> usize {
+    thread_local!(static RUNS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    struct Counter;
+    impl log::Log for Counter {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record) {
+            RUNS.set(RUNS.get() + usize::from(record.args().to_string().starts_with("cuDNN runs")));
+        }
+
+        fn flush(&self) {}
+    }
+    let _ = log::set_logger(&Counter);
+    log::set_max_level(log::LevelFilter::Trace);
+    RUNS.take()
 }

@@ -22,7 +22,7 @@ use crate::{
 
 /// The kernels that a call launches, having checked that the card and the workspace hold them.
 fn entries(card: Card, call: &Call) -> Result<Vec<Entry>> {
-    let mut plan = Commands::new(card, 0);
+    let mut plan = Commands::new(card);
     assert!(plan.call(0, |plan| plan_ours(plan, call))? <= workspace(&card, call));
     assert!(
         plan.launches()

@@ -1,0 +1,29 @@
+// Deciding whether a program's changes are cancelled. Each kernel runs on one thread.
+
+__global__ void start_report(Signals* signals, volatile Report* report, const volatile Report* previous,
+                             u32 known, u32 keeps_skip) {
+    await_previous_kernel();
+    u32 cancelled = previous ? previous->cancelled : known;
+    if (previous && cancelled == SKIPPED && !keeps_skip) cancelled = NOT_CANCELLED;
+    signals->report = report;
+    signals->cancelled = cancelled;
+    report->cancelled = cancelled;
+}
+
+enum Check { FAIL, SKIP, RANKS };
+
+__global__ void check(const double* numbers, u32 check, Signals* signals, u32 tag) {
+    await_previous_kernel();
+    double first = *numbers;
+    if (fabs(first) < infinity()) return;
+    Cancelled why = check == SKIP ? SKIPPED : NON_FINITE;
+    if (check == RANKS) why = first != first ? BAD_INDEX : first > 0 ? SKIPPED : NON_FINITE;
+    signals->cancel(why, tag, check == RANKS);
+}
+
+__global__ void cancellation(double* numbers, const Signals* signals) {
+    await_previous_kernel();
+    if (signals->cancelled == SKIPPED) *numbers = infinity();
+    if (signals->cancelled == NON_FINITE) *numbers = -infinity();
+    if (signals->cancelled == BAD_INDEX) *numbers = __uint_as_float(0x7fc00000u);
+}

@@ -1,0 +1,48 @@
+//! What a device says of one program: whether its changes were cancelled, and why.
+
+/// How many reports a device keeps.
+pub(crate) const REPORTS: usize = 4096;
+
+/// `Cancelled` of `prelude.cuh`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u32)]
+pub(crate) enum Cancelled {
+    #[default]
+    No,
+    Skipped,
+    NonFinite,
+    BadIndex,
+}
+
+impl Cancelled {
+    /// Indexed by their numbers.
+    pub(super) const ALL: [Cancelled; 4] =
+        [Self::No, Self::Skipped, Self::NonFinite, Self::BadIndex];
+
+    pub fn is_fault(self) -> bool {
+        self > Cancelled::Skipped
+    }
+}
+
+/// The first fault stays, and replaces a skip. The other fields describe a fault that the
+/// program's own calls have raised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub cancelled: Cancelled,
+    pub on_other_rank: bool,
+    pub tag: u32,
+    /// A bad index lies outside `0..bound`.
+    pub index: i64,
+    pub bound: u64,
+}
+
+/// What a program takes over from its step's last one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Start {
+    Known(Cancelled),
+    /// As the report with this number ends, which only the device knows yet.
+    After {
+        number: usize,
+        keeps_skip: bool,
+    },
+}

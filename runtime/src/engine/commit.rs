@@ -1,0 +1,240 @@
+//! Making a step's pending changes, all together or not at all.
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Engine, Store,
+    state::{Standing, Use, lasting},
+    store::TURNS,
+};
+use crate::{
+    autodiff::Node,
+    error::{Error, ErrorKind, Result},
+    execute::Committed,
+    graph::{Data, Goal, Phase},
+    kernel::{Check, Kernel},
+    memory::Storage,
+};
+
+/// Pending work runs when this much has gathered, which bounds the graph of a long step.
+const MAX_BACKLOG: usize = 4096;
+
+/// The same while an update is pending, since running that early takes a copy of all that it changes.
+const MAX_BACKLOG_AFTER_UPDATE: usize = 8 * MAX_BACKLOG;
+
+pub(super) fn conflict(store: &Store) -> Error {
+    let message = format!(
+        "another thread changed a parameter or buffer, {}, after this step had used it and before the step could \
+         change it. Run the step again, or let the threads take turns",
+        store.describe()
+    );
+    Error::new(ErrorKind::Conflict, message)
+}
+
+impl Engine {
+    pub(super) fn unsaved(&self) -> impl Iterator<Item = &Use> {
+        self.unsaved.iter().map(|id| &*self.uses[id])
+    }
+
+    /// Whether a kernel that changes state is waiting to run.
+    pub(super) fn has_queued_changes(&self) -> bool {
+        self.unsaved().any(Use::is_queued)
+    }
+
+    /// Runs all work that anything refers to, and makes the changes. A failure is kept for whoever
+    /// asks next.
+    pub(super) fn commit(&mut self) {
+        self.queue_assignments();
+        self.forget_dropped_tensors();
+        self.commit_queued();
+    }
+
+    pub(super) fn commit_queued(&mut self) {
+        let queued = self.unsaved().filter(|current| current.is_queued());
+        let cells = Vec::from_iter(queued.map(|current| current.cell.clone()));
+        let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
+        if let Err(error) = self.follow_other_threads() {
+            return self.fail(error);
+        }
+        let works = self.recorder.graph.borrow_mut().select(Goal::Everything);
+        self.run(works);
+        if let Some(receipt) = self.receipt.take() {
+            receipt.mark_ran(self.status.clone());
+        }
+        self.keeps_skip = false;
+        self.wake_readers();
+    }
+
+    /// Runs the work that has gathered, if it is much. That commits nothing.
+    pub(super) fn bound_backlog(&mut self) {
+        let backlog = self.recorder.graph.borrow().backlog();
+        if backlog < MAX_BACKLOG {
+            return;
+        }
+        if backlog < MAX_BACKLOG_AFTER_UPDATE && self.has_queued_changes() {
+            return;
+        }
+        // The other ranks cannot be asked to take back an update that they have joined.
+        if self.gate.is_some() {
+            return self.commit();
+        }
+        for id in &self.unsaved {
+            let current = self.uses.get_mut(id).expect("listed uses exist");
+            // With its base held, the kernel works on a copy.
+            if let Standing::Queued { base } = current.standing {
+                self.recorder.retain(&base);
+                current.standing = Standing::Assigned {
+                    base,
+                    site: self.recorder.site.get(),
+                    check: None,
+                };
+            }
+        }
+        self.forget_dropped_tensors();
+        let works = self.recorder.graph.borrow_mut().select(Goal::Everything);
+        self.run(works);
+    }
+
+    /// Queues the kernels of the assignments made so far, after their checks.
+    pub(super) fn queue_assignments(&mut self) {
+        let recorder = &self.recorder;
+        let context = (recorder.site.get(), recorder.phase.get());
+        recorder.phase.set(Phase::Forward { checkpoint: 0 });
+        let mut checks = Vec::new();
+        for kind in [Check::Fail, Check::Skip] {
+            let checked =
+                Vec::from_iter(self.unsaved().filter_map(|current| match current.standing {
+                    Standing::Assigned { site, check, .. } if check == Some(kind) => {
+                        recorder.site.set(site);
+                        Some(recorder.expr(current.value))
+                    }
+                    _ => None,
+                }));
+            checks
+                .extend((!checked.is_empty()).then(|| recorder.square_sum(&checked).checked(kind)));
+        }
+        for id in &self.unsaved {
+            let current = self.uses.get_mut(id).expect("listed uses exist");
+            if let Standing::Assigned { base, site, .. } = current.standing {
+                recorder.site.set(site);
+                let mut inputs = vec![recorder.expr(base), recorder.expr(current.value)];
+                inputs.append(&mut checks);
+                let value = recorder.launch(Kernel::Assign, &inputs, &[base.meta])[0].node;
+                // It is the same version, so derivatives by it must still find its history.
+                let leaf = current.leaf.take();
+                // A fault may cancel the kernel, and a bf16 copy of the new value would then be wrong.
+                current.advance(recorder, value, None, Standing::Queued { base });
+                current.leaf = leaf.map(|leaf| recorder.rebase(leaf, value.value));
+            }
+        }
+        recorder.site.set(context.0);
+        recorder.phase.set(context.1);
+        recorder.release_temporaries();
+    }
+
+    /// Puts the step after those of other threads that have changed its stores meanwhile, which it
+    /// can if nothing has seen the values that they replaced. The stores are claimed.
+    fn follow_other_threads(&mut self) -> Result<()> {
+        let mut substitutes = FxHashMap::default();
+        for id in &self.unsaved {
+            let current = self.uses.get_mut(id).expect("listed uses exist");
+            let cell = current.cell.peek();
+            let Some(base) = current.base().filter(|_| cell.version != current.version) else {
+                continue;
+            };
+            let is_observed = self.recorder.graph.borrow().values[base.value].observed;
+            let Some(storage) = cell.storage().filter(|_| !is_observed) else {
+                self.recorder.release_temporaries();
+                return Err(conflict(&current.store));
+            };
+            let new = lasting(&self.recorder, Data::Ready(storage.clone()), base.meta);
+            substitutes.insert(base.value, new.value);
+            // If the update is cancelled, its bf16 copy stays that of the old base.
+            current
+                .mirror
+                .take()
+                .iter()
+                .for_each(|mirror| self.recorder.release(mirror));
+            current.standing = Standing::Queued { base: new };
+        }
+        if !substitutes.is_empty() {
+            self.recorder
+                .graph
+                .borrow_mut()
+                .redirect(|value| substitutes.get(&value).copied());
+            self.recorder.release_temporaries();
+        }
+        Ok(())
+    }
+
+    /// Hands the stores what has been computed for them. Those that change are claimed.
+    pub(super) fn save_state(&mut self) {
+        let graph = &mut *self.recorder.graph.borrow_mut();
+        let mut computed = |node: Node| -> Option<Storage> {
+            let value = &mut graph.values[node.value];
+            let storage = value.data.storage()?.clone();
+            value.lasting = true;
+            Some(storage)
+        };
+        self.unsaved.retain(|id| {
+            let current = self.uses.get_mut(id).expect("listed uses exist");
+            let mirror = current.mirror.and_then(&mut computed);
+            let mirror_waits = current.mirror.is_some() && mirror.is_none();
+            match current.standing {
+                Standing::Assigned { .. } => return true,
+                Standing::Queued { .. } => {
+                    let Some(storage) = computed(current.value) else {
+                        return true;
+                    };
+                    let mut cell = current.cell.peek();
+                    cell.replace(Some(Ok(storage)), mirror);
+                    cell.author = Some(self.thread);
+                    cell.forget_writer(&self.me);
+                    (current.version, current.overtaken) = (cell.version, false);
+                    let kind = if current.is_param {
+                        Committed::Parameters
+                    } else {
+                        Committed::OtherState
+                    };
+                    self.committed = self.committed.max(kind);
+                }
+                Standing::Stored | Standing::Mirroring => {
+                    if let Some(mut cell) = current.cell.try_read()
+                        && cell.version == current.version
+                        && mirror.is_some()
+                    {
+                        cell.set_mirror(mirror);
+                    }
+                }
+            }
+            current.standing = if mirror_waits {
+                Standing::Mirroring
+            } else {
+                Standing::Stored
+            };
+            mirror_waits
+        });
+    }
+
+    /// Forgets pending changes, and whatever else a failure has spoilt.
+    pub(super) fn drop_changes(&mut self) {
+        self.unsaved.clear();
+        self.wake_readers();
+        self.uses.retain(|_, current| {
+            current.cell.peek().forget_writer(&self.me);
+            let has_failed = matches!(
+                self.recorder.graph.borrow().values[current.value.value].data,
+                Data::Failed(_)
+            );
+            let spoilt = !current.is_saved() || current.overtaken || has_failed;
+            if spoilt {
+                current.release(&self.recorder);
+            }
+            !spoilt
+        });
+        self.receipt
+            .take()
+            .iter()
+            .for_each(|receipt| receipt.mark_dropped());
+    }
+}

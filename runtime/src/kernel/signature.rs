@@ -1,0 +1,367 @@
+//! What each kernel takes, gives, overwrites and costs.
+
+use smallvec::SmallVec;
+
+use super::{Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Matmul, Norm, Sort, Update};
+
+/// What an operand is to its kernel. An output that is written in place has its input's role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The main input, or the main output.
+    Main,
+    /// One of a list of operands that are alike.
+    Nth(usize),
+    /// What is written into the main operand.
+    Part,
+    Indices,
+    Left,
+    Right,
+    Scale,
+    Bias,
+    Addend,
+    Statistics,
+    /// The gradient of the forward kernel's result.
+    Upstream,
+    /// The forward kernel's result.
+    Forward,
+    Padding,
+    RandomKey,
+    /// This rank's share of the value in that place of the list.
+    Share(usize),
+    Counts,
+    Hyper,
+    SquareSum,
+    /// These have the weight's place in [`Update::weights`].
+    Gradient(usize),
+    Weight(usize),
+    Moment(usize, usize),
+    Mirror(usize),
+}
+
+/// What may become of an input's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// An output with as many elements of the same size may be given its address: any, or the first.
+    AnyOutputMayOverwrite,
+    FirstOutputMayOverwrite,
+    /// This output is always given its address.
+    InPlace(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Port {
+    pub role: Role,
+    pub access: Access,
+    /// How many elements it has, if the kernel's geometry says.
+    pub len: Option<usize>,
+}
+
+/// What a kernel does besides computing its outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    None,
+    /// It may cancel the changes that follow it.
+    Checks,
+    /// It settles with the other ranks whether changes are cancelled.
+    Decides,
+    /// It changes a parameter or other lasting state.
+    Changes,
+}
+
+impl Effect {
+    /// Whether it must follow every check that it can.
+    pub fn comes_last(self) -> bool {
+        matches!(self, Effect::Decides | Effect::Changes)
+    }
+}
+
+/// A kernel's operands, in order. Its scratch memory is the back end's to say.
+#[derive(Default)]
+pub(crate) struct Signature {
+    pub inputs: SmallVec<[Port; 6]>,
+    pub outputs: SmallVec<[Port; 3]>,
+    /// Any number of further inputs may follow, which are only read.
+    pub is_variadic: bool,
+    /// Multiplications and additions. Zero if reading and writing the operands is all the cost.
+    pub flops: usize,
+}
+
+impl Signature {
+    fn input(&mut self, role: Role, access: Access, len: impl Into<Option<usize>>) -> &mut Self {
+        let len = len.into();
+        self.inputs.push(Port { role, access, len });
+        self
+    }
+
+    fn reads(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
+        self.input(role, Access::Read, len)
+    }
+
+    fn gives(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
+        let (access, len) = (Access::Read, len.into());
+        self.outputs.push(Port { role, access, len });
+        self
+    }
+
+    fn rewrites(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
+        let (access, len) = (Access::InPlace(self.outputs.len()), len.into());
+        self.input(role, access, len).gives(role, len)
+    }
+
+    fn when(&mut self, present: bool, add: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
+        if present { add(self) } else { self }
+    }
+
+    fn each(&mut self, count: usize, add: impl Fn(&mut Self, usize) -> &mut Self) -> &mut Self {
+        (0..count).fold(self, add)
+    }
+
+    fn costs(&mut self, flops: usize) -> &mut Self {
+        self.flops = flops;
+        self
+    }
+
+    fn variadic(&mut self) -> &mut Self {
+        self.is_variadic = true;
+        self
+    }
+
+    fn attends(&mut self, spec: &Attention, products: usize) -> &mut Self {
+        let scores = spec.batch * spec.heads * spec.queries * spec.keys;
+        self.each(spec.sources, |s, i| s.reads(Role::Nth(i), None))
+            .when(spec.padded, |s| {
+                s.reads(Role::Padding, spec.batch * spec.keys)
+            })
+            .when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
+            .costs(scores.saturating_mul(2 * products * spec.head_size))
+    }
+
+    fn updates(&mut self, update: &Update) -> &mut Self {
+        self.rewrites(Role::Counts, None)
+            .reads(Role::Hyper, None)
+            .reads(Role::SquareSum, 1)
+            .each(update.weights.len(), |s, i| {
+                s.reads(Role::Gradient(i), None)
+                    .rewrites(Role::Weight(i), None)
+                    .each(update.rule.moments(), |s, k| {
+                        s.rewrites(Role::Moment(i, k), None)
+                    })
+                    .when(update.weights[i].mirrored, |s| {
+                        s.rewrites(Role::Mirror(i), None)
+                    })
+            })
+    }
+
+    /// The `(input, output)` pairs that are given one address, because the kernel works in place.
+    pub fn in_place(&self) -> impl Iterator<Item = (usize, usize)> {
+        let ports = self.inputs.iter().enumerate();
+        ports.filter_map(|(input, port)| match port.access {
+            Access::InPlace(output) => Some((input, output)),
+            _ => None,
+        })
+    }
+
+    /// Whether `output` may be given the address of `input`, if they have the same element count
+    /// and element size.
+    pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
+        match self.inputs.get(input).map(|port| port.access) {
+            Some(Access::AnyOutputMayOverwrite) => true,
+            Some(Access::FirstOutputMayOverwrite) => output == 0,
+            Some(Access::Read | Access::InPlace(_)) | None => false,
+        }
+    }
+}
+
+impl Lookup {
+    pub fn index_count(&self) -> usize {
+        match self.per_element {
+            true => self.picked_len(),
+            false => self.picks,
+        }
+    }
+
+    fn picked_len(&self) -> usize {
+        self.axis.outer * self.picks * self.axis.inner
+    }
+}
+
+impl Kernel {
+    /// The position of the input with this role, if there is one.
+    pub fn input(&self, role: Role) -> Option<usize> {
+        let inputs = self.signature().inputs;
+        inputs.iter().position(|port| port.role == role)
+    }
+
+    pub fn output(&self, role: Role) -> Option<usize> {
+        let outputs = self.signature().outputs;
+        outputs.iter().position(|port| port.role == role)
+    }
+
+    pub fn signature(&self) -> Signature {
+        use {Access::*, Role::*};
+        let mut signature = Signature::default();
+        let s = &mut signature;
+        let rows_of = |spec: &Attention| spec.batch * spec.heads * spec.queries;
+        match self {
+            Kernel::Map(map) => s
+                .each(map.inputs.len(), |s, i| {
+                    s.input(Nth(i), AnyOutputMayOverwrite, None)
+                })
+                .each(map.outputs.len(), |s, i| s.gives(Nth(i), None)),
+            Kernel::Reduce(_, axis) => s
+                .reads(Main, axis.numel())
+                .gives(Main, axis.outer * axis.inner),
+            Kernel::Slice(window) => s.reads(Main, None).gives(Main, window.shape.numel()),
+            Kernel::Paste { window, .. } => {
+                s.rewrites(Main, None).reads(Part, window.shape.numel())
+            }
+            Kernel::Gather(at) => s
+                .reads(Main, at.axis.numel())
+                .reads(Indices, at.index_count())
+                .gives(Main, at.picked_len()),
+            Kernel::ScatterAdd(at) => s
+                .rewrites(Main, at.axis.numel())
+                .reads(Indices, at.index_count())
+                .reads(Part, at.picked_len()),
+            &Kernel::Sort(Sort {
+                rows, width, kept, ..
+            }) => s.reads(Main, rows * width).gives(Main, rows * kept),
+            &Kernel::Matmul(Matmul {
+                batch,
+                m,
+                n,
+                k,
+                bias,
+                addend,
+                ..
+            }) => s
+                .reads(Left, batch * m * k)
+                .reads(Right, batch * k * n)
+                .when(bias, |s| s.reads(Bias, n))
+                .when(addend, |s| {
+                    s.input(Addend, FirstOutputMayOverwrite, batch * m * n)
+                })
+                .gives(Main, batch * m * n)
+                .costs((batch * m * n).saturating_mul(2 * k)),
+            Kernel::Softmax { rows, width, .. } => {
+                s.reads(Main, rows * width).gives(Main, rows * width)
+            }
+            &Kernel::Norm(Norm {
+                rows,
+                width,
+                weight,
+                bias,
+                ..
+            }) => s
+                .reads(Main, rows * width)
+                .when(weight, |s| s.reads(Scale, width))
+                .when(bias, |s| s.reads(Bias, width))
+                .gives(Main, rows * width)
+                .gives(Statistics, 2 * rows),
+            Kernel::NormGrad { norm, addend } => {
+                let len = norm.rows * norm.width;
+                s.reads(Main, len)
+                    .reads(Statistics, 2 * norm.rows)
+                    .input(Upstream, FirstOutputMayOverwrite, len)
+                    .when(norm.weight, |s| s.reads(Scale, norm.width))
+                    .when(*addend, |s| s.input(Addend, FirstOutputMayOverwrite, len))
+                    .gives(Main, len)
+                    .when(norm.weight, |s| s.gives(Scale, norm.width))
+                    .when(norm.bias, |s| s.gives(Bias, norm.width))
+            }
+            &Kernel::CrossEntropy(CrossEntropy { rows, classes, .. }) => s
+                .reads(Main, rows * classes)
+                .reads(Indices, rows)
+                .gives(Main, rows)
+                .gives(Statistics, rows),
+            &Kernel::CrossEntropyGrad(CrossEntropy { rows, classes, .. }) => s
+                .input(Main, FirstOutputMayOverwrite, rows * classes)
+                .reads(Indices, rows)
+                .reads(Statistics, rows)
+                .reads(Upstream, rows)
+                .gives(Main, rows * classes),
+            Kernel::Attention(spec) => s
+                .attends(spec, 2)
+                .gives(Main, rows_of(spec) * spec.head_size)
+                .gives(Statistics, rows_of(spec)),
+            Kernel::AttentionGrad(spec) => s
+                .attends(spec, 5)
+                .reads(Forward, rows_of(spec) * spec.head_size)
+                .reads(Statistics, rows_of(spec))
+                .reads(Upstream, rows_of(spec) * spec.head_size)
+                .each(spec.sources, |s, i| s.gives(Nth(i), None)),
+            Kernel::AttentionKeep(spec) => {
+                s.reads(RandomKey, 1).gives(Main, rows_of(spec) * spec.keys)
+            }
+            Kernel::SquareSum => s.variadic().gives(Main, 1),
+            Kernel::Check(_) | Kernel::Cancellation => s.rewrites(Main, None),
+            Kernel::Update(update) => s.updates(update),
+            Kernel::Assign => s.rewrites(Main, None).reads(Part, None).variadic(),
+            Kernel::Collective(collective) => s
+                .each(collective.values, |s, i| s.rewrites(Nth(i), None))
+                .when(collective.exchange == Exchange::Gather, |s| {
+                    s.each(collective.values, |s, i| s.reads(Share(i), None))
+                }),
+            Kernel::Foreign(_) => s.variadic().gives(Main, None),
+        };
+        signature
+    }
+
+    pub fn effect(&self) -> Effect {
+        use Kernel::*;
+        match self {
+            Gather(_) | ScatterAdd(_) | CrossEntropy(_) | CrossEntropyGrad(_) => Effect::Checks,
+            Check(self::Check::Fail | self::Check::Skip) => Effect::Checks,
+            Check(self::Check::Ranks) | Cancellation => Effect::Decides,
+            Update(_) | Assign => Effect::Changes,
+            Collective(collective) => match collective.exchange {
+                Exchange::Sum | Exchange::Mean | Exchange::MeanOfShare => Effect::None,
+                Exchange::Decide => Effect::Decides,
+                Exchange::Broadcast | Exchange::Gather => Effect::Changes,
+            },
+            Map(_)
+            | Reduce(..)
+            | Slice(_)
+            | Paste { .. }
+            | Sort(_)
+            | Matmul(_)
+            | Softmax { .. }
+            | Norm(_)
+            | NormGrad { .. }
+            | Attention(_)
+            | AttentionGrad(_)
+            | AttentionKeep(_)
+            | SquareSum
+            | Foreign(_) => Effect::None,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Kernel::Map(_) => "elementwise",
+            Kernel::Reduce(..) => "reduce",
+            Kernel::Slice(_) => "slice",
+            Kernel::Paste { .. } => "paste",
+            Kernel::Gather(_) => "gather",
+            Kernel::ScatterAdd(_) => "scatter_add",
+            Kernel::Sort(_) => "sort",
+            Kernel::Matmul(_) => "matmul",
+            Kernel::Softmax { .. } => "softmax",
+            Kernel::Norm(_) => "norm",
+            Kernel::NormGrad { .. } => "norm_grad",
+            Kernel::CrossEntropy(_) => "cross_entropy",
+            Kernel::CrossEntropyGrad(_) => "cross_entropy_grad",
+            Kernel::Attention(_) => "attention",
+            Kernel::AttentionGrad(_) => "attention_grad",
+            Kernel::AttentionKeep(_) => "attention_keep",
+            Kernel::SquareSum => "square_sum",
+            Kernel::Check(_) => "check",
+            Kernel::Cancellation => "cancellation",
+            Kernel::Update(_) => "update",
+            Kernel::Assign => "assign",
+            Kernel::Collective(_) => "collective",
+            Kernel::Foreign(kernel) => kernel.name,
+        }
+    }
+}
