@@ -8,6 +8,8 @@ mod eval_step {}
 mod module {}
 #[doc = include_str!("distributed.md")]
 mod distributed {}
+#[doc = include_str!("failures.md")]
+mod failures {}
 #[doc = include_str!("tools.md")]
 mod tools {}
 #[doc = include_str!("weights.md")]

@@ -216,7 +216,7 @@ macro_rules! recurrent_layer {
 
             /// In training mode, drops this share of what passes from one layer to the next.
             #[must_use]
-            pub fn dropout(mut self, rate: impl $crate::Number) -> Self {
+            pub fn dropout(mut self, rate: impl $crate::dtype::Number) -> Self {
                 self.0.options.dropout = rate.literal().float();
                 self
             }
