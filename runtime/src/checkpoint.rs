@@ -9,13 +9,18 @@ use std::{
 use crate::{
     device::DryRun,
     error::{Error, Result},
-    io::{self, quoted, safetensors::Notes},
+    io::{
+        self, quoted,
+        safetensors::{Checksums, IF_EDITED, Notes},
+    },
     nn::{self, CHECKPOINT_MODEL, CHECKPOINT_NOTE, Module, State, WeightSource, Weights},
     optim::Optimizer,
     random::{self, Position},
 };
 
-const VERSION: &str = "1";
+const VERSION: &str = "2";
+/// Version 1 differs only in what it lacks: the optimizer's settings, and the checksum of the shapes.
+const READABLE: [&str; 2] = ["1", VERSION];
 const OPTIMIZER: &str = "optimizer/";
 const SEED: &str = "random/seed";
 const COUNTER: &str = "random/counter";
@@ -59,6 +64,9 @@ fn state_prefix(name: &str) -> String {
 impl Checkpoint {
     /// Takes snapshots, which cost memory only once training moves on. For several models pass a
     /// tuple, and add further optimizers with [`Checkpoint::with_state`].
+    ///
+    /// # Panics
+    /// If two parameters or buffers have one name.
     #[track_caller]
     pub fn new(model: &(impl Module + ?Sized), optimizer: &(impl Optimizer + ?Sized)) -> Self {
         let Position { seed, counter } = random::position();
@@ -103,24 +111,34 @@ impl Checkpoint {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, notes) = (path.as_ref(), self.notes.clone());
         let state = self.tensors.state()?;
-        state.write(|tensors| io::safetensors::save(path, tensors, notes, true))
+        state.write(|tensors| io::shards::save_single(path, tensors, notes))
     }
 
     /// Opens a file. Its tensors are read, and held to their checksums, when they are asked for.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let contents = io::safetensors::open(path)?;
-        let fault = match contents.notes.get(CHECKPOINT_NOTE) {
-            Some(version) if version == VERSION && contents.sealed => {
+        let contents = io::safetensors::open(path, Checksums::Verify)?;
+        let has_parts = [CHECKPOINT_MODEL, OPTIMIZER]
+            .iter()
+            .all(|part| contents.tensors.keys().any(|name| name.starts_with(part)));
+        let fault = match contents.notes.get(CHECKPOINT_NOTE).map(String::as_str) {
+            Some(version) if READABLE.contains(&version) && contents.digest.is_some() => {
                 return Ok(Checkpoint {
                     tensors: Weights::stored(contents.tensors, path),
                     notes: contents.notes,
                 });
             }
-            Some(version) if version == VERSION => "it has lost its checksums".to_owned(),
+            Some(version) if READABLE.contains(&version) => {
+                format!(
+                    "it is a checkpoint of version `{version}` that has lost its checksums. {IF_EDITED}"
+                )
+            }
             Some(version) => format!(
-                "it is a checkpoint of version {}, and this stepscope reads version {VERSION}. Update stepscope",
+                "it is a checkpoint of version {}, and this stepscope reads up to version {VERSION}. Update stepscope",
                 quoted(version)
+            ),
+            None if has_parts => format!(
+                "it is a checkpoint that was rewritten without its metadata. `Weights::open` reads its tensors, the model's under `{CHECKPOINT_MODEL}`"
             ),
             None => "it holds weights, but is not a checkpoint. Use `Module::load`".to_owned(),
         };
@@ -130,7 +148,8 @@ impl Checkpoint {
     /// Sets the model, the optimizer and the random state. Move the model to its device first. If
     /// anything does not fit or is damaged, none of them changes.
     ///
-    /// The optimizer's settings, but for its learning rate, stay those that it was built with.
+    /// The optimizer takes the saved settings and groups, so change any of them afterwards. It keeps
+    /// its own `skip_non_finite`, and from a file of version 1 it takes only the learning rate.
     #[track_caller]
     pub fn restore(
         &self,

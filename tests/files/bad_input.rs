@@ -74,6 +74,21 @@ fn a_bad_entry_is_named() {
 }
 
 #[test]
+fn any_changed_byte_is_refused() {
+    let (_alone, file) = (alone(), good_file());
+    for position in 0..file.len() {
+        let mut damaged = file.clone();
+        damaged[position] ^= 1;
+        assert_refused(&damaged, &[]);
+    }
+    let zeroed = [&file[..file.len() - 8], &[0; 8]].concat();
+    assert_refused(
+        &zeroed,
+        &["`out.weight` is damaged", "`Weights::open_edited`"],
+    );
+}
+
+#[test]
 fn no_damage_to_the_header_panics_or_half_loads() -> Result<()> {
     let (_alone, file, folder) = (alone(), good_file(), folder());
     let (path, model) = (folder.path().join("damaged"), Mlp::new());

@@ -11,7 +11,7 @@ use std::{
 use stepscope::prelude::*;
 
 use crate::{
-    common::{alone, values, weights},
+    common::{alone, weights},
     support::*,
 };
 
@@ -76,17 +76,6 @@ fn unused_moments_take_no_memory_after_a_restore(device: &Device) -> Result<()> 
     Ok(())
 }
 
-const CHILD_PATH: &str = "STEPSCOPE_TEST_CHECKPOINT";
-
-/// The arguments with which this program runs one of its tests again.
-fn only(test: &str) -> [String; 3] {
-    [
-        format!("checkpoints::{test}"),
-        "--exact".into(),
-        "--nocapture".into(),
-    ]
-}
-
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_with_the_same_bytes() -> Result<()> {
     const STEPS: usize = 60;
@@ -100,7 +89,7 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_same_bytes() -> Result<()>
     for delay in 0..8 {
         let mut child = Command::new(env::current_exe()?)
             .args(only(
-                "a_run_that_is_killed_again_and_again_ends_with_the_same_bytes",
+                "checkpoints::a_run_that_is_killed_again_and_again_ends_with_the_same_bytes",
             ))
             .env(CHILD_PATH, &killed)
             .stdout(Stdio::piped())
@@ -134,7 +123,9 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() -> Result<()> {
     let child = Command::new("sh")
         .args(["-c", r#"trap '' XFSZ; ulimit -f 1; exec "$0" "$@""#])
         .arg(env::current_exe()?)
-        .args(only("a_full_disk_leaves_the_last_checkpoint_whole"))
+        .args(only(
+            "checkpoints::a_full_disk_leaves_the_last_checkpoint_whole",
+        ))
         .env(CHILD_PATH, &path)
         .output()?;
     assert!(
@@ -199,12 +190,12 @@ fn a_checkpoint_of_something_else_changes_nothing() -> Result<()> {
     );
     assert_says(saved.state("critic"), ErrorKind::BadData, &["`critic`"]);
 
-    let notes = serde_json::json!({ "__metadata__": { "stepscope.checkpoint": "2" } });
+    let notes = serde_json::json!({ "__metadata__": { "stepscope.checkpoint": "3" } });
     fs::write(&path, file_of(&notes, &[]))?;
     assert_says(
         Checkpoint::load(&path),
         ErrorKind::BadData,
-        &["version `2`"],
+        &["version `3`"],
     );
     model.save(&path)?;
     assert_says(
@@ -212,33 +203,5 @@ fn a_checkpoint_of_something_else_changes_nothing() -> Result<()> {
         ErrorKind::BadData,
         &["Module::load"],
     );
-    Ok(())
-}
-
-/// The fixture is never written again: every later release must read it.
-#[test]
-fn version_1_still_loads() -> Result<()> {
-    let _alone = alone();
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/fixtures/v1.checkpoint");
-    Device::cpu().seed(7);
-    let second_draw = [(); 2].map(|()| values(&Tensor::rand([4])))[1].clone();
-
-    let weight = Param::new(Tensor::zeros([2]));
-    let (saved, mut opt) = (Checkpoint::load(&path)?, AdamW::new(&weight, 1.0));
-    saved.restore(&weight, &mut opt)?;
-    assert_eq!(values(&Tensor::rand([4])), second_draw);
-    assert_eq!((weights(&weight), opt.lr()), (vec![0.75, -1.75], 0.25));
-    assert_eq!(values(&opt.state()["param.exp_avg"]), [1.0, -2.0]);
-    assert_eq!(values(&opt.state()["param.exp_avg_sq"]), [1.0, 4.0]);
-    assert_eq!(values(&opt.state()["param.step"]), [1.0]);
-    assert_eq!(
-        (saved.get::<usize>("step")?, saved.get::<f32>("best")?),
-        (1, 0.1)
-    );
-    assert_eq!(saved.state("average")?["param"].item()?, 3.0);
-
-    let model_only = Param::new(Tensor::zeros([2]));
-    model_only.load(&path)?;
-    assert_eq!(weights(&model_only), [0.75, -1.75]);
     Ok(())
 }

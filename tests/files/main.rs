@@ -6,8 +6,13 @@ mod common;
 
 mod bad_input;
 mod checkpoints;
+mod headers;
+mod names;
 mod npy;
 mod peers;
+mod releases;
+mod settings;
+mod shards;
 mod support;
 mod tools;
 mod transformer;

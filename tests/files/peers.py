@@ -1,5 +1,6 @@
 """The other side of peers.rs: `peers.py FUNCTION FOLDER`."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -55,6 +56,25 @@ def weights(folder):
     assert rates[-1] < 0.2
     np.save(folder / "losses.npy", losses)
     np.save(folder / "rates.npy", rates)
+
+
+def edits(folder):
+    from safetensors import safe_open
+    from safetensors.torch import load_file, save_file
+
+    for name, factor in [("plain", 2), ("kept", 2), ("same", 1)]:
+        index = json.loads((folder / name / "model.safetensors.index.json").read_text())
+        shards = [folder / name / home for home in set(index["weight_map"].values())]
+        joined = {key: x for shard in shards for key, x in load_file(shard).items()}
+        whole = load_file(folder / f"{name}.safetensors")
+        assert joined.keys() == whole.keys() == index["weight_map"].keys()
+        assert all(joined[key].equal(x) for key, x in whole.items())
+        assert index["metadata"]["total_size"] == sum(x.nbytes for x in whole.values())
+
+        for path in [folder / f"{name}.safetensors", folder / f"{name}.checkpoint", *shards]:
+            with safe_open(path, "pt") as file:
+                metadata = None if name == "plain" else file.metadata()
+            save_file({key: factor * x for key, x in load_file(path).items()}, path, metadata)
 
 
 def arrays(folder):
@@ -114,4 +134,5 @@ def events(folder):
 
 
 if __name__ == "__main__":
-    {"weights": weights, "arrays": arrays, "events": events}[sys.argv[1]](Path(sys.argv[2]))
+    functions = {"weights": weights, "edits": edits, "arrays": arrays, "events": events}
+    functions[sys.argv[1]](Path(sys.argv[2]))

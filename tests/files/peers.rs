@@ -65,6 +65,51 @@ fn weights_go_to_pytorch_and_back() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
+fn weights_that_python_has_edited_load_or_name_the_call() -> Result<()> {
+    let (_alone, folder, saved) = (alone(), folder(), Mlp::new());
+    let path = |name: &str| folder.path().join(name);
+    let mut opt = AdamW::new(&saved, 0.1);
+    for name in ["plain", "kept", "same"] {
+        saved.save(path(&format!("{name}.safetensors")))?;
+        Checkpoint::new(&saved, &opt).save(path(&format!("{name}.checkpoint")))?;
+        saved.state().save_sharded(path(name), 64)?;
+    }
+    python("edits", folder.path())?;
+
+    let doubled = Vec::from_iter(weights(&saved).iter().map(|x| 2.0 * x));
+    let loaded = |source: Result<Weights>| {
+        let model = Mlp::new();
+        source?.load_into(&model).map(|()| weights(&model))
+    };
+    for name in ["same.safetensors", "same.checkpoint", "same"] {
+        assert_eq!(loaded(Weights::open(path(name)))?, weights(&saved));
+    }
+    assert_eq!(loaded(Weights::open(path("plain.safetensors")))?, doubled);
+    for name in ["kept.safetensors", "kept.checkpoint", "kept", "plain"] {
+        let said = ["`Weights::open_edited`"];
+        assert_says(loaded(Weights::open(path(name))), ErrorKind::BadData, &said);
+        assert_eq!(loaded(Weights::open_edited(path(name)))?, doubled);
+    }
+    for name in ["kept.checkpoint", "plain.checkpoint"] {
+        let restored = Checkpoint::load(path(name)).and_then(|one| one.restore(&saved, &mut opt));
+        assert_says(restored, ErrorKind::BadData, &["`Weights::open"]);
+    }
+    let bare = Weights::open(path("plain.checkpoint"))?;
+    assert_says(
+        bare.load_into(&saved),
+        ErrorKind::BadData,
+        &["`model/`", "`rename`"],
+    );
+    let model = bare.retain(|name| name.starts_with("model/"));
+    assert_eq!(
+        loaded(model.rename(|name| name.replace("model/", "")))?,
+        doubled
+    );
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs NumPy"]
 fn arrays_go_to_numpy_and_back() -> Result<()> {
     use DType::*;

@@ -1,6 +1,9 @@
 //! A small model, and safetensors files made without the library.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value, json};
 use stepscope::prelude::*;
@@ -29,6 +32,44 @@ impl Mlp {
         self.out
             .forward(&self.hidden.forward(x).tanh().dropout(0.25))
     }
+}
+
+/// Set for a test that runs as its own child, to the file or folder that it works on.
+pub const CHILD_PATH: &str = "STEPSCOPE_TEST_CHECKPOINT";
+
+/// The arguments with which this program runs one of its tests again.
+pub fn only(test: &str) -> [&str; 3] {
+    [test, "--exact", "--nocapture"]
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/files/fixtures")
+        .join(name)
+}
+
+/// Trains on one batch, with no random numbers.
+#[train_step]
+pub fn fit(model: &nn::Linear, opt: &mut dyn Optimizer, steps: usize) -> Result<()> {
+    for _ in 0..steps {
+        let x = step.input(&Tensor::from_vec(
+            vec![1.0_f32, -2.0, 0.5, 3.0, 1.5, -1.0],
+            [2, 3],
+        ));
+        opt.step(model.forward(&x).mse(x.narrow(1, 0, 2)).backward())?;
+    }
+    Ok(())
+}
+
+/// An optimizer with no setting at its default.
+pub fn tuned(model: &nn::Linear) -> AdamW {
+    let bias = Group::new().lr_scale(0.5).weight_decay(0);
+    AdamW::new(model, 0.125)
+        .betas(0.8, 0.9)
+        .eps(1e-3)
+        .weight_decay(0.2)
+        .clip_norm(0.5)
+        .group(|name, _| name == "bias", bias)
 }
 
 pub fn folder() -> TempDir {

@@ -20,22 +20,26 @@ pub(super) struct Draft {
 }
 
 impl Draft {
+    /// A link stays a link, and what it points to is replaced.
     pub fn new(path: &Path) -> Result<Draft> {
-        Draft::open(path).map_err(|cause| unwritable(path, cause))
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        Draft::open(path, target).map_err(|cause| unwritable(path, cause))
     }
 
-    fn open(path: &Path) -> io::Result<Draft> {
+    /// A link is itself replaced, and what it points to stays.
+    pub fn over_link(path: &Path) -> Result<Draft> {
+        Draft::open(path, path.to_owned()).map_err(|cause| unwritable(path, cause))
+    }
+
+    fn open(path: &Path, target: PathBuf) -> io::Result<Draft> {
         let draft = |file, rename| Draft {
             path: path.to_owned(),
             rename,
             writer: BufWriter::new(file),
         };
-        let old = fs::metadata(path).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
+        if fs::metadata(path).is_ok_and(|old| !old.is_file()) {
             return Ok(draft(File::create(path)?, None));
         }
-        // A link stays a link, and what it points to is replaced.
-        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         // One name for every attempt, so that killed saves do not pile up.
         let mut name = OsString::from(".");
         name.push(target.file_name().ok_or(io::ErrorKind::InvalidFilename)?);
@@ -43,16 +47,24 @@ impl Draft {
         let partial = target.with_file_name(name);
         let draft = draft(claim(&partial)?, Some((partial, target)));
         draft.writer.get_ref().set_len(0)?;
-        if let Some(old) = old {
-            // Some file systems have no permissions to keep.
-            let _ = draft.writer.get_ref().set_permissions(old.permissions());
-        }
+        draft.keep_permissions_of(path);
         Ok(draft)
+    }
+
+    pub fn keep_permissions_of(&self, old: &Path) {
+        if let Ok(old) = fs::metadata(old) {
+            // Some file systems have no permissions to keep.
+            let _ = self.writer.get_ref().set_permissions(old.permissions());
+        }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let written = self.writer.write_all(bytes);
         written.map_err(|cause| unwritable(&self.path, cause))
+    }
+
+    pub fn can_rewind(&self) -> bool {
+        self.rename.is_some()
     }
 
     pub fn rewind(&mut self) -> Result<()> {
@@ -61,7 +73,7 @@ impl Draft {
     }
 
     /// Waits until the disk has every byte.
-    pub fn sync(&mut self) -> Result<()> {
+    fn sync(&mut self) -> Result<()> {
         let synced = self.writer.flush().and_then(|()| match self.rename {
             Some(_) => self.writer.get_ref().sync_all(),
             None => Ok(()),
@@ -73,8 +85,7 @@ impl Draft {
         self.sync()?;
         if let Some((partial, target)) = &self.rename {
             fs::rename(partial, target).map_err(|cause| unwritable(&self.path, cause))?;
-            // This makes the rename outlast a power cut, where the system can sync a folder.
-            let _ = File::open(target.with_file_name(".")).and_then(|folder| folder.sync_all());
+            sync_folder(&target.with_file_name("."));
             self.rename = None;
         }
         Ok(())
@@ -86,6 +97,38 @@ impl Drop for Draft {
         if let Some((partial, _)) = &self.rename {
             let _ = fs::remove_file(partial);
         }
+    }
+}
+
+/// The file that this one is a draft of, if it is one.
+pub(super) fn target_of(path: &Path) -> Option<PathBuf> {
+    let name = path.file_name()?.to_str()?;
+    Some(path.with_file_name(name.strip_prefix('.')?.strip_suffix(".partial")?))
+}
+
+/// Makes the changes to a folder's names outlast a power cut, where the system can.
+pub(super) fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+/// Keeps other saves waiting while one changes several files.
+pub(super) struct Turn {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    pub fn take(path: &Path) -> Result<Turn> {
+        Ok(Turn {
+            _lock: claim(path).map_err(|cause| unwritable(path, cause))?,
+            path: path.to_owned(),
+        })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
     }
 }
 

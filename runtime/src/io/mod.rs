@@ -46,3 +46,15 @@ pub(crate) fn quoted(name: &str) -> String {
         None => format!("`{}`", name.escape_debug()),
     }
 }
+
+/// A parser's complaint, which may quote any amount of the file, made fit for a message likewise.
+fn abridged(complaint: impl Display) -> String {
+    const KEPT: usize = 150;
+    let text = complaint.to_string().replace(char::is_control, " ");
+    let mut starts = text.char_indices().map(|(start, _)| start);
+    // Its end has the place.
+    match (starts.nth(KEPT), starts.nth_back(KEPT)) {
+        (Some(head), Some(tail)) => format!("{}…{}", &text[..head], &text[tail..]),
+        _ => text,
+    }
+}

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use safetensors::Dtype;
 
-use super::{bad_data, convert, quoted, unreadable};
+use super::{bad_data, convert, quoted, safetensors::IF_EDITED, unreadable};
 use crate::{
     device,
     dtype::DType,
@@ -132,7 +132,9 @@ impl Stored {
             take(first, converted);
         }
         if self.checksum.is_some_and(|saved| saved != checksum) {
-            return Err(self.fault("is damaged: its bytes are not those that were saved"));
+            return Err(self.fault(format_args!(
+                "is damaged: its bytes are not those that were saved. {IF_EDITED}"
+            )));
         }
         Ok(())
     }

@@ -93,8 +93,12 @@ impl<K: Clone + Ord, M: DeepCopy> DeepCopy for BTreeMap<K, M> {
 /// In the order of the names, so that it is the same in every run.
 impl<K: Display, M: Module, S> Module for HashMap<K, M, S> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        BTreeMap::from_iter(self.iter().map(|(key, module)| (key.to_string(), module)))
-            .visit(visitor);
+        // Not a map by name, which would hide one of two keys that print alike.
+        let mut parts = Vec::from_iter(self.iter().map(|(key, module)| (key.to_string(), module)));
+        parts.sort_by(|(one, _), (other, _)| one.cmp(other));
+        for (name, module) in parts {
+            visitor.child(name, module);
+        }
     }
 }
 

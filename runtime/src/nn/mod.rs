@@ -38,6 +38,7 @@ pub use recurrent::{Gru, GruCell, Lstm, LstmCell, LstmState};
 pub use rotary::Rotary;
 pub use sequential::{Layer, Sequential};
 pub use state::State;
+pub(crate) use state::require_distinct;
 pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};
 pub(crate) use weights::{CHECKPOINT_MODEL, CHECKPOINT_NOTE};
 pub use weights::{LoadReport, Weights};

@@ -1,14 +1,16 @@
 //! Walking a model's parameters and buffers.
 
 use std::{
+    collections::BTreeSet,
     fmt::{self, Display, Write},
+    panic::Location,
     path::Path,
     sync::Arc,
 };
 
 use rustc_hash::FxHashMap;
 
-use super::{Copier, DeepCopy, State, Weights};
+use super::{Copier, DeepCopy, State, Weights, require_distinct};
 use crate::{
     device::Device,
     dtype::Number,
@@ -26,6 +28,23 @@ pub(crate) struct Member {
     pub aliases: Vec<String>,
     pub store: Arc<Store>,
     pub is_param: bool,
+}
+
+impl Member {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name)
+            .chain(&self.aliases)
+            .map(String::as_str)
+    }
+}
+
+/// Refuses members that share a name. A tied one may well be reached twice by the same.
+pub(super) fn require_own_names(members: &[Member]) -> Result<()> {
+    require_distinct(
+        members
+            .iter()
+            .flat_map(|member| BTreeSet::from_iter(member.names())),
+    )
 }
 
 /// Collects a module's parameters and buffers. Only a hand-written [`Module`] meets it.
@@ -50,7 +69,8 @@ pub struct Visitor<'a> {
 }
 
 impl Visitor<'_> {
-    /// Visits a part of the module under `name`.
+    /// Visits a part of the module under `name`. A module in which two parameters or buffers end up
+    /// with one name cannot be saved or loaded.
     pub fn child<M: Module + ?Sized>(&mut self, name: impl Display, module: &M) {
         let length = self.path.len();
         let _ = write!(self.path, "{}{name}", if length > 0 { "." } else { "" });
@@ -163,10 +183,16 @@ pub trait Module {
     }
 
     /// Snapshots of the parameters and buffers. They cost memory only once training moves on.
+    ///
+    /// # Panics
+    /// If two of them have one name.
     #[track_caller]
     fn state(&self) -> State {
-        let mut state = State::new();
-        for member in members(self) {
+        let (members, mut state) = (members(self), State::new());
+        if let Err(error) = require_own_names(&members) {
+            panic!("state at {}: {error}", Location::caller());
+        }
+        for member in members {
             state.insert(member.name, Tensor::snapshot_of(&member.store));
         }
         state
@@ -182,13 +208,14 @@ pub trait Module {
         Weights::from(state.as_ref().clone()).load_into(self)
     }
 
-    /// Writes the parameters and buffers to a safetensors file, which PyTorch can load. The file is
-    /// replaced in one move, so a kill or a full disk leaves the old one whole.
+    /// Writes the parameters and buffers to a safetensors file with checksums, which PyTorch can
+    /// load. The file is replaced in one move, so a kill or a full disk leaves the old one whole.
     #[track_caller]
     fn save(&self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
+        require_own_names(&members(self))?;
         self.state().save(path)
     }
 
@@ -249,7 +276,7 @@ pub trait Module {
 fn set_frozen(members: Vec<Member>, mut pick: impl FnMut(&str) -> bool, frozen: bool) -> usize {
     let mut picked = 0;
     for member in members.into_iter().filter(|member| member.is_param) {
-        if pick(&member.name) || member.aliases.iter().any(|alias| pick(alias)) {
+        if member.names().any(&mut pick) {
             Param(member.store).set_frozen(frozen);
             picked += 1;
         }
@@ -263,7 +290,7 @@ fn lerp(members: Vec<Member>, target: State, weight: f64) {
     let shapes = members
         .iter()
         .map(|member| (member.name.as_str(), &*member.store.meta.shape));
-    if let Err(error) = target.require(shapes) {
+    if let Err(error) = require_own_names(&members).and_then(|()| target.require(shapes)) {
         panic!("lerp_from at {}: {error}", context.site);
     }
     let core = Core::new(false, context.site);

@@ -1,7 +1,7 @@
 //! Named tensors: what a module or an optimizer has learned.
 
 use std::{
-    collections::{BTreeMap, btree_map},
+    collections::{BTreeMap, BTreeSet, btree_map},
     ops::Index,
     path::Path,
 };
@@ -74,13 +74,15 @@ impl State {
         Weights::open(path)?.state()
     }
 
-    /// Writes a safetensors file, replacing any old one in one move.
+    /// Writes a safetensors file with checksums, replacing any old one in one move. Under the name
+    /// `model.safetensors` it also replaces its folder's shards and their index.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.write(|tensors| io::safetensors::save(path.as_ref(), tensors, Notes::new(), false))
+        self.write(|tensors| io::shards::save_single(path.as_ref(), tensors, Notes::new()))
     }
 
     /// Writes a folder of safetensors files with their index, as `transformers` does. Each holds at
-    /// most `max_bytes`, or one tensor. They replace the folder's `model.safetensors`.
+    /// most `max_bytes`, or one tensor. They replace the folder's earlier shards or its
+    /// `model.safetensors`, and after a kill at any moment it opens whole, as the old or the new.
     pub fn save_sharded(&self, folder: impl AsRef<Path>, max_bytes: usize) -> Result<()> {
         self.write(|tensors| io::shards::save(folder.as_ref(), tensors, max_bytes))
     }
@@ -123,6 +125,19 @@ impl State {
             None => Ok(()),
         }
     }
+}
+
+/// Refuses names that are given twice, since a state has one tensor for each.
+pub(crate) fn require_distinct<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    let Some(name) = names.into_iter().find(|name| !seen.insert(*name)) else {
+        return Ok(());
+    };
+    let message = format!(
+        "two parameters or buffers are both named {}, so one would be lost. Give each part of the module a name of its own",
+        quoted(name)
+    );
+    Err(Error::new(ErrorKind::Usage, message))
 }
 
 /// Why some tensors cannot be loaded, if there is any reason. It gives the first few of each kind.

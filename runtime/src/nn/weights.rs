@@ -9,12 +9,12 @@ use std::{
 use super::{
     Module, State,
     fill::{Filling, WeightSource},
-    module::{Member, members},
+    module::{Member, members, require_own_names},
     state::misfit,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    io::{self, quoted},
+    io::{self, quoted, safetensors::Checksums},
     ops::Ops,
     tensor::Tensor,
 };
@@ -69,9 +69,30 @@ pub struct LoadReport {
 impl Weights {
     /// Opens a safetensors file, an index of shards (`model.safetensors.index.json`), a folder that
     /// holds either, or the model in a [`Checkpoint`](crate::Checkpoint).
+    ///
+    /// What stepscope saved is held to its checksums: the names and shapes now, and each tensor as
+    /// it is read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let contents = io::shards::open(path.as_ref())?;
-        let weights = Weights::stored(contents.tensors, path.as_ref());
+        Weights::read(path.as_ref(), Checksums::Verify)
+    }
+
+    /// As [`Weights::open`], for weights that another program has changed on purpose and left with
+    /// stale checksums. It ignores them, so damage to the numbers goes unnoticed too.
+    ///
+    /// ```no_run
+    /// use stepscope::prelude::*;
+    ///
+    /// let model = nn::Linear::new(4, 8);
+    /// Weights::open_edited("pruned.safetensors")?.load_into(&model)?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn open_edited(path: impl AsRef<Path>) -> Result<Self> {
+        Weights::read(path.as_ref(), Checksums::Ignore)
+    }
+
+    fn read(path: &Path, checksums: Checksums) -> Result<Self> {
+        let contents = io::shards::open(path, checksums)?;
+        let weights = Weights::stored(contents.tensors, path);
         if contents.notes.contains_key(CHECKPOINT_NOTE) {
             return Ok(weights.under(CHECKPOINT_MODEL));
         }
@@ -184,11 +205,12 @@ impl Weights {
         members: &'a [Member],
         strict: bool,
     ) -> Result<(Filling<'a>, LoadReport)> {
+        require_own_names(members)?;
         let (mut targets, mut faults) = (Vec::new(), Vec::new());
         let (mut report, mut used) = (LoadReport::default(), BTreeSet::new());
         for member in members {
             // Tied weights may be saved under any of their names, or under all.
-            let names = std::iter::once(&member.name).chain(&member.aliases);
+            let names = member.names();
             let found = Vec::from_iter(names.filter_map(|name| self.sources.get_key_value(name)));
             used.extend(found.iter().map(|(name, _)| *name));
             match found.first() {
@@ -205,7 +227,15 @@ impl Weights {
             true => (&report.missing[..], &report.unused[..]),
             false => Default::default(),
         };
+        let is_prefixed = |name| {
+            self.sources
+                .contains_key(&format!("{CHECKPOINT_MODEL}{name}"))
+        };
         match misfit(&faults, missing, unused) {
+            // As in a checkpoint that was rewritten without its metadata.
+            Some(fault) if missing.iter().any(is_prefixed) => Err(self.fault(format!(
+                "{fault}. For the tensors under `{CHECKPOINT_MODEL}`, use `Weights::open`, `retain` and `rename`"
+            ))),
             Some(fault) => Err(self.fault(fault)),
             None => Ok((Filling::prepare(targets)?, report)),
         }

@@ -6,6 +6,7 @@ mod plateau;
 mod replica;
 mod rules;
 mod schedule;
+mod settings;
 mod state;
 mod updater;
 
@@ -43,10 +44,12 @@ pub trait Optimizer {
     /// Sets the learning rate. No kernel is compiled again.
     fn set_lr(&mut self, lr: f32);
 
-    /// The learning rate, and each parameter's count of updates and moments.
+    /// The settings and groups, and each parameter's count of updates and moments.
+    #[track_caller]
     fn state(&self) -> State;
 
-    /// Takes up where [`Optimizer::state`] left off. If that does not fit, nothing changes.
+    /// Takes up where [`Optimizer::state`] left off, with the settings that it had then. If that
+    /// does not fit, nothing changes.
     fn load_state(&mut self, state: &State) -> Result<()>;
 }
 

@@ -1,11 +1,12 @@
 //! An optimizer's state as named tensors.
 
-use std::sync::Arc;
+use std::{panic::Location, sync::Arc};
 
-use super::updater::Updater;
+use super::{settings::amount, updater::Updater};
 use crate::{
+    device::DryRun,
     engine::Store,
-    error::{Error, ErrorKind, Result},
+    error::Result,
     kernel::UpdateRule,
     memory::Place,
     nn::{self, State},
@@ -20,16 +21,6 @@ fn moment_names(rule: UpdateRule) -> &'static [&'static str] {
         UpdateRule::Momentum { .. } => &["momentum_buffer"],
         UpdateRule::AdamW => &["exp_avg", "exp_avg_sq"],
     }
-}
-
-/// A stored rate or count. A bad one would turn every weight into NaN.
-fn amount(state: &State, name: &str) -> Result<f64> {
-    let value = state[name].to_vec::<f64>()?[0];
-    if (0.0..f64::INFINITY).contains(&value) {
-        return Ok(value);
-    }
-    let message = format!("`{name}` must be zero or more, not {value}, so nothing was loaded");
-    Err(Error::new(ErrorKind::BadData, message))
 }
 
 impl Updater {
@@ -49,7 +40,15 @@ impl Updater {
             .collect()
     }
 
+    fn require_own_names(&self) -> Result<()> {
+        nn::require_distinct(self.trained.iter().map(|trained| trained.name.as_str()))
+    }
+
+    #[track_caller]
     pub fn state(&self) -> State {
+        if let Err(error) = self.require_own_names() {
+            panic!("state at {}: {error}", Location::caller());
+        }
         let moments = self
             .named_moments()
             .map(|(name, store, _)| (name, Tensor::snapshot_of(store)));
@@ -57,8 +56,8 @@ impl Updater {
             .count_names()
             .into_iter()
             .zip(Tensor::snapshot_of(&self.counts).unbind(0));
-        let rate = ("lr".to_owned(), Tensor::from_vec(vec![self.hyper.rate], []));
-        let mut state = moments.chain(counts).chain([rate]).collect();
+        let mut state = moments.chain(counts).collect();
+        self.write_settings(&mut state);
         if let Some(replica) = &self.replica {
             replica.complete(self, &mut state);
         }
@@ -67,19 +66,26 @@ impl Updater {
 
     #[track_caller]
     pub fn load_state(&mut self, state: &State) -> Result<()> {
+        self.require_own_names()?;
+        let layout = self.settings_layout(state);
         let (moments, count_names) = (Vec::from_iter(self.named_moments()), self.count_names());
-        let scalars = count_names
-            .iter()
-            .map(String::as_str)
-            .chain(["lr"])
-            .map(|name| (name, &[][..]));
+        let scalars = count_names.iter().map(|name| (name.as_str(), &[][..]));
         state.require(
             moments
                 .iter()
                 .map(|(name, _, param)| (name.as_str(), param.shape()))
-                .chain(scalars),
+                .chain(scalars)
+                .chain(
+                    layout
+                        .iter()
+                        .map(|(name, shape)| (name.as_str(), &shape[..])),
+                ),
         )?;
-        let rate = amount(state, "lr")?;
+        // A plan reads no values, and changes nothing.
+        let settings = DryRun::current()
+            .is_none()
+            .then(|| self.read_settings(state))
+            .transpose()?;
         let counts = count_names
             .iter()
             .map(|name| amount(state, name).map(|count| count as f32))
@@ -102,7 +108,9 @@ impl Updater {
             &counts,
             place,
         )])))?;
-        self.hyper.rate = rate;
+        if let Some(settings) = settings {
+            self.adopt(settings);
+        }
         Ok(())
     }
 }

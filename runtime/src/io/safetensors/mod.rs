@@ -1,0 +1,180 @@
+//! One safetensors file: a length, a JSON header, and then each tensor's bytes.
+//!
+//! The `safetensors` crate describes and validates the header. It reads only whole files from
+//! memory, so the bytes are streamed here.
+
+mod header;
+mod seal;
+
+use std::{cmp::Reverse, collections::BTreeMap, path::Path, sync::Arc};
+
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use self::header::Header;
+pub(crate) use self::{
+    header::Notes,
+    seal::{Checksums, IF_EDITED},
+};
+use super::{Stored, abridged, atomic::Draft, bad_data, quoted, stored::OpenFile};
+use crate::{error::Result, shape::Shape, tensor::Tensor};
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub tensors: BTreeMap<String, Stored>,
+    pub notes: Notes,
+    /// A sum of the file's checksums, if its header has matched them and its tensors will be held to them.
+    pub digest: Option<u32>,
+}
+
+pub(super) const PICKLED: &str = "it is a pickled PyTorch file, which only Python can read. Convert it to safetensors:\n  \
+    python -c \"import sys, torch; from safetensors.torch import save_file; \
+    state = torch.load(sys.argv[1], map_location='cpu', weights_only=True); \
+    save_file({k: v.contiguous().clone() for k, v in state.get('state_dict', state).items()}, sys.argv[2])\" \
+    OLD.pt NEW.safetensors";
+
+/// What a file that starts like this is, given that it is not safetensors.
+fn impostor(start: &[u8]) -> &'static str {
+    let has = |text: &[u8]| start.windows(text.len()).any(|window| window == text);
+    match start {
+        [] => "it is empty",
+        [b'P', b'K', 3, 4, ..] if has(b".npy") => {
+            "it is a NumPy archive. Convert it with `safetensors.numpy.save_file`"
+        }
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 1..=255, ..] => PICKLED,
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
+            "it is a NumPy array. Read it with `Tensor::load_npy`"
+        }
+        _ if has(b"version https://git-lfs") => {
+            "it is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`"
+        }
+        [b'<', b'!' | b'h' | b'H', ..] => "it is a web page, perhaps from a download that failed",
+        _ if start.len() <= 8 => "it is cut short before its header",
+        _ => "it is not a safetensors file, or its start is damaged",
+    }
+}
+
+/// Reads and checks the header alone.
+pub(crate) fn open(path: &Path, checksums: Checksums) -> Result<Contents> {
+    let file = OpenFile::new(path)?;
+    let start = file.read(0, 256)?;
+    let length = match start.split_first_chunk() {
+        Some((length, text)) if text.trim_ascii_start().starts_with(b"{") && length[7] == 0 => {
+            u64::from_le_bytes(*length)
+        }
+        _ => return Err(bad_data(path, impostor(&start))),
+    };
+    if length > header::MAX_BYTES.min(file.len - 8) {
+        let fault = format!(
+            "it is cut short or damaged: its header claims {length} bytes, and the file has {}",
+            file.len
+        );
+        return Err(bad_data(path, fault));
+    }
+    let header = Header::parse(&file.read(8, length)?);
+    let contents = header.and_then(|header| locate(&file, 8 + length, header, checksums));
+    contents.map_err(|fault| bad_data(path, fault))
+}
+
+/// Finds each of the header's tensors among the bytes from `base` on, which they must fill.
+fn locate(
+    file: &Arc<OpenFile>,
+    base: u64,
+    mut header: Header,
+    checksums: Checksums,
+) -> Result<Contents, String> {
+    let seal = match checksums {
+        Checksums::Verify => seal::take(&mut header),
+        Checksums::Ignore => Ok(None),
+    };
+    let (held, mut tensors) = (file.len - base, BTreeMap::new());
+    let mut infos = Vec::from_iter(header.entries);
+    infos.sort_by_key(|(_, info)| info.data_offsets);
+    for (name, info) in &infos {
+        let shape = checked_shape(info, held).map_err(|why| format!("{} {why}", quoted(name)))?;
+        let stored = Stored {
+            file: file.clone(),
+            name: name.clone(),
+            offset: base + info.data_offsets.0 as u64,
+            encoding: info.dtype,
+            big_endian: false,
+            checksum: None,
+            shape,
+            transposed: false,
+        };
+        tensors.insert(name.clone(), stored);
+    }
+    let layout = Metadata::new(None, infos)
+        .map_err(|cause| format!("its tensors overlap or leave a gap: {}", abridged(cause)))?;
+    if let spare @ 1.. = held - layout.data_len() as u64 {
+        return Err(format!("it has {spare} bytes after its last tensor"));
+    }
+    // Last, because the faults above can name their tensor.
+    let seal = seal?;
+    let sums = seal.iter().flat_map(|seal| &seal.tensors);
+    for (stored, sum) in tensors.values_mut().zip(sums) {
+        stored.checksum = Some(*sum);
+    }
+    Ok(Contents {
+        tensors,
+        notes: header.notes,
+        digest: seal.map(|seal| seal.digest),
+    })
+}
+
+/// A tensor's shape, if it agrees with its bytes and those are among the `held`.
+fn checked_shape(info: &TensorInfo, held: u64) -> Result<Shape, String> {
+    let shape = Shape::checked(&info.shape).map_err(|fault| format!("is too large: {fault}"))?;
+    let (start, end) = info.data_offsets;
+    let needed = (shape.numel() * info.dtype.bitsize()).div_ceil(8);
+    if end.checked_sub(start) != Some(needed) {
+        return Err(format!(
+            "is {} {shape:?}, which takes {needed} bytes, but the header gives it {start}..{end}",
+            info.dtype
+        ));
+    }
+    if end as u64 > held {
+        return Err(format!(
+            "is cut short: it ends at byte {end} of the data, and the file holds only {held}"
+        ));
+    }
+    Ok(shape)
+}
+
+/// Fills and publishes a file whose reading will notice any change, and gives its digest.
+pub(super) fn write(
+    mut draft: Draft,
+    tensors: &[(&str, &Tensor)],
+    mut notes: Notes,
+) -> Result<u32> {
+    let mut tensors = tensors.to_vec();
+    // The widest first, so that each is aligned for readers that map the file.
+    tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), *name));
+    // `transformers` asks for this, to know the layouts.
+    notes.insert("format".into(), "pt".into());
+    let mut header = Header::describing(&tensors, notes)?;
+
+    // A file gets its header again once the sums are known, so that a GPU's tensors are fetched
+    // only once. A pipe needs them beforehand.
+    let mut sums = BTreeMap::new();
+    for &(name, tensor) in &tensors {
+        let sum = match draft.can_rewind() {
+            true => 0,
+            false => tensor.with_bytes(|bytes| Ok(seal::tensor_sum(name, bytes)))?,
+        };
+        sums.insert(name, sum);
+    }
+    seal::put(&mut header, sums.values().copied());
+    draft.write(&header.to_bytes()?)?;
+    for &(name, tensor) in &tensors {
+        tensor.with_bytes(|bytes| {
+            sums.insert(name, seal::tensor_sum(name, bytes));
+            draft.write(bytes)
+        })?;
+    }
+    let digest = seal::put(&mut header, sums.into_values());
+    if draft.can_rewind() {
+        draft.rewind()?;
+        draft.write(&header.to_bytes()?)?;
+    }
+    draft.publish().map(|()| digest)
+}
