@@ -89,6 +89,26 @@ fn a_save_removes_what_it_replaces_and_nothing_else() -> Result<()> {
 }
 
 #[test]
+fn the_next_save_removes_the_foreign_shards_that_a_killed_one_replaced() -> Result<()> {
+    let (_alone, new) = (alone(), folder());
+    save(new.path(), 1, 3)?;
+    for shards in [0, 6] {
+        // As a kill leaves the folder just after the index has switched.
+        let folder = folder();
+        copy_files(&fixture("v1-shards"), folder.path())?;
+        fs::rename(
+            folder.path().join(INDEX),
+            folder.path().join(".model.replaced.json"),
+        )?;
+        copy_files(new.path(), folder.path())?;
+        assert_eq!(load(folder.path())?, 1);
+        save(folder.path(), 2, shards)?;
+        assert_eq!(listing(folder.path()), files_of(shards));
+    }
+    Ok(())
+}
+
+#[test]
 fn shards_that_are_still_in_use_stay() -> Result<()> {
     let (_alone, folder) = (alone(), folder());
     let (folder, kept) = (

@@ -52,7 +52,7 @@ pub fn fixture(name: &str) -> PathBuf {
 #[train_step]
 pub fn fit(model: &nn::Linear, opt: &mut dyn Optimizer, steps: usize) -> Result<()> {
     for _ in 0..steps {
-        let x = step.input(&Tensor::from_vec(
+        let x = step.input(Tensor::from_vec(
             vec![1.0_f32, -2.0, 0.5, 3.0, 1.5, -1.0],
             [2, 3],
         ));

@@ -23,6 +23,9 @@ use crate::{
 };
 
 const LOCK: &str = ".model.lock";
+/// A copy of the old index, until its shards are gone. After a kill, nothing else would show that
+/// shards which another program wrote have been replaced.
+const RETIRED: &str = ".model.replaced.json";
 
 type Shard<'a> = Vec<(&'a str, &'a Tensor)>;
 
@@ -45,8 +48,10 @@ pub(crate) fn save_single(path: &Path, tensors: &[(&str, &Tensor)], notes: Notes
         return Ok(());
     }
     // The index goes last: after a kill it tells the next save what is left.
+    let retired = folder.join(RETIRED);
+    let replaced = &replaced | &shards_of(&retired).unwrap_or_default();
     sweep(folder, &replaced, &BTreeSet::from([single]))?;
-    remove(&index)
+    remove(&retired).and_then(|()| remove(&index))
 }
 
 /// Writes shards of at most `max_bytes`, or one tensor, and their index.
@@ -57,10 +62,14 @@ pub(crate) fn save(folder: &Path, tensors: &[(&str, &Tensor)], max_bytes: usize)
     let paths = |names: &[String]| BTreeSet::from_iter(names.iter().map(|name| folder.join(name)));
     let (index, usual) = (folder.join(INDEX), shard_names(shards.len(), 0));
     let (old, nothing) = (shards_of(&index), BTreeSet::new());
+    let retired = folder.join(RETIRED);
+    let mut replaced = shards_of(&retired).unwrap_or_default();
+    // The folder's single file is live, whatever an index has said of it.
+    replaced.remove(&folder.join(SINGLE));
     // What killed saves have left may be the room that this one needs. Beside a damaged index,
     // though, it cannot be told from the only copy of the old weights.
     if old.is_ok() || !index.exists() {
-        sweep(folder, &nothing, old.as_ref().unwrap_or(&nothing))?;
+        sweep(folder, &replaced, old.as_ref().unwrap_or(&nothing))?;
     }
     let is_free = |name: &String| folder.join(name).symlink_metadata().is_err();
     let free = (0..)
@@ -69,6 +78,11 @@ pub(crate) fn save(folder: &Path, tensors: &[(&str, &Tensor)], max_bytes: usize)
         .expect("a folder holds finitely many files");
 
     let switched = write(folder, &shards, &free, &usual).and_then(|digests| {
+        if old.is_ok() {
+            remove(&retired)?;
+            // Without the copy, a kill costs only room on the disk.
+            let _ = fs::copy(&index, &retired);
+        }
         index_of(&shards, &free, &digests).write(&index)?;
         Ok(digests)
     });
@@ -80,8 +94,9 @@ pub(crate) fn save(folder: &Path, tensors: &[(&str, &Tensor)], max_bytes: usize)
     // Readers prefer an earlier save's single file to the index.
     remove(&folder.join(SINGLE))?;
     atomic::sync_folder(folder);
-    let replaced = &old.unwrap_or_default() | &paths(&usual);
+    replaced.extend(old.into_iter().flatten().chain(paths(&usual)));
     sweep(folder, &replaced, &paths(&free))?;
+    remove(&retired)?;
     if free == usual {
         return Ok(());
     }
