@@ -17,6 +17,7 @@ fn fit(model: &Line, x: &Tensor, y: &Tensor) -> Result<()> {
 }
 
 fn main() -> Result<()> {
+    Device::cpu().seed(0);
     let line = || Line {
         layer: nn::Linear::new(2, 1),
     };

@@ -122,6 +122,7 @@ fn main() -> ExitCode {
 #[test]
 fn learns_to_read_generated_digits() -> Outcome<()> {
     const STEPS: usize = 60;
+    Device::cpu().seed(0);
     let (data, test) = generate::digits(1000)?.split()?;
     let model = ResNet::new(data.brightest());
     let loader = Loader::new(data.len(), 8, move |rows| data.batch(rows));

@@ -215,7 +215,7 @@ fn run(
         .clip_norm(1.0);
     let schedule = Schedule::cosine(rate, rate / 10.0, steps).warmup(100.min(steps / 5));
     let checkpoints = Checkpoints::new(checkpoint, &world)?;
-    // With several ranks, each now draws batches of its own, and updates average their gradients.
+    // With several ranks, each draws batches of its own in its steps, and updates average them.
     match shard {
         true => opt.replicate_sharded(&model, &world)?,
         false => opt.replicate(&model, &world)?,

@@ -19,6 +19,7 @@ const VERSION: &str = "1";
 const OPTIMIZER: &str = "optimizer/";
 const SEED: &str = "random/seed";
 const COUNTER: &str = "random/counter";
+const RANKS: &str = "random/ranks";
 
 /// A model, its optimizer and the random state at one moment, with whatever else the run counts on:
 /// the step's number, which is all that a [`Schedule`](crate::Schedule) needs, a loader's position,
@@ -61,11 +62,12 @@ impl Checkpoint {
     /// tuple, and add further optimizers with [`Checkpoint::with_state`].
     #[track_caller]
     pub fn new(model: &(impl Module + ?Sized), optimizer: &(impl Optimizer + ?Sized)) -> Self {
-        let Position { seed, counter } = random::position();
+        let (Position { seed, counter }, ranks) = random::state();
         let notes = [
             (CHECKPOINT_NOTE.to_owned(), VERSION.to_owned()),
             (SEED.to_owned(), seed.to_string()),
             (COUNTER.to_owned(), counter.to_string()),
+            (RANKS.to_owned(), ranks.to_string()),
         ];
         let mut checkpoint = Checkpoint {
             tensors: State::new().into(),
@@ -141,6 +143,10 @@ impl Checkpoint {
             seed: self.parse(SEED, SEED)?,
             counter: self.parse(COUNTER, COUNTER)?,
         };
+        let ranks = match self.notes.contains_key(RANKS) {
+            true => self.parse(RANKS, RANKS)?,
+            false => random::Ranks::default(),
+        };
         let members = nn::members(model);
         let (filling, _) = self
             .tensors
@@ -150,7 +156,7 @@ impl Checkpoint {
         loaded.map_err(|error| self.about_optimizer(error))?;
         filling.commit()?;
         if DryRun::current().is_none() {
-            random::seek(position);
+            random::restore(position, &ranks);
         }
         Ok(())
     }

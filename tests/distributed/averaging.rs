@@ -190,7 +190,7 @@ pub fn ranks_may_differ_in_shapes_and_reads(world: &World) -> Result<()> {
     Ok(())
 }
 
-pub fn means_and_random_numbers(world: &World) -> Result<()> {
+pub fn means_and_first_buffers(world: &World) -> Result<()> {
     let (rank, size) = (world.rank(), world.size());
     let mut mean = Mean::new();
     assert_fails(world.mean(&mean), ErrorKind::Usage, "empty on every rank");
@@ -202,11 +202,5 @@ pub fn means_and_random_numbers(world: &World) -> Result<()> {
     let model = (Net::new(rank, &world.device())?, statistics);
     net::sgd(&model).replicate(&model, world)?;
     assert_eq!(weights(&model.1), [0.0; 3]);
-
-    world.device().seed(5);
-    let draws = Param::new(Tensor::rand([4]).to(&world.device())?);
-    let own = weights(&draws);
-    world.broadcast(&draws)?;
-    assert_eq!(own == weights(&draws), rank == 0);
     Ok(())
 }

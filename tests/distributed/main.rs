@@ -6,9 +6,12 @@ mod common;
 mod job;
 mod agreement;
 mod averaging;
+mod drift;
 mod losses;
 mod net;
+mod norms;
 mod rendezvous;
+mod seeds;
 mod sharding;
 
 use stepscope::prelude::*;
@@ -41,7 +44,7 @@ scenarios!(
     averaging::a_window_is_reduced_once_by_its_weights,
     averaging::ranks_may_lack_gradients,
     averaging::ranks_may_differ_in_shapes_and_reads,
-    averaging::means_and_random_numbers,
+    averaging::means_and_first_buffers,
     agreement::uneven_batches_are_all_used,
     agreement::a_skipped_batch_keeps_the_rate_equal,
     agreement::two_optimizers_out_of_step,
@@ -51,6 +54,20 @@ scenarios!(
     agreement::a_panic_fails_the_step_for_all,
     agreement::ranks_that_disagree_are_told,
     agreement::a_plan_needs_no_other_rank,
+    drift::a_weight_changed_on_one_rank_is_refused,
+    drift::a_model_without_its_optimizer_is_each_ranks_own,
+    drift::what_once_restores_reaches_all,
+    drift::an_update_leaves_the_statistics_equal,
+    drift::buffers_of_every_type_arrive_exactly,
+    drift::a_mean_over_different_statistics_is_refused,
+    drift::a_cache_that_eval_steps_fill_is_not_refused,
+    norms::the_norm_is_the_whole_batchs_whoever_asks,
+    norms::ranks_without_a_batch_add_nothing_to_the_norm,
+    norms::gradients_with_history_are_the_ranks_own,
+    norms::a_windows_norm_follows_its_weights,
+    norms::a_failure_before_the_norm_fails_the_step_for_all,
+    seeds::draws_agree_from_a_seed_until_a_step,
+    seeds::every_rank_resumes_its_own_draws,
     sharding::each_rank_keeps_a_share,
     sharding::state_is_whole_whoever_asks,
     sharding::state_moves_between_layouts,
@@ -66,6 +83,8 @@ fn every_scenario_op_by_op() {
     let job = job::Job::new("every_scenario_op_by_op", job::Place::Cpu);
     job.with("STEPSCOPE_EAGER", "1").run(2, |world| {
         averaging::sgd_matches_one_rank_on_the_whole_batch(world)?;
+        drift::an_update_leaves_the_statistics_equal(world)?;
+        norms::the_norm_is_the_whole_batchs_whoever_asks(world)?;
         agreement::uneven_batches_are_all_used(world)
     });
 }

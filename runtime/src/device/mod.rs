@@ -198,6 +198,9 @@ impl Device {
 
     /// Restarts the random numbers. All devices draw from one stream and give the same values, so
     /// this also seeds the initial weights of layers, which start on the CPU.
+    ///
+    /// Without this call the seed comes from the system. After it, ranks with the same seed draw the
+    /// same numbers until their next step begins, and from then on each draws its own.
     pub fn seed(&self, seed: u64) {
         if DryRun::current().is_none() {
             random::seed(seed);

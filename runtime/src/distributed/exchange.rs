@@ -7,12 +7,13 @@ use smallvec::{SmallVec, smallvec};
 use super::{Purpose, RankGroup, Request, fingerprint};
 use crate::{
     autodiff::Expr,
+    dtype::DType,
     engine::{Context, Core, Input, Role, Store, Written},
     error::{Error, ErrorKind, Result},
     kernel::{Collective, Exchange, Kernel},
     nn,
     shape::Meta,
-    tensor::Tensor,
+    tensor::{self, Tensor},
 };
 
 /// Queues a collective on one or more `values`. `shares` are a gather's further inputs.
@@ -79,14 +80,19 @@ impl RankGroup {
         // Stores that stand for zeros on every rank go on taking no memory.
         let mut holders = Vec::from_iter(stores.iter().map(|one| one.content().is_some().into()));
         self.sum(&mut holders)?;
-        let held = stores
-            .into_iter()
-            .zip(holders)
-            .filter(|(_, ranks)| *ranks > 0);
-        let held = Vec::from_iter(held.map(|(store, _)| (store, Role::Follower)));
-        if held.is_empty() {
+        let held = stores.iter().zip(holders).filter(|(_, ranks)| *ranks > 0);
+        self.copy_from_rank_0(&Vec::from_iter(held.map(|(store, _)| *store)))?;
+        stores.iter().for_each(|store| store.edit.clear());
+        Ok(())
+    }
+
+    /// All ranks must be in an agreement for it.
+    #[track_caller]
+    pub(super) fn copy_from_rank_0(self: &Arc<Self>, stores: &[&Arc<Store>]) -> Result<()> {
+        if stores.is_empty() {
             return Ok(());
         }
+        let held = Vec::from_iter(stores.iter().map(|store| (*store, Role::Follower)));
         let context = Context::here();
         let core = Core::new(false, context.site);
         self.owe_vote(&core);
@@ -101,6 +107,62 @@ impl RankGroup {
         // As a new error, since one that the user has heard of does not fail an engine.
         recorded.unwrap_or_else(|error| core.refuse(error.noting("Nothing was broadcast.")));
         core.finish().map_or(Ok(()), |error| Err(error.delivered()))
+    }
+
+    /// For each store, the first rank on which it is not what it is on rank 0. All ranks must be in
+    /// an agreement for it.
+    #[track_caller]
+    pub(super) fn first_unlike_rank_0(
+        self: &Arc<Self>,
+        stores: &[&Arc<Store>],
+    ) -> Result<Vec<Option<usize>>> {
+        if stores.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ((rank, ranks), context) = (self.place(), Context::here());
+        // For each store, a bit for each rank.
+        let width = ranks.div_ceil(64);
+        let (mut words, mut failure) = (vec![0; stores.len() * width], None);
+        let sizes = Vec::from_iter(stores.iter().map(|store| store.meta.bytes()));
+        for bucket in buckets(&sizes, self.bucket_bytes) {
+            // The others may not know of a failure yet, so this rank goes on with them.
+            let counts = self.count_differences(context, &stores[bucket.clone()]);
+            for (store, count) in bucket.zip(counts.iter().flatten()) {
+                words[store * width + rank / 64] = u64::from(*count != 0.0) << (rank % 64);
+            }
+            failure = failure.or(counts.err());
+        }
+        self.vote_to_run(failure.as_ref())?;
+        self.sum(&mut words)?;
+        let first = |bits: &[u64]| (0..ranks).find(|rank| bits[rank / 64] >> (rank % 64) & 1 == 1);
+        Ok(words.chunks(width).map(first).collect())
+    }
+
+    /// How many elements of each store differ from rank 0's. The values never leave the devices.
+    fn count_differences(
+        self: &Arc<Self>,
+        context: Context,
+        stores: &[&Arc<Store>],
+    ) -> Result<Vec<f32>> {
+        let core = Core::new(false, context.site);
+        self.owe_vote(&core);
+        let inputs = Vec::from_iter(stores.iter().map(|one| Input::State(one, Role::Follower)));
+        let counts = core.record(context, &inputs, &mut |_, own| {
+            // The broadcast works in place.
+            let copies = Vec::from_iter(own.iter().map(|own| own.convert(own.meta())));
+            let pairs = own.iter().zip(exchange(Exchange::Broadcast, &copies, &[]));
+            let counts = Vec::from_iter(pairs.map(|(own, first)| {
+                let is_number = [*own, first].map(|x| x.equals(x).cast(DType::F32));
+                let numbers = is_number[0] + is_number[1];
+                // Two NaNs count as equal.
+                let differs = numbers.unless(own.equals(first), 0.0);
+                differs.sum_all().flat()
+            }));
+            smallvec![Expr::cat(&counts, 0)]
+        });
+        let promise = core.export(context, counts[0]);
+        let storage = core.finish().map_or_else(|| promise.force(), Err)?;
+        tensor::elements(&storage, counts[0].meta)
     }
 
     /// The value of which each rank has its share in `share`. All must be in an agreement for it.

@@ -9,13 +9,14 @@ use std::sync::{Arc, Weak};
 use bytemuck::Zeroable;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::{Purpose, Request, RunVote};
+use super::{Purpose, Request, RunVote, StateKind, drift::Replicated, streams};
 use crate::{
     cluster::{Launch, Lines, setting},
     device::{Device, Link},
-    engine::Core,
+    engine::{Core, Store},
     error::{Error, ErrorKind, Result},
-    random,
+    random::{self, Origin},
+    step::{self, Grads, Step},
 };
 
 const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
@@ -37,6 +38,10 @@ pub(crate) struct RankGroup {
     turn: ReentrantMutex<()>,
     /// By their numbers, which are the same on every rank.
     members: Mutex<Vec<Weak<dyn Member>>>,
+    /// In the same order on every rank.
+    pub(super) replicated: Mutex<Vec<Replicated>>,
+    /// The last step in which this rank has asked for an update.
+    updating: Mutex<Weak<Core>>,
     /// The collectives that have been agreed on, and the step that has yet to run them.
     outstanding: Mutex<(Weak<RunVote>, Weak<Core>)>,
 }
@@ -66,15 +71,34 @@ impl RankGroup {
         let link = device.link(&lines).inspect_err(|error| {
             lines.fail(&format!("rank {} could not start: {error}", lines.rank));
         })?;
-        Ok(Arc::new(RankGroup {
+        let group = Arc::new(RankGroup {
             device: device.clone(),
             bucket_bytes: bucket_bytes.unwrap_or(DEFAULT_BUCKET_BYTES),
             lines,
             link,
             turn: ReentrantMutex::new(()),
             members: Mutex::default(),
+            replicated: Mutex::default(),
+            updating: Mutex::default(),
             outstanding: Mutex::default(),
-        }))
+        });
+        group.join()?;
+        Ok(group)
+    }
+
+    fn join(self: &Arc<Self>) -> Result<()> {
+        let (rank, ranks) = self.place();
+        let (position, origin) = random::position();
+        if ranks > 1 && origin == Origin::System && position.counter > 0 {
+            log::warn!(
+                "rank {rank} drew random numbers before it had a seed or had joined, so they are not \
+                 the other ranks'. Call `seed` or `World::join` before splitting the data"
+            );
+        }
+        random::set_rank(rank);
+        step::set_other_ranks(Arc::<Self>::downgrade(self));
+        let agreement = self.agree(Request::new(Purpose::Join, [0; 3]), None)?;
+        self.share_random_state(&agreement.requests)
     }
 
     /// This rank, and the number of ranks.
@@ -82,13 +106,28 @@ impl RankGroup {
         (self.lines.rank, self.lines.size)
     }
 
-    /// Keeps the member that `make` builds from its number.
-    pub fn register<M: Member + 'static>(&self, make: impl FnOnce(u32) -> M) -> Arc<M> {
+    /// Keeps the member that `make` builds from its number, and keeps `stores` equal while it lives.
+    pub fn register<M: Member + 'static>(
+        &self,
+        stores: Vec<(String, StateKind, Arc<Store>)>,
+        make: impl FnOnce(u32) -> M,
+    ) -> Arc<M> {
         let mut members = self.members.lock();
         let member = Arc::new(make(members.len() as u32));
         members.push(Arc::<M>::downgrade(&member));
-        random::set_rank(self.lines.rank);
+        let replicated = stores.into_iter().map(|(name, kind, store)| Replicated {
+            name,
+            kind,
+            meta: store.meta,
+            store: Arc::downgrade(&store),
+            owner: Arc::<M>::downgrade(&member),
+        });
+        self.replicated.lock().extend(replicated);
         member
+    }
+
+    pub(super) fn has_updated_in(&self, step: &Step) -> bool {
+        self.updating.lock().as_ptr() == Arc::as_ptr(&step.core)
     }
 
     /// Sums words over the ranks. Each must be in an agreement that calls for it.
@@ -97,23 +136,51 @@ impl RankGroup {
         self.link.peers.sum(words)
     }
 
-    fn vote(&self, own: Request) -> Result<Vec<Request>> {
+    fn vote(&self, mut own: Request) -> Result<Vec<Request>> {
+        let (position, origin) = random::position();
+        (own.position, own.origin) = (position, origin as u32);
         let mut requests = vec![Request::zeroed(); self.lines.size];
         requests[self.lines.rank] = own;
         self.sum(bytemuck::cast_slice_mut(&mut requests))?;
+        // What a checkpoint says of a rank's position holds until that rank has been given it.
+        if !streams::any_follows(&requests) {
+            random::note_ranks(requests.iter().map(|one| one.position));
+        }
         Ok(requests)
     }
 
     /// Waits until every rank has come for the same thing, or will help with it, and helps others
     /// meanwhile. If any rank brings a `failure`, all get it.
-    pub fn agree(&self, own: Request, failure: Option<&Error>) -> Result<Agreement<'_>> {
+    pub fn agree(self: &Arc<Self>, own: Request, failure: Option<&Error>) -> Result<Agreement<'_>> {
+        self.meet(own, failure, None)
+    }
+
+    /// As [`RankGroup::agree`], on an update by `grads`.
+    pub fn agree_to_update(self: &Arc<Self>, own: Request, grads: &Grads) -> Result<Agreement<'_>> {
+        let agreement = self.meet(own, None, Some(grads))?;
+        *self.updating.lock() = Arc::downgrade(&grads.step().core);
+        Ok(agreement)
+    }
+
+    fn meet(
+        self: &Arc<Self>,
+        mut own: Request,
+        failure: Option<&Error>,
+        grads: Option<&Grads>,
+    ) -> Result<Agreement<'_>> {
         let turn = self.turn.lock();
         loop {
             self.settle_outstanding();
+            own.edit_stage = self.edit_stage();
             let requests = self.vote(own.failing(failure))?;
             let first = |purpose| requests.iter().position(|request| request.is(purpose));
-            match first(Purpose::State).or(first(Purpose::Update)) {
+            let helped = [Purpose::State, Purpose::Norm, Purpose::Update];
+            match helped.into_iter().find_map(first) {
                 Some(rank) if requests[rank].agrees_with(&own) => {}
+                Some(rank) if requests[rank].is(Purpose::Norm) => {
+                    self.assist_norm(&requests[rank], grads)?;
+                    continue;
+                }
                 Some(rank) => {
                     self.member(rank, &requests)?
                         .assist(&requests[rank], &requests);
@@ -197,6 +264,6 @@ impl Drop for RankGroup {
     fn drop(&mut self) {
         self.link.drain();
         self.lines.leave();
-        random::set_rank(0);
+        random::leave_ranks();
     }
 }

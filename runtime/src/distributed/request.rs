@@ -2,14 +2,19 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use crate::error::{Error, ErrorKind};
+use crate::{
+    error::{Error, ErrorKind},
+    random::Position,
+};
 
-/// Why a rank has come. Others break off their own business to help with the first two.
+/// Why a rank has come. Others break off their own business to help with the first three.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Purpose {
     State = 1,
+    Norm,
     Update,
     Run,
+    Join,
     Replicate,
     Broadcast,
     Barrier,
@@ -17,8 +22,10 @@ pub(crate) enum Purpose {
     Once,
 }
 
-const CALLS: [(Purpose, &str); 8] = [
+const CALLS: [(Purpose, &str); 10] = [
     (Purpose::State, "an optimizer's `state`"),
+    (Purpose::Norm, "`Grads::norm`"),
+    (Purpose::Join, "`join`"),
     (Purpose::Update, "an optimizer's `step`"),
     (Purpose::Run, "a step's end"),
     (Purpose::Replicate, "`replicate`"),
@@ -50,15 +57,19 @@ pub(crate) struct Request {
     pub subject: u32,
     /// Their meaning depends on the purpose.
     pub words: [u64; 3],
+    /// The rank's place in its random numbers, and the `Origin` of that.
+    pub(super) position: Position,
+    pub(super) origin: u32,
+    /// The latest `EditStage` of its replicated stores.
+    pub(super) edit_stage: u32,
 }
 
 impl Request {
     pub fn new(purpose: Purpose, words: [u64; 3]) -> Self {
         Request {
             purpose: purpose as u16,
-            failure: 0,
-            subject: 0,
             words,
+            ..bytemuck::Zeroable::zeroed()
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Purpose, RankGroup, Request};
+use super::{Occasion, Purpose, RankGroup, Request};
 use crate::{
     backend,
     cluster::Launch,
@@ -41,6 +41,9 @@ use crate::{
 /// [`broadcast`](World::broadcast) in the same order. A rank that waits in one of them takes part in
 /// the updates that others still make, with no gradient of its own.
 ///
+/// The first three, like each update, find replicated state that differs between the ranks. Buffers
+/// then become rank 0's, and for anything else all get an error that names it.
+///
 /// If a rank dies, leaves or stalls, the others get an error of kind [`ErrorKind::Peer`]. A rank
 /// leaves when its `World`, the clones of that and its replicated optimizers have been dropped.
 #[derive(Clone)]
@@ -64,7 +67,7 @@ fn own_device(launch: &Launch) -> Result<Device> {
 
 impl World {
     /// Waits for the other ranks, and takes the GPU whose number is this rank's on its machine. With
-    /// no launcher the device is [`Device::best`].
+    /// no launcher the device is [`Device::best`]. A rank that has set no seed takes rank 0's.
     pub fn join() -> Result<World> {
         match Launch::of_process()? {
             Some(launch) => World::connect(&launch, own_device(&launch)?),
@@ -140,18 +143,28 @@ impl World {
         }
     }
 
-    fn agree(&self, purpose: Purpose, words: [u64; 3], own: Result<()>) -> Result<Vec<Request>> {
-        let request = Request::new(purpose, words);
+    #[track_caller]
+    fn agree(&self, request: Request, own: Result<()>, occasion: Occasion) -> Result<Vec<Request>> {
         let Some(group) = self.group() else {
             return own.map(|()| vec![request]);
         };
         let agreement = group.agree(request, own.err().as_ref());
-        Ok(agreement.map_err(Error::delivered)?.requests)
+        let agreement = agreement.map_err(Error::delivered)?;
+        let requests = &agreement.requests;
+        group
+            .share_random_state(requests)
+            .map_err(Error::delivered)?;
+        group
+            .reconcile(requests, occasion)
+            .map_err(Error::delivered)?;
+        Ok(agreement.requests)
     }
 
     /// Waits until every rank has called this.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.agree(Purpose::Barrier, [0; 3], Ok(())).map(drop)
+        let request = Request::new(Purpose::Barrier, [0; 3]);
+        self.agree(request, Ok(()), Occasion::Barrier).map(drop)
     }
 
     /// The mean of all that any rank has added to its `mean`, which is the same number on each. It is
@@ -163,7 +176,8 @@ impl World {
         }
         let own = mean.sums();
         let [sum, weight] = own.clone().unwrap_or_default().map(f64::to_bits);
-        let requests = self.agree(Purpose::Mean, [sum, weight, 0], own.map(drop))?;
+        let request = Request::new(Purpose::Mean, [sum, weight, 0]);
+        let requests = self.agree(request, own.map(drop), Occasion::Mean)?;
         let total = |word: usize| {
             requests
                 .iter()
@@ -180,11 +194,14 @@ impl World {
     }
 
     /// Waits for every rank, and runs `work` on rank 0 alone while the others go on waiting. If it
-    /// fails, all get its error. This is how to save a checkpoint.
+    /// fails, all get its error. This is how to save a checkpoint. What `work` loads into a
+    /// replicated model or optimizer reaches every rank.
+    #[track_caller]
     pub fn once(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.agree(Purpose::Once, [0; 3], Ok(()))?;
+        let request = Request::new(Purpose::Once, [0; 3]);
+        self.agree(request, Ok(()), Occasion::Barrier)?;
         let outcome = if self.rank() == 0 { work() } else { Ok(()) };
-        self.agree(Purpose::Once, [0; 3], outcome).map(drop)
+        self.agree(request, outcome, Occasion::AfterOnce).map(drop)
     }
 
     /// Gives every rank the parameters and buffers that `module` has on rank 0.

@@ -3,6 +3,7 @@
 //! The engine sits behind a mutex that is never held across user code, nor while another engine's is
 //! taken. Pending tensors and state point to it weakly, so any thread can have it run.
 
+mod edit;
 mod lower;
 mod promise;
 mod record;
@@ -18,6 +19,7 @@ use std::{
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+pub(crate) use edit::EditStage;
 pub(crate) use promise::Promise;
 pub(crate) use record::{Context, Input, Op, Recording, Role};
 pub(crate) use state::Written;

@@ -347,7 +347,7 @@ type Updating<'a> =
 impl Core {
     /// Gives a store the value that `compute` makes from its present one and `inputs`.
     pub fn assign(
-        &self,
+        self: &Arc<Self>,
         context: Context,
         store: &Arc<Store>,
         role: Role,
@@ -380,6 +380,7 @@ impl Core {
             ..new.cast(store.meta.dtype).node
         };
         if engine.may_change(&[old, new])? {
+            store.edit.note(Some(self));
             let base = match engine.uses[&store.id].change {
                 Change::Assigned { base, .. } => base,
                 _ => Node { tape: None, ..old },

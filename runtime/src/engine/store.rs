@@ -7,7 +7,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-use super::Core;
+use super::{Core, edit::LastEdit};
 use crate::{
     device::{self, DryRun},
     error::{Result, Site},
@@ -21,6 +21,8 @@ pub(crate) struct Store {
     pub label: Arc<Label>,
     /// A frozen parameter gets no history.
     pub frozen: AtomicBool,
+    /// Every change but a replicated update is noted here, for the other ranks.
+    pub edit: LastEdit,
     cell: SharedCell,
     /// Made inside `plan`, so it needs no copy there.
     made_in_dry_run: bool,
@@ -114,6 +116,7 @@ impl Store {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             meta,
             frozen: AtomicBool::new(false),
+            edit: LastEdit::default(),
             cell: new_cell(&label, content, None),
             label,
             made_in_dry_run: DryRun::current().is_some(),
@@ -200,6 +203,7 @@ impl Store {
 
     pub fn set(&self, content: Option<Storage>) {
         self.settled(|cell| cell.replace(content.map(Ok), None));
+        self.edit.note(None);
     }
 
     /// Whether the content is on `place`, and nothing else holds it.
@@ -214,6 +218,7 @@ impl Store {
     pub fn overwrite<T>(&self, write: impl FnOnce(&mut Block) -> T) -> Option<T> {
         self.settled(|cell| {
             let outcome = write(cell.unshared()?);
+            self.edit.note(None);
             cell.version += 1;
             cell.set_mirror(None);
             Some(outcome)

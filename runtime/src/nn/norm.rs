@@ -76,6 +76,7 @@ impl LayerNorm {
 /// fn power_after(norm: &nn::RmsNorm) -> Result<f32> {
 ///     norm.forward(&step.randn([4, 16])).sqr().mean().item()
 /// }
+/// # Device::cpu().seed(0);
 /// assert!((power_after(&nn::RmsNorm::new(16))? - 1.0).abs() < 1e-5);
 /// # Ok::<(), Error>(())
 /// ```

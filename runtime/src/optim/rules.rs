@@ -164,7 +164,7 @@ macro_rules! optimizer {
 
             /// Gives every rank of `world` rank 0's `model` and optimizer state, and makes each later
             /// `step` one update by the mean of all their gradients. Move the model to the world's
-            /// device first. From here on each rank draws random numbers of its own.
+            /// device first.
             #[track_caller]
             pub fn replicate(
                 &mut self,

@@ -149,6 +149,7 @@ impl Updater {
         // With several ranks, the backward pass must share a program with the sums that it overlaps.
         if round.is_none() {
             step.core.start_if_idle(&gradients);
+            (stores.iter()).for_each(|(store, _)| store.edit.note(Some(&step.core)));
         }
         let context = step.context();
         blame("step", || {

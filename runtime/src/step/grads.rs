@@ -6,7 +6,6 @@ use smallvec::smallvec;
 
 use super::{Step, ToArgument, Var};
 use crate::{
-    autodiff::Expr,
     dtype::DType,
     error::{blame, mistake},
     kernel::Unary,
@@ -38,6 +37,8 @@ pub struct Grads<'s> {
     pairs: Vec<(Param, Var<'s>)>,
     /// The f64 sum of a `GradSum`'s weights, by which these count in a mean over ranks.
     pub(crate) weight: Option<Var<'s>>,
+    /// Whether they are from [`Var::grads`], and so a part of this rank's own loss.
+    pub(super) has_history: bool,
 }
 
 impl<'s> Grads<'s> {
@@ -47,6 +48,7 @@ impl<'s> Grads<'s> {
             step,
             pairs,
             weight: None,
+            has_history: false,
         }
     }
 
@@ -90,24 +92,24 @@ impl<'s> Grads<'s> {
     }
 
     /// The Euclidean norm of all the gradients together, with no history.
+    ///
+    /// For a replicated model it is the norm of the ranks' mean, which the update uses and clips. That
+    /// costs a reduction of its own. Gradients with history, from [`Var::grads`], stay the rank's own.
     #[track_caller]
     pub fn norm(&self) -> Var<'s> {
-        let arguments = Vec::from_iter(self.pairs.iter().map(|(_, gradient)| gradient.argument()));
-        let norm = self
-            .step
-            .record("norm", &arguments, &mut |recording, gradients| {
-                let dtype = gradients
-                    .iter()
-                    .map(Expr::dtype)
-                    .fold(DType::F32, DType::promote);
-                smallvec![
-                    recording
-                        .recorder
-                        .square_sum(gradients)
-                        .unary(Unary::Sqrt)
-                        .cast(dtype)
-                ]
-            });
+        let (shared, covered) = self.norm_over_ranks();
+        let own = (self.pairs.iter()).filter(|(param, _)| !covered.contains(&param.0.id));
+        let values = own.map(|(_, gradient)| gradient).chain(&shared);
+        let arguments = Vec::from_iter(values.map(|value| value.argument()));
+        let dtypes = self
+            .pairs
+            .iter()
+            .map(|(_, gradient)| gradient.node.meta.dtype);
+        let dtype = dtypes.fold(DType::F32, DType::promote);
+        let norm = self.step.record("norm", &arguments, &mut |recording, x| {
+            let square_sum = recording.recorder.square_sum(x);
+            smallvec![square_sum.unary(Unary::Sqrt).cast(dtype)]
+        });
         { norm }.remove(0)
     }
 
@@ -133,7 +135,11 @@ impl<'s> Grads<'s> {
                 }
             }
         });
-        Grads::new(self.step, pairs).weighing(self.weight.clone())
+        Grads {
+            pairs,
+            weight: self.weight.clone(),
+            ..*self
+        }
     }
 }
 
@@ -162,6 +168,7 @@ impl Clone for Grads<'_> {
             step: self.step,
             pairs: pairs.collect(),
             weight: self.weight.clone(),
+            has_history: self.has_history,
         }
     }
 }

@@ -89,7 +89,7 @@ impl Mean {
     #[track_caller]
     fn add_argument(&mut self, x: Argument, weight: f64) {
         let context = Context::here();
-        let add = |core: &Core, x| {
+        let add = |core: &Arc<Core>, x| {
             core.assign(context, &self.sums, Role::Follower, &[x], &mut |sums, x| {
                 accumulate(sums, x[0], weight)
             })

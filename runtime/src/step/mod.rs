@@ -7,6 +7,7 @@ mod differentiate;
 mod ending;
 mod grads;
 mod mean;
+mod ranks;
 mod scope;
 mod var;
 
@@ -21,14 +22,16 @@ pub use custom::CustomOp;
 pub(crate) use ending::Ending;
 pub use grads::Grads;
 pub use mean::{Mean, Sample};
+pub(crate) use ranks::{OtherRanks, set_other_ranks};
 pub use scope::Substitute;
 pub use var::Var;
 
 use crate::{
     autodiff::Node,
-    device::Device,
+    device::{Device, DryRun},
     engine::{Context, Core, Input, Op, Role},
     error::{Error, ErrorKind, Result, blame, mistake},
+    random,
     tensor::{Buffer, Param, Tensor},
 };
 
@@ -73,6 +76,9 @@ impl std::panic::RefUnwindSafe for Step {}
 impl Step {
     #[track_caller]
     pub(crate) fn begin(training: bool) -> Step {
+        if DryRun::current().is_none() {
+            random::begin_step();
+        }
         Step {
             core: Ending(Core::new(true, Location::caller())),
             trains: training,
@@ -106,7 +112,12 @@ impl Step {
             Argument::Number(number) => Input::Number(number),
             Argument::Tensor(tensor) => tensor.input(),
             Argument::Var(owner, node) => Input::Node(self.own(owner, *node)),
-            Argument::Buffer(buffer) => Input::State(&buffer.0, Role::Buffer),
+            Argument::Buffer(buffer) => {
+                if !self.trains {
+                    buffer.0.edit.note_evaluation(&self.core);
+                }
+                Input::State(&buffer.0, Role::Buffer)
+            }
             Argument::Param { param, factor } => {
                 match self.modes.borrow().substitutes.get(&param.0.id) {
                     Some(node) => Input::Node(*node),

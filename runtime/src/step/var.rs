@@ -195,7 +195,9 @@ impl<'s> Var<'s> {
             std::iter::once(self.argument()).chain(params.iter().map(Param::argument)),
         );
         let gradients = self.derivatives("grads", &arguments);
-        Grads::new(self.step, params.into_iter().zip(gradients).collect())
+        let mut grads = Grads::new(self.step, params.into_iter().zip(gradients).collect());
+        grads.has_history = true;
+        grads
     }
 
     /// The gradient of this scalar for each parameter that it reaches. Those that nothing reads are

@@ -45,6 +45,7 @@ impl Ops for Tensor {}
 /// fn standardise<T: Ops>(x: &T) -> T {
 ///     x.layer_norm(Tensor::ones([3]), Tensor::zeros([3]), 1e-5)
 /// }
+/// # Device::cpu().seed(0);
 /// assert!(standardise(&Tensor::randn([2, 3])).mean().abs().item()? < 1e-6);
 /// # Ok::<(), Error>(())
 /// ```

@@ -1,5 +1,6 @@
 //! One optimizer on every rank, kept in step with the others.
 
+mod buffers;
 mod round;
 mod shares;
 
@@ -9,11 +10,15 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
+use self::buffers::Buffers;
 pub(super) use self::round::Round;
 use super::updater::Updater;
 use crate::{
     device::DryRun,
-    distributed::{Member, Purpose, RankGroup, Request, RunVote, World, fingerprint},
+    distributed::{
+        Member, Occasion, Purpose, RankGroup, Request, RunVote, StateKind, World, fingerprint,
+    },
+    engine::Store,
     error::{Error, ErrorKind, Result},
     execute::RunGate,
     nn,
@@ -64,6 +69,7 @@ impl Updater {
         if let Some(odd) = agreement.first_different() {
             return Err(unlike(odd, 0));
         }
+        group.share_random_state(&agreement.requests)?;
         let moments = self.trained.iter().flat_map(|trained| &trained.moments);
         group.broadcast(&members, &Vec::from_iter(moments.chain([&self.counts])))?;
         if sharded {
@@ -72,13 +78,37 @@ impl Updater {
             let trained = self.trained.iter_mut().zip(shares?);
             trained.for_each(|(trained, shares)| trained.moments = shares);
         }
-        self.replica = Some(group.register(|number| Replica {
-            group: group.clone(),
-            number,
-            sharded,
-            twin: Mutex::new(self.twin()),
-        }));
+        self.replica = Some(
+            group.register(self.replicated(members, sharded), |number| Replica {
+                group: group.clone(),
+                number,
+                sharded,
+                twin: Mutex::new(self.twin()),
+            }),
+        );
         Ok(())
+    }
+
+    /// All that must stay equal on the ranks.
+    fn replicated(
+        &self,
+        model: Vec<nn::Member>,
+        sharded: bool,
+    ) -> Vec<(String, StateKind, Arc<Store>)> {
+        let mut all = Vec::from_iter(model.into_iter().map(|member| match member.is_param {
+            true => (member.name, StateKind::Param, member.store),
+            false => (member.name, StateKind::Buffer, member.store),
+        }));
+        for trained in self.trained.iter().filter(|_| !sharded) {
+            let moments = trained.moments.iter().cloned();
+            all.extend(moments.map(|store| (trained.name.clone(), StateKind::Optimizer, store)));
+        }
+        let kind = match sharded {
+            true => StateKind::ShardedCounts,
+            false => StateKind::Optimizer,
+        };
+        all.push(("step".to_owned(), kind, self.counts.clone()));
+        all
     }
 
     /// A word for what shapes the update's kernel. Its numbers come from one rank, and may differ.
@@ -125,7 +155,8 @@ impl Replica {
         {
             *twin = updater.twin();
         }
-        let agreement = self.group.agree(own, None).map_err(Error::delivered)?;
+        let agreement = self.group.agree_to_update(own, grads);
+        let agreement = agreement.map_err(Error::delivered)?;
         let outcome = self.take_part(updater, grads, &own, &agreement.requests);
         outcome.map(drop).map_err(Error::delivered)
     }
@@ -145,7 +176,10 @@ impl Replica {
         asked: &Request,
         requests: &[Request],
     ) -> Result<Arc<RunVote>> {
-        let (step, round) = (grads.step(), Round::new(self, asked, requests, grads));
+        let (step, mut round) = (grads.step(), Round::new(self, asked, requests, grads));
+        let assigned = self.group.reconcile(requests, Occasion::Update)?;
+        let (buffers, _held) = Buffers::new(assigned, step, self.group.place().0 == round.leader);
+        round.buffers = buffers;
         let (leader, mut all) = (requests[round.leader], grads.clone());
         let alike = |one: &Request| one.agrees_with(asked) && one.words[1] == leader.words[1];
         if !requests.iter().all(alike) {
@@ -174,6 +208,7 @@ impl Replica {
             true => updater.update(&all, Some(&round)),
             false => Err(unlike(self.group.place().0, round.leader)),
         };
+        round.buffers.assign(step);
         recorded.inspect_err(|error| vote.withdraw(error))?;
         Ok(vote)
     }

@@ -1,6 +1,9 @@
 //! The collectives around one update.
 
-use super::{NOTHING, Replica, WEIGHTED_GRADIENTS};
+use super::{
+    NOTHING, Replica, WEIGHTED_GRADIENTS,
+    buffers::{Buffers, after},
+};
 use crate::{
     autodiff::{Expr, Node, Recorder},
     distributed::{Request, buckets, exchange},
@@ -22,6 +25,7 @@ pub(in crate::optim) struct Round<'a> {
     /// Whether any rank's gradients have a weight, and this rank's.
     weighted: bool,
     weight: Option<Node>,
+    pub(super) buffers: Buffers,
 }
 
 impl<'a> Round<'a> {
@@ -43,6 +47,7 @@ impl<'a> Round<'a> {
             contributes: brings(&requests[replica.group.place().0]) != NOTHING,
             weighted: requests.iter().any(|one| brings(one) == WEIGHTED_GRADIENTS),
             weight: grads.weight.as_ref().map(|weight| weight.node),
+            buffers: Buffers::default(),
         }
     }
 
@@ -73,6 +78,7 @@ impl<'a> Round<'a> {
         let Replica { group, sharded, .. } = self.replica;
         let places = (1..old.len()).step_by(1 + updater.rule.moments());
         let weights = Vec::from_iter(places.clone().map(|place| old[place].value));
+        let buffers = self.buffers.send(recording.recorder);
         let scale = self.scale(recording.recorder);
         let sizes = Vec::from_iter(weights.iter().map(|weight| weight.meta().bytes()));
         let mut gradients = gradients.to_vec();
@@ -88,6 +94,10 @@ impl<'a> Round<'a> {
                 Exchange::Mean
             };
             gradients.copy_from_slice(&exchange(mean, gradients, &[]));
+        }
+        let smallest = gradients.iter_mut().min_by_key(|gradient| gradient.numel());
+        if let Some((gradient, buffers)) = smallest.zip(buffers) {
+            *gradient = after(*gradient, buffers);
         }
         if !sharded {
             return updater.record(recording, chosen, old, &gradients, Some(self));
