@@ -75,15 +75,6 @@ fn a_look_at_one_batch_costs_the_next_epoch_nothing() {
 }
 
 #[test]
-fn ranks_get_equal_shares_that_cover_the_records() {
-    let shards = [0, 1, 2].map(|rank| Vec::from_iter(&rows(20, 2).shuffle(4).shard(rank, 3)));
-    assert_eq!(shards.each_ref().map(Vec::len), [4; 3]);
-    let mut records = sorted(shards.into_iter().flatten());
-    records.dedup();
-    assert_eq!(records, Vec::from_iter(0..20));
-}
-
-#[test]
 fn buckets_spare_most_padding() {
     let padded = |loader: Loader<Vec<usize>>| -> usize {
         loader

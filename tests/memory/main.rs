@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod augmentation;
 mod closing;
 mod diagnosis;
 mod examples;
@@ -14,3 +15,4 @@ mod models;
 mod plans;
 mod recomputation;
 mod reports;
+mod shards;

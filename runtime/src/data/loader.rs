@@ -9,8 +9,10 @@ use std::{
 };
 
 use super::{
-    order::{Batches, Order},
-    workers::{Make, Workers},
+    deal::Dealer,
+    maker::{Make, Maker},
+    order::Order,
+    workers::Workers,
 };
 use crate::device::DryRun;
 
@@ -35,10 +37,13 @@ use crate::device::DryRun;
 /// assert_eq!(loader.position(), 6);
 /// ```
 ///
-/// Tensors' random numbers come from one stream for the whole process. To keep a run repeatable, draw
-/// them in the step, or make batches on your own thread with [`prefetch(0)`](Loader::prefetch).
+/// What your function draws, as with `Tensor::randn`, depends only on the
+/// [device's seed](crate::Device::seed), the loader's settings, the epoch and the batch's place in it.
+/// So it is the same with any number of workers and in a resumed run, and it leaves the draws of other
+/// code alone. That holds for the thread that calls your function: for more threads, use
+/// [`workers`](Loader::workers).
 pub struct Loader<B> {
-    order: Order,
+    dealer: Dealer,
     make: Make<B>,
     threads: usize,
     ahead: usize,
@@ -60,14 +65,15 @@ impl<B: Send + 'static> Loader<B> {
     ) -> Self {
         assert!(batch_size > 0, "a batch needs at least one record");
         Loader {
-            order: Order {
-                records,
-                batch_size,
-                seed: None,
-                lengths: None,
-                drop_last: false,
-                rank: 0,
-                ranks: 1,
+            dealer: Dealer {
+                order: Order {
+                    records,
+                    batch_size,
+                    seed: None,
+                    lengths: None,
+                    drop_last: false,
+                },
+                shard: None,
             },
             make: Arc::new(make),
             threads: 1,
@@ -80,7 +86,7 @@ impl<B: Send + 'static> Loader<B> {
     /// Takes the records in a new order each epoch.
     #[must_use]
     pub fn shuffle(mut self, seed: u64) -> Self {
-        self.order.seed = Some(seed);
+        self.dealer.order.seed = Some(seed);
         self
     }
 
@@ -88,19 +94,24 @@ impl<B: Send + 'static> Loader<B> {
     /// each record.
     #[must_use]
     pub fn bucket_by(mut self, length: impl FnMut(usize) -> usize) -> Self {
-        self.order.lengths = Some((0..self.order.records).map(length).collect());
+        let order = &mut self.dealer.order;
+        order.lengths = Some((0..order.records).map(length).collect());
         self
     }
 
     /// Leaves out the records that would make a short batch.
     #[must_use]
     pub fn drop_last(mut self) -> Self {
-        self.order.drop_last = true;
+        self.dealer.order.drop_last = true;
         self
     }
 
-    /// Gives only one rank's share of the batches. Every rank gets as many: a last, partial round
-    /// repeats the epoch's first batches, or with [`drop_last`](Loader::drop_last) is left out.
+    /// Gives only one rank's share of the batches. The shards hold each record once, and have equally
+    /// many batches: the records of a last, partial round are split evenly, together with the round
+    /// before if they are very few. With [`drop_last`](Loader::drop_last) that round is left out.
+    ///
+    /// No batch is empty, so with batches of one record, or fewer records than ranks, the last ranks
+    /// may have a batch less in [`iter`](Loader::iter).
     ///
     /// # Panics
     /// Unless `rank` is below `ranks`.
@@ -108,7 +119,7 @@ impl<B: Send + 'static> Loader<B> {
     #[track_caller]
     pub fn shard(mut self, rank: usize, ranks: usize) -> Self {
         assert!(rank < ranks, "there is no rank {rank} among {ranks}");
-        (self.order.rank, self.order.ranks) = (rank, ranks);
+        self.dealer.shard = Some((rank, ranks));
         self
     }
 
@@ -128,7 +139,7 @@ impl<B: Send + 'static> Loader<B> {
 
     /// The number of batches in an epoch.
     pub fn len(&self) -> usize {
-        self.order.batches_per_epoch()
+        self.dealer.len()
     }
 
     /// Whether an epoch has no batch.
@@ -137,11 +148,15 @@ impl<B: Send + 'static> Loader<B> {
     }
 
     /// The number of the next batch, counting through all epochs. Save it with a checkpoint.
+    ///
+    /// A [`shard`](Loader::shard) gives 10^15 plus the records that all ranks have passed, so that
+    /// any number of ranks can go on from there.
     pub fn position(&self) -> usize {
         self.position.load(Ordering::Relaxed)
     }
 
     /// Goes on from a saved [`position`](Loader::position), without making the batches before it.
+    /// A number below 10^15 counts this loader's own batches.
     pub fn seek(&mut self, position: usize) {
         *self.position.get_mut() = position;
         *self.resuming.get_mut() = true;
@@ -150,36 +165,47 @@ impl<B: Send + 'static> Loader<B> {
     /// A new epoch or, after [`seek`](Loader::seek), the rest of the one that was interrupted.
     pub fn iter(&self) -> Epoch<'_, B> {
         if self.resuming.load(Ordering::Relaxed) {
-            self.epoch_from(self.position())
+            self.epoch_from(self.position(), false)
         } else {
-            self.epoch_from(self.position().next_multiple_of(self.len().max(1)))
+            self.epoch_from(self.dealer.next_epoch(self.position()), false)
         }
     }
 
     /// Batches from the present position on, through one epoch after another, for loops that count
     /// steps. It ends only if epochs are empty.
     pub fn cycle(&self) -> impl Iterator<Item = B> {
-        let (position, len) = (self.position(), self.len());
-        let first = (len > 0).then_some(position);
-        std::iter::successors(first, move |position| Some((position / len + 1) * len))
-            .flat_map(|position| self.epoch_from(position))
+        let mut position = self.position();
+        let epochs = std::iter::repeat_with(move || {
+            let epoch = self.epoch_from(position, true);
+            position = epoch.maker.batches.end;
+            epoch
+        });
+        epochs.take_while(|_| self.dealer.rounds() > 0).flatten()
     }
 
-    fn epoch_from(&self, position: usize) -> Epoch<'_, B> {
-        let len = self.len().max(1);
-        let (batches, next) = (Arc::new(self.order.epoch(position / len)), position % len);
+    fn epoch_from(&self, position: usize, runs_on: bool) -> Epoch<'_, B> {
+        let batches = self.dealer.deal(position, runs_on);
+        let maker = Arc::new(Maker::new(self.make.clone(), &self.dealer, batches));
         let start = || {
-            Workers::start(&self.make, &batches, next, self.threads, self.ahead)
+            Workers::start(&maker, self.threads, self.ahead)
                 .inspect_err(|reason| log::warn!("batches are not made ahead: {reason}"))
                 .ok()
         };
         let workers = (self.threads > 0 && self.ahead > 0).then(start).flatten();
         Epoch {
             loader: self,
-            start: position - next,
-            next,
-            batches,
+            next: 0,
+            has_ended: false,
+            maker,
             workers,
+        }
+    }
+
+    fn advance(&self, position: usize) {
+        // A plan changes nothing.
+        if DryRun::current().is_none() {
+            self.position.store(position, Ordering::Relaxed);
+            self.resuming.store(false, Ordering::Relaxed);
         }
     }
 }
@@ -196,8 +222,8 @@ impl<'a, B: Send + 'static> IntoIterator for &'a Loader<B> {
 impl<B> fmt::Debug for Loader<B> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Loader")
-            .field("records", &self.order.records)
-            .field("batch_size", &self.order.batch_size)
+            .field("records", &self.dealer.order.records)
+            .field("batch_size", &self.dealer.order.batch_size)
             .field("position", &self.position)
             .finish_non_exhaustive()
     }
@@ -211,10 +237,10 @@ impl<B> fmt::Debug for Loader<B> {
 /// ```
 pub struct Epoch<'a, B> {
     loader: &'a Loader<B>,
-    /// The loader's position at the epoch's first batch.
-    start: usize,
     next: usize,
-    batches: Arc<Batches>,
+    /// Whether the loader's position has reached the epoch's end.
+    has_ended: bool,
+    maker: Arc<Maker<B>>,
     workers: Option<Workers<B>>,
 }
 
@@ -222,29 +248,28 @@ impl<B: Send + 'static> Iterator for Epoch<'_, B> {
     type Item = B;
 
     fn next(&mut self) -> Option<B> {
-        if self.next == self.batches.len() {
+        let batches = &self.maker.batches;
+        let Some(position) = batches.batches.get(self.next).map(|batch| batch.next) else {
+            // The last round may have had nothing for this rank.
+            if !std::mem::replace(&mut self.has_ended, true) {
+                self.loader.advance(batches.end);
+            }
             return None;
-        }
+        };
         // Taken out, so that after a caught panic the rest is made on this thread.
         let mut workers = self.workers.take();
-        let batch = match &mut workers {
-            Some(workers) => workers.take(self.next),
-            None => (self.loader.make)(self.batches.get(self.next)),
-        };
+        let ahead = workers.as_mut().map(|workers| workers.take(self.next));
+        let ahead = ahead.filter(|made| !made.is_stale());
+        let made = ahead.unwrap_or_else(|| self.maker.make(self.next));
         self.workers = workers;
         self.next += 1;
-        // A plan changes nothing.
-        if DryRun::current().is_none() {
-            self.loader
-                .position
-                .store(self.start + self.next, Ordering::Relaxed);
-            self.loader.resuming.store(false, Ordering::Relaxed);
-        }
-        Some(batch)
+        self.has_ended = position == batches.end;
+        self.loader.advance(position);
+        Some(made.batch)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.batches.len() - self.next;
+        let left = self.maker.batches.len() - self.next;
         (left, Some(left))
     }
 }
@@ -255,7 +280,7 @@ impl<B> fmt::Debug for Epoch<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Epoch")
             .field("next", &self.next)
-            .field("len", &self.batches.len())
+            .field("len", &self.maker.batches.len())
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,8 @@
 //! Turning records into batches: shuffled, bucketed by length, padded, and made ahead of time.
 
+mod deal;
 mod loader;
+mod maker;
 mod order;
 mod workers;
 

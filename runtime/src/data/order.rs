@@ -1,4 +1,4 @@
-//! Which records each batch of an epoch holds.
+//! The order of an epoch's records, and their batches.
 
 use crate::random::Position;
 
@@ -13,31 +13,17 @@ pub(super) struct Order {
     /// By record.
     pub lengths: Option<Vec<usize>>,
     pub drop_last: bool,
-    pub rank: usize,
-    pub ranks: usize,
 }
 
-/// One rank's batches in one epoch.
-pub(super) struct Batches {
-    records: Vec<usize>,
-    batch_size: usize,
-    /// Where in `records` each batch starts.
-    starts: Vec<usize>,
-}
-
-impl Batches {
-    pub fn len(&self) -> usize {
-        self.starts.len()
-    }
-
-    pub fn get(&self, batch: usize) -> &[usize] {
-        let rest = &self.records[self.starts[batch]..];
-        &rest[..rest.len().min(self.batch_size)]
-    }
+/// One epoch, as a single rank would take it.
+pub(super) struct Sequence {
+    pub records: Vec<usize>,
+    /// Where in `records` each batch starts, and then where the last ends.
+    pub bounds: Vec<usize>,
 }
 
 impl Order {
-    fn groups(&self, count: usize, size: usize) -> usize {
+    pub fn groups(&self, count: usize, size: usize) -> usize {
         if self.drop_last {
             count / size
         } else {
@@ -45,11 +31,11 @@ impl Order {
         }
     }
 
-    pub fn batches_per_epoch(&self) -> usize {
-        self.groups(self.groups(self.records, self.batch_size), self.ranks)
+    pub fn batches(&self) -> usize {
+        self.groups(self.records, self.batch_size)
     }
 
-    pub fn epoch(&self, epoch: usize) -> Batches {
+    pub fn epoch(&self, epoch: usize) -> Sequence {
         let mut shuffler = self.seed.map(|seed| Shuffler::new(seed, epoch));
         let mut records = Vec::from_iter(0..self.records);
         if let Some(shuffler) = &mut shuffler {
@@ -67,13 +53,15 @@ impl Order {
                 shuffler.shuffle(&mut starts);
             }
         }
-        let own = (0..self.batches_per_epoch())
-            .map(|turn| starts[(turn * self.ranks + self.rank) % starts.len()]);
-        Batches {
-            starts: own.collect(),
-            records,
-            batch_size: self.batch_size,
+        let mut sequence = Sequence {
+            records: Vec::with_capacity(records.len()),
+            bounds: vec![0],
+        };
+        for start in starts {
+            (sequence.records).extend(records[start..].iter().take(self.batch_size));
+            sequence.bounds.push(sequence.records.len());
         }
+        sequence
     }
 }
 

@@ -6,38 +6,29 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use super::order::Batches;
-
-pub(super) type Make<B> = Arc<dyn Fn(&[usize]) -> B + Send + Sync>;
+use super::maker::{Made, Maker};
 
 /// The threads take batches in turn, so the order never depends on their speed.
 pub(super) struct Workers<B> {
-    first: usize,
-    queues: Vec<mpsc::Receiver<B>>,
+    queues: Vec<mpsc::Receiver<Made<B>>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl<B: Send + 'static> Workers<B> {
-    /// Starts on batch `first`. Each thread keeps at most `ahead` batches, which is at least one.
-    pub fn start(
-        make: &Make<B>,
-        batches: &Arc<Batches>,
-        first: usize,
-        threads: usize,
-        ahead: usize,
-    ) -> io::Result<Self> {
+    /// Each thread keeps at most `ahead` batches, which is at least one.
+    pub fn start(maker: &Arc<Maker<B>>, threads: usize, ahead: usize) -> io::Result<Self> {
         let mut workers = Workers {
-            first,
             queues: Vec::new(),
             threads: Vec::new(),
         };
-        for own_first in (first..batches.len()).take(threads) {
+        let len = maker.batches.len();
+        for first in (0..len).take(threads) {
             // One more waits in the blocked `send`.
-            let (sender, queue) = mpsc::sync_channel(ahead.min(batches.len()) - 1);
-            let (make, batches) = (make.clone(), batches.clone());
+            let (sender, queue) = mpsc::sync_channel(ahead.min(len) - 1);
+            let maker = maker.clone();
             let work = move || {
-                let mut own = (own_first..batches.len()).step_by(threads);
-                let _stopped = own.try_for_each(|batch| sender.send(make(batches.get(batch))));
+                let mut own = (first..len).step_by(threads);
+                let _stopped = own.try_for_each(|batch| sender.send(maker.make(batch)));
             };
             workers.threads.push(
                 thread::Builder::new()
@@ -50,8 +41,8 @@ impl<B: Send + 'static> Workers<B> {
     }
 
     /// Waits for the batch after the last one taken. A panic in making it is raised again here.
-    pub fn take(&mut self, batch: usize) -> B {
-        let turn = (batch - self.first) % self.queues.len();
+    pub fn take(&mut self, batch: usize) -> Made<B> {
+        let turn = batch % self.queues.len();
         self.queues[turn].recv().unwrap_or_else(|_| {
             let panic = self
                 .threads
