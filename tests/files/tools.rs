@@ -94,7 +94,9 @@ fn the_first_nan_is_traced_to_its_line(device: &Device) -> Result<()> {
     assert_eq!(unchanged, [0.0, 4.0]);
     discarded?;
     assert_eq!(weights(&weight), [0.0, 3.5]);
-    fit(&weight, |w| w * &data)
+    let untraced = fit(&weight, |w| w * &data).and(device.synchronize());
+    assert_says(untraced, ErrorKind::Nan, &["set_detect_nan"]);
+    Ok(())
 }
 
 #[test]

@@ -95,7 +95,7 @@ type Updating<'a> =
 impl Core {
     /// Gives a store the value that `compute` makes from its present one and `inputs`.
     pub fn assign(
-        &self,
+        self: &Arc<Self>,
         context: Context,
         store: &Arc<Store>,
         role: Role,
@@ -138,6 +138,7 @@ impl Core {
         if !engine.may_change(&[old, new])? {
             return Ok(());
         }
+        store.edit.note(Some(self));
         let current = &engine.uses[&store.id];
         let base = current.base().unwrap_or(Node { tape: None, ..old });
         // What was computed from the bf16 copy would not follow a new base.

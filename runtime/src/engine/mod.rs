@@ -5,6 +5,7 @@
 
 mod change;
 mod commit;
+mod edit;
 mod end;
 mod lower;
 mod placement;
@@ -28,6 +29,7 @@ use parking_lot::{self as sync, Condvar, Mutex};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) use change::Written;
+pub(crate) use edit::EditStage;
 pub(crate) use promise::Promise;
 pub(crate) use receipt::{Outcome, Receipt, Skips};
 pub(crate) use record::{Context, Input, Op, Recording, Role};

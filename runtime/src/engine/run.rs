@@ -23,7 +23,11 @@ impl Engine {
             .graph
             .borrow_mut()
             .select(Goal::Values(values));
-        if works.iter().all(|work| work.effect() != Effect::Changes) {
+        // The ranks have one vote on all of an update's collectives, so those run together.
+        let is_of_update = |work: &Work| {
+            work.effect() == Effect::Changes || self.has_update && work.exchange().is_some()
+        };
+        if !works.iter().any(is_of_update) {
             return self.run(works);
         }
         self.recorder.graph.borrow_mut().requeue(works);

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use super::{
     Core, Skips,
+    edit::LastEdit,
     turns::{Shared, Turns},
     writer::Writer,
 };
@@ -34,6 +35,8 @@ pub(crate) struct Store {
     pub frozen: AtomicBool,
     /// That of an optimizer which trains it and skips gradients that are not finite.
     pub skips: Mutex<Weak<Skips>>,
+    /// Every change but a replicated update is noted here, for the other ranks.
+    pub edit: LastEdit,
     cell: SharedCell,
     /// Made inside `plan`, so it needs no copy there.
     made_in_dry_run: bool,
@@ -151,6 +154,7 @@ impl Store {
             meta,
             frozen: AtomicBool::new(false),
             skips: Mutex::default(),
+            edit: LastEdit::default(),
             cell: new_cell(&label, content, None),
             label,
             made_in_dry_run: DryRun::current().is_some(),
@@ -235,11 +239,6 @@ impl Store {
         self.content().transpose()
     }
 
-    /// It goes up with each change.
-    pub fn version(&self) -> u64 {
-        TURNS.read(&self.settled()).version
-    }
-
     pub fn place(&self) -> Place {
         let cell = self.cell();
         let place = cell.peek().storage().map(|storage| storage.pool.place);
@@ -251,7 +250,12 @@ impl Store {
     pub fn change_all<T>(stores: &[&Store], change: impl FnOnce(Vec<Claimed>) -> T) -> T {
         let cells = Store::up_to_date(stores);
         let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
-        change(cells.iter().map(|cell| Claimed(cell)).collect())
+        change(Vec::from_iter(
+            stores
+                .iter()
+                .zip(&cells)
+                .map(|(store, cell)| Claimed { store, cell }),
+        ))
     }
 
     pub fn set(&self, storage: Storage) {
@@ -279,21 +283,30 @@ impl Store {
 }
 
 /// A store that nothing else can read or change.
-pub(crate) struct Claimed<'a>(&'a Shared<Cell>);
+pub(crate) struct Claimed<'a> {
+    store: &'a Store,
+    cell: &'a Shared<Cell>,
+}
 
 impl Claimed<'_> {
     pub fn set(&self, storage: Storage) {
-        let mut cell = self.0.peek();
-        cell.replace(Some(Ok(storage)), None);
-        cell.author = Some(thread::current().id());
+        self.cell.peek().replace(Some(Ok(storage)), None);
+        self.sign();
     }
 
     /// Changes the content where it lies, unless something else holds it.
     pub fn overwrite<T>(&self, write: impl FnOnce(&mut Block) -> T) -> Option<T> {
-        let mut cell = self.0.peek();
+        let mut cell = self.cell.peek();
         let outcome = write(cell.unshared()?);
-        (cell.version, cell.author) = (cell.version + 1, Some(thread::current().id()));
+        cell.version += 1;
         cell.set_mirror(None);
+        drop(cell);
+        self.sign();
         Some(outcome)
+    }
+
+    fn sign(&self) {
+        self.cell.peek().author = Some(thread::current().id());
+        self.store.edit.note(None);
     }
 }

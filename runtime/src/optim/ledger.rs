@@ -12,12 +12,19 @@ use crate::{
     memory::MemoryKind,
     nn::State,
     shape::Meta,
-    step::{Grads, ParamName, Step, Var},
+    step::{Grads, ParamName, Step, Var, place_among_ranks},
     tensor::{Param, Tensor},
 };
 
-/// In a state, the sum of the weights. Each other entry is `sum.N.NAME`.
+/// In a state, the sum of the weights; and the rank whose window it is, with the number of ranks.
+/// Each other entry is `sum.N.NAME`.
 const TOTAL: &str = "weight";
+const RANK: &str = "rank";
+
+fn own_rank() -> Vec<i64> {
+    let (rank, ranks) = place_among_ranks();
+    vec![rank as i64, ranks as i64]
+}
 
 #[derive(Clone)]
 pub(super) struct Ledger {
@@ -254,7 +261,8 @@ impl Ledger {
         {
             total = Tensor::from_storage(total.meta, Err(error));
         }
-        let mut state = State::from_iter([(TOTAL, total)]);
+        let mut state =
+            State::from_iter([(TOTAL, total), (RANK, Tensor::from_vec(own_rank(), [2]))]);
         for (number, sum) in self.active().enumerate() {
             let ParamName { name, .. } = match &sum.owner {
                 Owner::Known(param) => ParamName::of(param),
@@ -292,11 +300,29 @@ impl Ledger {
         if !(0.0..f64::INFINITY).contains(&weight) {
             return Err(unfit(format!("its `{TOTAL}` is {weight}")));
         }
+        let saver = state.get(RANK).filter(|rank| rank.shape() == [2]);
+        let saver = saver
+            .ok_or_else(|| unfit(format!("it has no `{RANK}`")))?
+            .to_vec::<i64>()?;
+        if let own = own_rank()
+            && own != saver
+            && weight > 0.0
+        {
+            let message = format!(
+                "this `GradSum` holds the gradients of rank {} of {}, and this is rank {} of {}. Each rank's window is \
+                 its own: save it to a file for that rank, or save between windows. Leave it out to lose one window",
+                saver[0], saver[1], own[0], own[1]
+            );
+            return Err(Error::new(ErrorKind::BadData, message));
+        }
         let mut loaded = Ledger {
             total: store(total)?,
             ..Ledger::new(site)
         };
-        for (key, tensor) in state.iter().filter(|(key, _)| *key != TOTAL) {
+        for (key, tensor) in state
+            .iter()
+            .filter(|(key, _)| ![TOTAL, RANK].contains(&key.as_str()))
+        {
             let name = key
                 .strip_prefix("sum.")
                 .and_then(|rest| rest.split_once('.'));
