@@ -1,12 +1,6 @@
 //! Stopping a run and going on with it.
 
-use std::{
-    env, fs,
-    io::{BufRead, BufReader},
-    path::Path,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{env, fs, path::Path, process::Command};
 
 use stepscope::prelude::*;
 
@@ -37,7 +31,6 @@ fn run(device: &Device, path: &Path, seed: u64, end: usize) -> Result<()> {
         Checkpoint::new(&model, &opt)
             .with("step", number + 1)
             .save(path)?;
-        println!("saved");
     }
     Ok(())
 }
@@ -73,36 +66,6 @@ fn unused_moments_take_no_memory_after_a_restore(device: &Device) -> Result<()> 
     let before = device.memory().allocated;
     Checkpoint::load(&path)?.restore(&model, &mut opt)?;
     assert_eq!(device.memory().allocated, before);
-    Ok(())
-}
-
-#[test]
-fn a_run_that_is_killed_again_and_again_ends_with_the_same_bytes() -> Result<()> {
-    const STEPS: usize = 60;
-    let _alone = alone();
-    if let Some(path) = env::var_os(CHILD_PATH) {
-        return run(&Device::cpu(), path.as_ref(), 1, STEPS);
-    }
-    let folder = folder();
-    let (whole, killed) = (folder.path().join("whole"), folder.path().join("killed"));
-    run(&Device::cpu(), &whole, 1, STEPS)?;
-    for delay in 0..8 {
-        let mut child = Command::new(env::current_exe()?)
-            .args(only(
-                "checkpoints::a_run_that_is_killed_again_and_again_ends_with_the_same_bytes",
-            ))
-            .env(CHILD_PATH, &killed)
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        lines.find(|line| line.as_ref().unwrap().ends_with("saved"));
-        std::thread::sleep(Duration::from_micros(700 * delay));
-        child.kill().and(child.wait())?;
-        assert!(Checkpoint::load(&killed)?.get::<usize>("step")? > 0);
-    }
-    run(&Device::cpu(), &killed, 2, STEPS)?;
-    assert_eq!(fs::read(&whole)?, fs::read(&killed)?);
-    assert_eq!(listing(folder.path()), ["killed", "whole"]);
     Ok(())
 }
 

@@ -11,6 +11,7 @@ mod names;
 mod npy;
 mod peers;
 mod releases;
+mod resuming;
 mod settings;
 mod shards;
 mod support;
