@@ -105,10 +105,6 @@ impl Error {
         self.0.told.lock().contains(&thread::current().id())
     }
 
-    pub(crate) fn is_delivered_anywhere(&self) -> bool {
-        !self.0.told.lock().is_empty()
-    }
-
     /// The same failure with a sentence added, once however many steps it passes through.
     pub(crate) fn noting(&self, note: impl fmt::Display) -> Self {
         let note = note.to_string();

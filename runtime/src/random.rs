@@ -57,6 +57,8 @@ struct Stream {
     alike: bool,
     /// By rank, its position less this one when they last met. Empty if there was no difference.
     leads: Vec<Position>,
+    /// Where [`Draws::undo_once`] last went back to.
+    rewound_to: Option<Position>,
 }
 
 type SharedStream = Arc<Mutex<Stream>>;
@@ -245,6 +247,15 @@ impl Draws {
         // The rank goes above any count of draws.
         let rank = if stream.alike { 0 } else { stream.rank as u64 };
         drawn.key().wrapping_add(rank << 48)
+    }
+
+    /// For a failure that the keys themselves may have caused, and would again and again.
+    pub fn undo_once(&mut self) {
+        let is_again = |(stream, first, _): &mut (SharedStream, Position, _)| {
+            stream.lock().rewound_to.replace(*first) == Some(*first)
+        };
+        self.span.take_if(is_again);
+        self.undo();
     }
 
     /// Gives the keys back, unless another step has drawn since and would see its own again.

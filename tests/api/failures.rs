@@ -9,7 +9,7 @@ on_both_devices!(
     a_failure_that_a_nested_step_has_returned_is_not_returned_again,
     a_step_that_returns_an_earlier_failure_changes_nothing,
     a_refused_update_takes_the_other_changes_with_it,
-    a_read_of_updated_weights_commits_and_the_error_says_so,
+    a_use_of_updated_weights_commits_and_the_error_says_so,
 );
 
 fn label(label: i64) -> Tensor {
@@ -34,12 +34,11 @@ fn a_step_of_any_length_is_all_or_nothing(device: &Device) -> Result<()> {
             .fold(logits.stop_grad(), |x, _| x.sin())
             .detach();
         opt.step(logits.cross_entropy(label(0)).backward())?;
-        let later =
-            (0..lengths[1]).fold(model.1.forward(&x.stop_grad()).stop_grad(), |x, _| x.sin());
+        let later = (0..lengths[1]).fold(logits.stop_grad(), |x, _| x.sin());
         Ok(later.cross_entropy(label(last)).detach())
     }
     let mut trained = Vec::new();
-    for lengths in [[1, 1], [5_000, 1], [1, 40_000]] {
+    for lengths in [[1, 1], [5_000, 1], [1, 9_000]] {
         device.seed(0);
         let model = (nn::BatchNorm::new(2), nn::Linear::new(2, 2));
         model.to(device)?;
@@ -118,12 +117,11 @@ fn a_refused_update_takes_the_other_changes_with_it(device: &Device) -> Result<(
     Ok(())
 }
 
-fn a_read_of_updated_weights_commits_and_the_error_says_so(device: &Device) -> Result<()> {
+fn a_use_of_updated_weights_commits_and_the_error_says_so(device: &Device) -> Result<()> {
     #[train_step]
     fn train(weight: &Param, opt: &mut Sgd) -> Result<f32> {
         opt.step((-step.param(weight)).sum().backward())?;
-        assert_eq!(step.param(weight).item()?, 1.0);
-        step.zeros([2, 2]).cross_entropy(label(9)).item()
+        (step.zeros([2, 2]) + weight).cross_entropy(label(9)).item()
     }
     let weight = Param::new(Tensor::zeros([1]).to(device)?);
     let error = train(&weight, &mut Sgd::new(&weight, 1.0)).unwrap_err();

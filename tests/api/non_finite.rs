@@ -8,6 +8,9 @@ on_both_devices!(
     a_bad_batch_fails_its_step_and_leaves_no_trace,
     a_skipped_batch_is_counted_and_leaves_no_trace,
     an_optimizer_of_ones_own_is_guarded_too,
+    each_batch_of_a_long_step_is_skipped_by_itself,
+    a_masked_parameter_can_be_trained_by_hand,
+    a_step_does_not_draw_the_same_bad_numbers_for_ever,
     running_statistics_ignore_a_bad_batch_without_an_update,
 );
 
@@ -142,6 +145,68 @@ fn an_optimizer_of_ones_own_is_guarded_too(device: &Device) -> Result<()> {
         .and(device.synchronize())
         .unwrap_err();
     assert_eq!((error.kind(), weights(&net)), (ErrorKind::Nan, before));
+    Ok(())
+}
+
+fn each_batch_of_a_long_step_is_skipped_by_itself(device: &Device) -> Result<()> {
+    #[train_step(call)]
+    fn train(weight: &Param, opt: &mut Sgd, sum: &mut GradSum, slopes: &[f32]) -> Result<Mean> {
+        let mut seen = Mean::new();
+        for slope in slopes {
+            let (weight, slope) = (step.param(weight), step.scalar(*slope));
+            seen += &slope;
+            sum.add((weight * slope).backward(), 1)?;
+            opt.step(sum.take(step))?;
+        }
+        Ok(seen)
+    }
+    let weight = Param::new(Tensor::scalar(0.0).to(device)?);
+    let (mut opt, mut sum) = (Sgd::new(&weight, 1.0).skip_non_finite(), GradSum::new());
+    let seen = train(
+        &weight,
+        &mut opt,
+        &mut sum,
+        &[1.0, f32::NAN, 2.0, 4.0, f32::NAN],
+    )?;
+    assert_eq!(
+        (weights(&weight), seen.sum()?, opt.skipped()?),
+        (vec![-7.0], 7.0, 2)
+    );
+    assert!(sum.is_empty());
+    Ok(())
+}
+
+fn a_masked_parameter_can_be_trained_by_hand(device: &Device) -> Result<()> {
+    #[train_step]
+    fn descend(logits: &Param) -> Result<()> {
+        let gradient = step
+            .param(logits)
+            .exp()
+            .sum()
+            .backward()
+            .of(logits)
+            .unwrap();
+        step.assign(logits, step.param(logits) - gradient);
+        Ok(())
+    }
+    let logits = Param::new(Tensor::from_vec(vec![0.0, f32::NEG_INFINITY], [2]).to(device)?);
+    descend(&logits)?;
+    assert_eq!(weights(&logits), [-1.0, f64::NEG_INFINITY]);
+    Ok(())
+}
+
+fn a_step_does_not_draw_the_same_bad_numbers_for_ever(device: &Device) -> Result<()> {
+    #[train_step]
+    fn train(weight: &Param, opt: &mut Sgd) -> Result<()> {
+        opt.step(((step.rand([1]) - 0.1).sqrt() * weight).sum().backward())?;
+        step.flush()
+    }
+    let weight = Param::new(Tensor::zeros([1]).to(device)?);
+    let mut opt = Sgd::new(&weight, 1.0);
+    let failures = (0..200)
+        .filter(|_| train(&weight, &mut opt).is_err())
+        .count();
+    assert!((1..70).contains(&failures), "{failures}");
     Ok(())
 }
 

@@ -44,6 +44,26 @@ pub fn a_weight_changed_on_one_rank_is_refused(world: &World) -> Result<()> {
     Ok(())
 }
 
+pub fn a_parameter_assigned_in_each_step_is_compared_there(world: &World) -> Result<()> {
+    #[train_step]
+    fn train(model: &(Param, Param), opt: &mut Sgd, code: usize) -> Result<()> {
+        step.assign(&model.1, step.param(&model.1) + code);
+        opt.step(step.param(&model.0).sum().backward())
+    }
+    let model = (
+        Param::new(Tensor::zeros([1])),
+        Param::new(Tensor::zeros([1])),
+    );
+    model.to(&world.device())?;
+    let mut opt = Sgd::new(&model.0, 1.0);
+    opt.replicate(&model, world)?;
+    (0..3).try_for_each(|_| train(&model, &mut opt, 2))?;
+    let outcome = train(&model, &mut opt, world.rank());
+    assert_fails(outcome, ErrorKind::Usage, "`1` on rank 1 differs");
+    assert_eq!(weights(&model), [-3.0, 6.0]);
+    world.barrier()
+}
+
 pub fn a_model_without_its_optimizer_is_each_ranks_own(world: &World) -> Result<()> {
     let (net, opt) = net::replicated(world, false)?;
     // The same NaN on every rank is no difference.

@@ -55,6 +55,7 @@ scenarios!(
     agreement::ranks_that_disagree_are_told,
     agreement::a_plan_needs_no_other_rank,
     drift::a_weight_changed_on_one_rank_is_refused,
+    drift::a_parameter_assigned_in_each_step_is_compared_there,
     drift::a_model_without_its_optimizer_is_each_ranks_own,
     drift::what_once_restores_reaches_all,
     drift::an_update_leaves_the_statistics_equal,

@@ -21,6 +21,11 @@ impl Recorder {
 }
 
 impl<'r> Expr<'r> {
+    /// A sum of weights to divide by: one in place of zero, where the weighted sum is zero too.
+    pub fn as_divisor(self) -> Self {
+        self.unless(self.equals(self.number(0.0)), 1.0)
+    }
+
     /// These f64 numbers, once the step's changes have been cancelled unless the first is finite.
     pub fn checked(self, check: Check) -> Self {
         self.recorder

@@ -12,7 +12,7 @@ use crate::{
     cluster::Lines,
     compile::{Argument, Launch},
     error::{Error, Result, Site},
-    kernel::{Effect, Kernel},
+    kernel::Kernel,
     memory::{Block, Pool, Span},
     settings,
 };
@@ -27,20 +27,10 @@ pub(crate) struct Queue {
     backend: Box<dyn Backend>,
     pool: Arc<Pool>,
     /// Indexed by a call's tag.
-    origins: Vec<Origin>,
-    tags: FxHashMap<(usize, bool), u32>,
-    /// Whether a call that changes state has been tagged since the report began.
-    has_changed: bool,
+    sites: Vec<Site>,
+    tags: FxHashMap<usize, u32>,
     runs: u64,
     peers: Option<Arc<dyn Peers>>,
-}
-
-/// Where a call comes from.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin {
-    pub site: Site,
-    /// Whether an earlier call of its program changes state.
-    pub follows_change: bool,
 }
 
 /// One list of launches, tied to the addresses of its last run.
@@ -78,8 +68,7 @@ impl Queue {
         Queue {
             backend,
             pool,
-            origins: Vec::new(),
-            has_changed: false,
+            sites: Vec::new(),
             tags: FxHashMap::default(),
             runs: 0,
             peers: None,
@@ -105,21 +94,18 @@ impl Queue {
         }
     }
 
-    fn tag(&mut self, launch: &Launch) -> u32 {
-        let (site, follows_change) = (launch.site, self.has_changed);
-        self.has_changed |= launch.kernel.effect() == Effect::Changes;
-        let key = (std::ptr::from_ref(site).addr(), follows_change);
-        *self.tags.entry(key).or_insert_with(|| {
-            self.origins.push(Origin {
-                site,
-                follows_change,
-            });
-            self.origins.len() as u32 - 1
-        })
+    fn tag(&mut self, site: Site) -> u32 {
+        *self
+            .tags
+            .entry(std::ptr::from_ref(site).addr())
+            .or_insert_with(|| {
+                self.sites.push(site);
+                self.sites.len() as u32 - 1
+            })
     }
 
-    pub fn origin(&self, tag: u32) -> Origin {
-        self.origins[tag as usize]
+    pub fn site_of(&self, tag: u32) -> Site {
+        self.sites[tag as usize]
     }
 
     /// Queues `launches`, whose buffers are `spans`. A binding serves one list of launches only.
@@ -141,7 +127,7 @@ impl Queue {
                 ..Binding::default()
             };
             for launch in launches {
-                let tag = self.tag(launch);
+                let tag = self.tag(launch.site);
                 binding.calls.push(call(launch, tag, |buffer, bytes| {
                     spans[buffer].address_in(&self.pool, bytes)
                 }));
@@ -246,7 +232,6 @@ impl Queue {
 
     /// Begins a program that can cancel changes, or makes any.
     pub fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
-        self.has_changed = false;
         self.backend.start_report(number, start)
     }
 

@@ -36,13 +36,10 @@ pub(crate) struct Report {
     pub bound: u64,
 }
 
-/// What a program takes over from its step's last one.
+/// The fault that a program takes over from its step's last one. A skip covers one program only.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Start {
     Known(Cancelled),
-    /// As the report with this number ends, which only the device knows yet.
-    After {
-        number: usize,
-        keeps_skip: bool,
-    },
+    /// That of the report with this number, which only the device knows yet.
+    After(usize),
 }

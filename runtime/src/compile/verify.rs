@@ -3,7 +3,7 @@
 use super::{Fate, Program, Source};
 use crate::{
     graph::{Primitive, ValueRef, Work},
-    kernel::{Kernel, Port},
+    kernel::{Effect, Kernel, Port},
 };
 
 type Checked = Result<(), String>;
@@ -20,7 +20,16 @@ pub(super) fn verify(program: &Program) -> Checked {
             .iter()
             .map(|slot| slot.source != Source::Computed),
     );
+    let mut has_changed = false;
     for (position, work) in program.works.iter().enumerate() {
+        let is_too_late = has_changed && matches!(work.effect(), Effect::Checks | Effect::Decides);
+        require(!is_too_late, || {
+            format!(
+                "work {position} ({}) may cancel a change that has been made",
+                work.name()
+            )
+        })?;
+        has_changed |= work.effect() == Effect::Changes;
         let checked = order(program, work, &mut known).and_then(|()| shapes(work));
         checked.map_err(|flaw| format!("work {position} ({}) {flaw}", work.name()))?;
     }

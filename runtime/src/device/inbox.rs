@@ -110,7 +110,16 @@ impl Inbox {
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        // The thread's id may be gone by now, and with it the record of what it has heard.
+        for tray in &self.trays {
+            if tray
+                .watched
+                .back()
+                .is_some_and(|last| last.status.verdict().is_none())
+            {
+                // A failure of the wait itself is no news of a step.
+                let _ = Device::at(tray.place).drain();
+            }
+        }
         let failures = self.trays.iter().flat_map(|tray| {
             let late = tray
                 .watched
@@ -118,7 +127,7 @@ impl Drop for Inbox {
                 .filter_map(|watched| watched.status.failure());
             tray.parked.iter().chain(late)
         });
-        for error in failures.filter(|error| !error.is_delivered_anywhere()) {
+        for error in failures.filter(|error| !error.is_delivered()) {
             warn(format_args!(
                 "a thread has ended before any call could return this failure: {error}"
             ));
@@ -179,9 +188,9 @@ impl Device {
     }
 
     /// Waits for all queued work, and returns the oldest failure of this thread's work here that no
-    /// call has returned yet.
+    /// call has returned yet. Inside a step that has changes, that failure waits for a later call.
     pub fn synchronize(&self) -> Result<()> {
         self.drain().map_err(Error::delivered)?;
-        deliver(with_inbox(|inbox| inbox.take(Some(self.place()))).flatten())
+        self.take_earlier_failure()
     }
 }

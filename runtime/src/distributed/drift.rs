@@ -5,7 +5,6 @@
 
 use std::sync::{Arc, Weak};
 
-use bytemuck::Zeroable;
 use rustc_hash::FxHashSet;
 
 use super::{Member, RankGroup, Request};
@@ -13,6 +12,7 @@ use crate::{
     engine::{EditStage, Store},
     error::{Error, ErrorKind, Result},
     shape::Meta,
+    step::Step,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +53,7 @@ pub(crate) enum Occasion {
 /// How many ranks say each thing of one store.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Tally {
+struct Marks {
     dropped: u64,
     replaced: u64,
     sent: u64,
@@ -63,10 +63,10 @@ struct Tally {
     evaluated: u64,
 }
 
-impl Tally {
-    fn own(store: Option<&Store>, rank: usize) -> Tally {
+impl Marks {
+    fn own(store: Option<&Store>, rank: usize) -> Marks {
         let edit = store.map(|store| store.edit.get()).unwrap_or_default();
-        Tally {
+        Marks {
             dropped: store.is_none().into(),
             replaced: (edit.stage == EditStage::Replaced).into(),
             sent: (edit.stage == EditStage::Sent).into(),
@@ -81,7 +81,7 @@ struct Suspect {
     name: String,
     kind: StateKind,
     store: Arc<Store>,
-    tally: Tally,
+    marks: Marks,
 }
 
 impl Suspect {
@@ -97,7 +97,7 @@ impl Suspect {
     fn refusal(&self, rank: usize, occasion: Occasion) -> Option<String> {
         let differs = format!("`{}` on rank {rank} differs from rank 0's", self.name);
         match (self.kind, occasion) {
-            (StateKind::Buffer, Occasion::Mean) if self.tally.evaluated > 0 => Some(self.misread()),
+            (StateKind::Buffer, Occasion::Mean) if self.marks.evaluated > 0 => Some(self.misread()),
             (StateKind::Buffer, _)
             | (StateKind::Param | StateKind::Optimizer, Occasion::AfterOnce) => None,
             (StateKind::Param, _) => Some(format!(
@@ -125,23 +125,23 @@ impl RankGroup {
     fn suspects(&self) -> Result<Vec<Suspect>> {
         let mut replicated = self.replicated.lock();
         let stores = Vec::from_iter(replicated.iter().map(Replicated::live));
-        let own = |store: &Option<Arc<Store>>| Tally::own(store.as_deref(), self.place().0);
-        let mut tallies = Vec::from_iter(stores.iter().map(own));
-        self.sum(bytemuck::cast_slice_mut(&mut tallies))?;
+        let own = |store: &Option<Arc<Store>>| Marks::own(store.as_deref(), self.place().0);
+        let mut marks_by_store = Vec::from_iter(stores.iter().map(own));
+        self.sum(bytemuck::cast_slice_mut(&mut marks_by_store))?;
         let (mut suspects, mut seen) = (Vec::new(), FxHashSet::default());
-        let mut found = stores.into_iter().zip(tallies);
+        let mut found = stores.into_iter().zip(marks_by_store);
         replicated.retain(|one| {
-            let (store, tally) = found.next().unwrap_or((None, Tally::zeroed()));
-            let Some(store) = store.filter(|_| tally.dropped == 0) else {
+            let (store, marks) = found.next().expect("there is one for each");
+            let Some(store) = store.filter(|_| marks.dropped == 0) else {
                 return false;
             };
-            let marked = tally.replaced + tally.sent + tally.made + tally.in_step;
+            let marked = marks.replaced + marks.sent + marks.made + marks.in_step;
             if marked > 0 && seen.insert(store.id) {
                 suspects.push(Suspect {
                     name: one.name.clone(),
                     kind: one.kind,
                     store,
-                    tally,
+                    marks,
                 });
             }
             true
@@ -152,12 +152,14 @@ impl RankGroup {
     /// Gives every rank rank 0's value where they differ and that is what the program means, and
     /// fails on all where it may not be. All must be in the agreement that `requests` are from.
     ///
-    /// It leaves alone what a step is still changing, and gives the buffers among that.
+    /// Of what a step is still changing, it compares the parameters as the `updating` step sees them,
+    /// and gives the buffers.
     #[track_caller]
     pub fn reconcile(
         self: &Arc<Self>,
         requests: &[Request],
         occasion: Occasion,
+        updating: Option<&Step>,
     ) -> Result<Vec<Arc<Store>>> {
         let least = match occasion {
             Occasion::Update => EditStage::Made,
@@ -169,21 +171,21 @@ impl RankGroup {
             return Ok(Vec::new());
         }
         let (in_step, mut ended): (Vec<_>, Vec<_>) =
-            (self.suspects()?.into_iter()).partition(|one| one.tally.in_step > 0);
-        let mut replaced = ended.iter().filter(|one| one.tally.replaced > 0);
+            (self.suspects()?.into_iter()).partition(|one| one.marks.in_step > 0);
+        let mut replaced = ended.iter().filter(|one| one.marks.replaced > 0);
         if let Some(one) = replaced.next().filter(|_| occasion == Occasion::Mean) {
             return Err(Error::new(ErrorKind::Usage, one.misread()));
         }
-        ended.retain(|one| one.tally.made > 0 || one.tally.sent > 0 && least <= EditStage::Sent);
+        ended.retain(|one| one.marks.made > 0 || one.marks.sent > 0 && least <= EditStage::Sent);
         let loaded_by_some =
-            |one: &Suspect| one.kind == StateKind::ShardedCounts && one.tally.made < ranks as u64;
+            |one: &Suspect| one.kind == StateKind::ShardedCounts && one.marks.made < ranks as u64;
         if ended.iter().any(loaded_by_some) {
             let message = "only some ranks have loaded the state of a sharded optimizer. Each \
                            keeps a share of it, so load it on every rank";
             return Err(Error::new(ErrorKind::Usage, message));
         }
         let stores = Vec::from_iter(ended.iter().map(|one| &one.store));
-        let odd_ranks = self.first_unlike_rank_0(&stores)?;
+        let odd_ranks = self.first_unlike_rank_0(&stores, None)?;
         let different = (ended.iter().zip(odd_ranks)).filter_map(|(one, odd)| Some((one, odd?)));
         let refusal = (different.clone()).find_map(|(one, odd)| one.refusal(odd, occasion));
         if let Some(message) = refusal {
@@ -199,6 +201,19 @@ impl RankGroup {
         misread
             .iter()
             .for_each(|store| store.edit.mark(EditStage::Replaced));
+        let assigned = Vec::from_iter(
+            in_step
+                .iter()
+                .filter(|one| one.kind == StateKind::Param && updating.is_some()),
+        );
+        let stores = Vec::from_iter(assigned.iter().map(|one| &one.store));
+        let mut odd_ranks = assigned
+            .iter()
+            .zip(self.first_unlike_rank_0(&stores, updating)?);
+        if let Some(message) = odd_ranks.find_map(|(one, odd)| one.refusal(odd?, occasion)) {
+            return Err(Error::new(ErrorKind::Usage, message));
+        }
+        stores.iter().for_each(|store| store.edit.clear());
         let buffers = (in_step.into_iter()).filter(|one| one.kind == StateKind::Buffer);
         Ok(buffers.map(|one| one.store).collect())
     }

@@ -7,12 +7,14 @@ use smallvec::{SmallVec, smallvec};
 use super::{Purpose, RankGroup, Request, fingerprint};
 use crate::{
     autodiff::Expr,
+    device::inbox::Hold,
     dtype::DType,
-    engine::{Context, Core, Input, Role, Store, Written},
+    engine::{Context, Core, Input, Store, StoreRole, Written},
     error::{Error, ErrorKind, Result},
     kernel::{Collective, Exchange, Kernel},
     nn,
     shape::Meta,
+    step::Step,
     tensor::{self, Tensor},
 };
 
@@ -92,7 +94,7 @@ impl RankGroup {
         if stores.is_empty() {
             return Ok(());
         }
-        let held = Vec::from_iter(stores.iter().map(|store| (*store, Role::Follower)));
+        let held = Vec::from_iter(stores.iter().map(|store| (*store, StoreRole::Follower)));
         let context = Context::here();
         let core = Core::new(false, context.site);
         self.owe_vote(&core);
@@ -109,12 +111,13 @@ impl RankGroup {
         core.finish().map_or(Ok(()), |error| Err(error.delivered()))
     }
 
-    /// For each store, the first rank on which it is not what it is on rank 0. All ranks must be in
-    /// an agreement for it.
+    /// For each store, the first rank on which it is not what it is on rank 0, as seen from `within`
+    /// a step or from outside. All ranks must be in an agreement for it.
     #[track_caller]
     pub(super) fn first_unlike_rank_0(
         self: &Arc<Self>,
         stores: &[&Arc<Store>],
+        within: Option<&Step>,
     ) -> Result<Vec<Option<usize>>> {
         if stores.is_empty() {
             return Ok(Vec::new());
@@ -126,7 +129,7 @@ impl RankGroup {
         let sizes = Vec::from_iter(stores.iter().map(|store| store.meta.bytes()));
         for bucket in buckets(&sizes, self.bucket_bytes) {
             // The others may not know of a failure yet, so this rank goes on with them.
-            let counts = self.count_differences(context, &stores[bucket.clone()]);
+            let counts = self.count_differences(context, &stores[bucket.clone()], within);
             for (store, count) in bucket.zip(counts.iter().flatten()) {
                 words[store * width + rank / 64] = u64::from(*count != 0.0) << (rank % 64);
             }
@@ -143,10 +146,17 @@ impl RankGroup {
         self: &Arc<Self>,
         context: Context,
         stores: &[&Arc<Store>],
+        within: Option<&Step>,
     ) -> Result<Vec<f32>> {
-        let core = Core::new(false, context.site);
+        let core = within.map_or_else(|| Core::new(false, context.site), |step| step.core.clone());
+        // The other ranks are waiting, so no earlier failure may come in place of the counts.
+        let _hold = Hold::new();
         self.owe_vote(&core);
-        let inputs = Vec::from_iter(stores.iter().map(|one| Input::State(one, Role::Follower)));
+        let inputs = Vec::from_iter(
+            stores
+                .iter()
+                .map(|one| Input::State(one, StoreRole::Follower)),
+        );
         let counts = core.record(context, &inputs, &mut |_, own| {
             // The broadcast works in place.
             let copies = Vec::from_iter(own.iter().map(|own| own.convert(own.meta())));
@@ -160,9 +170,11 @@ impl RankGroup {
             }));
             smallvec![Expr::cat(&counts, 0)]
         });
-        let promise = core.export(context, counts[0]);
-        let storage = core.finish().map_or_else(|| promise.force(), Err)?;
-        tensor::elements(&storage, counts[0].meta)
+        let read = core.read(counts[0], |storage| {
+            tensor::elements(storage, counts[0].meta)
+        });
+        core.release(&counts[0]);
+        read
     }
 
     /// The value of which each rank has its share in `share`. All must be in an agreement for it.
@@ -171,7 +183,7 @@ impl RankGroup {
         let context = Context::here();
         let core = Core::new(false, context.site);
         self.owe_vote(&core);
-        let inputs = [Input::State(share, Role::Follower)];
+        let inputs = [Input::State(share, StoreRole::Follower)];
         let gathered = core.record(context, &inputs, &mut |recording, share| {
             smallvec![exchange(Exchange::Gather, &[recording.recorder.zeros(whole)], share)[0]]
         });

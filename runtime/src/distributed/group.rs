@@ -12,7 +12,7 @@ use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use super::{Purpose, Request, RunVote, StateKind, drift::Replicated, streams};
 use crate::{
     cluster::{Launch, Lines, setting},
-    device::{Device, Link},
+    device::{Device, Link, inbox::Hold},
     engine::{Core, Store},
     error::{Error, ErrorKind, Result},
     random::{self, Origin},
@@ -241,6 +241,19 @@ impl RankGroup {
         let message = String::from_utf8_lossy(bytemuck::cast_slice(&words));
         let message = format!("on rank {rank}: {}", message.trim_end_matches('\0'));
         Err(own_failure.cloned().unwrap_or(Error::new(kind, message)))
+    }
+
+    /// Does this rank's part of what others have asked for, in a step of its own with no gradients.
+    /// A failure is theirs to report, unless it comes after the vote that `work` gives has passed.
+    pub fn assist_in_step(&self, work: impl FnOnce(&Grads) -> Option<Arc<RunVote>>) {
+        // Failures of this rank's earlier steps must not stop it.
+        let (_hold, step) = (Hold::new(), Step::begin(true));
+        let vote = work(&Grads::new(&step, Vec::new()));
+        if let Some(error) = step.core.finish()
+            && vote.is_some_and(|vote| vote.has_begun())
+        {
+            self.device.park(error);
+        }
     }
 
     /// Binds `core` to run the collectives that it is about to record, or to say why it cannot.

@@ -12,7 +12,7 @@ use crate::{
     engine::Input,
     error::Result,
     kernel::{Exchange, Unary},
-    step::{Grads, OtherRanks, Step, Var},
+    step::{Grads, OtherRanks, Var},
     tensor::Param,
 };
 
@@ -43,12 +43,10 @@ impl RankGroup {
         if let Some(grads) = own.filter(|grads| self.stage(grads) == asked.words[0]) {
             return self.norm_of_mean(grads).map(drop);
         }
-        let (_hold, step) = (Hold::new(), Step::begin(true));
-        let outcome = self.norm_of_mean(&Grads::new(&step, Vec::new())).map(drop);
-        // A norm that never ran is for those who asked to report.
-        if let Some(error) = step.core.finish().filter(|_| outcome.is_ok()) {
-            self.device.park(error);
-        }
+        self.assist_in_step(|no_grads| {
+            drop(self.norm_of_mean(no_grads));
+            None
+        });
         Ok(())
     }
 
@@ -82,7 +80,7 @@ impl RankGroup {
                     None => number(f64::from(u8::from(contributes))),
                 };
                 let total = exchange(Exchange::Sum, &[weight], &[])[0];
-                let share = weight / total.unless(total.equals(number(0.0)), 1.0);
+                let share = weight / total.as_divisor();
                 let mut present = x.iter();
                 let terms = Vec::from_iter(held.iter().map(|((meta, own), _)| {
                     let gradient = own.as_ref().and_then(|_| present.next().copied());

@@ -155,7 +155,7 @@ impl World {
             .share_random_state(requests)
             .map_err(Error::delivered)?;
         group
-            .reconcile(requests, occasion)
+            .reconcile(requests, occasion, None)
             .map_err(Error::delivered)?;
         Ok(agreement.requests)
     }

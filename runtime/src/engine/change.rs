@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Core, Engine, Receipt, Skips, Store,
     commit::conflict,
-    record::{Context, Input, Recording, Role},
+    record::{Context, Input, Recording, StoreRole},
     state::Standing,
     writer::Writer,
 };
@@ -58,6 +58,7 @@ impl Engine {
             }
         }
         self.hold.get_or_insert_with(Hold::new);
+        self.refusal = None;
         Ok(true)
     }
 
@@ -98,18 +99,11 @@ impl Core {
         self: &Arc<Self>,
         context: Context,
         store: &Arc<Store>,
-        role: Role,
+        role: StoreRole,
         inputs: &[Input],
         compute: &mut Assignment,
     ) -> Result<()> {
         let (mut session, (old, operands)) = self.enter(context, |engine| {
-            if engine
-                .uses
-                .get(&store.id)
-                .is_some_and(|known| known.is_queued())
-            {
-                engine.commit();
-            }
             Ok((engine.admit_state(store, role)?, engine.admit(inputs)?))
         });
         let engine = &mut *session.0;
@@ -132,7 +126,7 @@ impl Core {
             .get(&store.id)
             .is_some_and(|known| known.overtaken);
         // A follower's new value comes from `old` alone, and any other's may from the earlier version.
-        if is_overtaken && role != Role::Follower {
+        if is_overtaken && role != StoreRole::Follower {
             engine.fail(conflict(store));
         }
         if !engine.may_change(&[old, new])? {
@@ -184,7 +178,7 @@ impl Core {
     pub fn update(
         &self,
         context: Context,
-        stores: &[(&Arc<Store>, Role)],
+        stores: &[(&Arc<Store>, StoreRole)],
         inputs: &[Node],
         record: &mut Updating,
     ) -> Result<()> {

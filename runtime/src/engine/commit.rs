@@ -19,9 +19,6 @@ use crate::{
 /// Pending work runs when this much has gathered, which bounds the graph of a long step.
 const MAX_BACKLOG: usize = 4096;
 
-/// The same while an update is pending, since running that early takes a copy of all that it changes.
-const MAX_BACKLOG_AFTER_UPDATE: usize = 8 * MAX_BACKLOG;
-
 pub(super) fn conflict(store: &Store) -> Error {
     let message = format!(
         "another thread changed a parameter or buffer, {}, after this step had used it and before the step could \
@@ -34,11 +31,6 @@ pub(super) fn conflict(store: &Store) -> Error {
 impl Engine {
     pub(super) fn unsaved(&self) -> impl Iterator<Item = &Use> {
         self.unsaved.iter().map(|id| &*self.uses[id])
-    }
-
-    /// Whether a kernel that changes state is waiting to run.
-    pub(super) fn has_queued_changes(&self) -> bool {
-        self.unsaved().any(Use::is_queued)
     }
 
     /// Runs all work that anything refers to, and makes the changes. A failure is kept for whoever
@@ -56,43 +48,19 @@ impl Engine {
         if let Err(error) = self.follow_other_threads() {
             return self.fail(error);
         }
-        let works = self.recorder.graph.borrow_mut().select(Goal::Everything);
-        self.run(works);
+        self.run(Goal::Everything);
         if let Some(receipt) = self.receipt.take() {
             receipt.mark_ran(self.status.clone());
         }
-        self.keeps_skip = false;
         self.wake_readers();
     }
 
     /// Runs the work that has gathered, if it is much. That commits nothing.
     pub(super) fn bound_backlog(&mut self) {
-        let backlog = self.recorder.graph.borrow().backlog();
-        if backlog < MAX_BACKLOG {
-            return;
+        if self.recorder.graph.borrow().backlog() >= MAX_BACKLOG {
+            self.forget_dropped_tensors();
+            self.run(Goal::SinceLastChange);
         }
-        if backlog < MAX_BACKLOG_AFTER_UPDATE && self.has_queued_changes() {
-            return;
-        }
-        // The other ranks cannot be asked to take back an update that they have joined.
-        if self.gate.is_some() {
-            return self.commit();
-        }
-        for id in &self.unsaved {
-            let current = self.uses.get_mut(id).expect("listed uses exist");
-            // With its base held, the kernel works on a copy.
-            if let Standing::Queued { base } = current.standing {
-                self.recorder.retain(&base);
-                current.standing = Standing::Assigned {
-                    base,
-                    site: self.recorder.site.get(),
-                    check: None,
-                };
-            }
-        }
-        self.forget_dropped_tensors();
-        let works = self.recorder.graph.borrow_mut().select(Goal::Everything);
-        self.run(works);
     }
 
     /// Queues the kernels of the assignments made so far, after their checks.
@@ -104,9 +72,15 @@ impl Engine {
         for kind in [Check::Fail, Check::Skip] {
             let checked =
                 Vec::from_iter(self.unsaved().filter_map(|current| match current.standing {
-                    Standing::Assigned { site, check, .. } if check == Some(kind) => {
+                    Standing::Assigned { base, site, check } if check == Some(kind) => {
                         recorder.site.set(site);
-                        Some(recorder.expr(current.value))
+                        let (old, new) = (recorder.expr(base), recorder.expr(current.value));
+                        // A parameter may hold infinities on purpose, as a mask does.
+                        Some(if current.is_param {
+                            (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
+                        } else {
+                            new
+                        })
                     }
                     _ => None,
                 }));

@@ -7,6 +7,7 @@ mod change;
 mod commit;
 mod edit;
 mod end;
+mod failure;
 mod lower;
 mod placement;
 mod promise;
@@ -32,7 +33,7 @@ pub(crate) use change::Written;
 pub(crate) use edit::EditStage;
 pub(crate) use promise::Promise;
 pub(crate) use receipt::{Outcome, Receipt, Skips};
-pub(crate) use record::{Context, Input, Op, Recording, Role};
+pub(crate) use record::{Context, Input, Op, Recording, StoreRole};
 pub(crate) use store::Store;
 
 use crate::{
@@ -97,8 +98,8 @@ struct Engine {
     awaited: Vec<Weak<Core>>,
     /// Of the last program that has one. It takes in the faults of those before.
     status: Option<Arc<Status>>,
-    /// Whether that program came after the last commit, so that a skip in it covers the next.
-    keeps_skip: bool,
+    /// Those from before a failure that have no verdict yet, and may cancel changes that were to stay.
+    earlier_statuses: Vec<Arc<Status>>,
     /// Queued kernels may yet find a bad index, or a gradient that is not finite.
     may_fault: bool,
     /// A read has waited for the device, which has had no work since.
@@ -140,7 +141,7 @@ impl Core {
                     activity: 0,
                     awaited: Vec::new(),
                     status: None,
-                    keeps_skip: false,
+                    earlier_statuses: Vec::new(),
                     may_fault: false,
                     drained: false,
                     finished: false,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Role, Store};
+use super::{Engine, Store, StoreRole};
 use crate::{
     device::{Device, Precision},
     error::{Error, ErrorKind, mistake},
@@ -21,18 +21,18 @@ impl Engine {
         }
     }
 
-    pub(super) fn follow(&mut self, store: &Arc<Store>, place: Place, role: Role) {
+    pub(super) fn follow(&mut self, store: &Arc<Store>, place: Place, role: StoreRole) {
         match (role, &self.anchor) {
-            (Role::Follower, _) => {}
-            (Role::Buffer, _) => self.lean_toward(place),
-            (Role::Param { .. }, Some(_)) if place == self.device.place() => {}
-            (Role::Param { .. }, Some(anchor)) if anchor.place() != place => mistake!(
+            (StoreRole::Follower, _) => {}
+            (StoreRole::Buffer, _) => self.lean_toward(place),
+            (StoreRole::Param { .. }, Some(_)) if place == self.device.place() => {}
+            (StoreRole::Param { .. }, Some(anchor)) if anchor.place() != place => mistake!(
                 "a step runs on one device, but of its parameters {} is on {place}, and {} is on {}. Move both with `to(&device)`",
                 store.describe(),
                 anchor.describe(),
                 self.device
             ),
-            (Role::Param { .. }, _) => {
+            (StoreRole::Param { .. }, _) => {
                 (self.device, self.anchor) = (Device::at(place), Some(store.clone()));
                 self.require_assumed_precision(store);
             }

@@ -48,7 +48,12 @@ impl Promise {
     }
 
     pub(super) fn progress(&self) -> Progress {
-        self.progress.lock().clone()
+        // The kernels have read zeros for a bad index. A NaN leaves values as they should be.
+        let fault = self.status.get().and_then(|status| status.failure());
+        match fault.filter(|error| error.kind() != ErrorKind::Nan) {
+            Some(error) => Progress::Settled(Err(error.clone())),
+            None => self.progress.lock().clone(),
+        }
     }
 
     pub(super) fn settle(&self, outcome: Result<Storage>, status: Option<Arc<Status>>) {
@@ -67,11 +72,6 @@ impl Promise {
             && let Some(core) = core.upgrade()
         {
             core.fulfil(self);
-        }
-        // The kernels have read zeros for a bad index. Other faults leave values as they should be.
-        let fault = self.status.get().and_then(|status| status.failure());
-        if let Some(error) = fault.filter(|error| error.kind() != ErrorKind::Nan) {
-            return Err(error.clone());
         }
         match self.progress() {
             Progress::Settled(outcome) => outcome,

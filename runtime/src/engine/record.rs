@@ -25,11 +25,11 @@ pub(crate) enum Input<'a> {
     Number(Literal),
     Node(Node),
     Tensor(&'a Promise, Meta),
-    State(&'a Arc<Store>, Role),
+    State(&'a Arc<Store>, StoreRole),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum StoreRole {
     /// Fixes the step's device. A `factor` is wanted as bf16 if products take that.
     Param { tracked: bool, factor: bool },
     /// Draws the step to its device, as an input does.

@@ -7,8 +7,7 @@ use crate::{
     device::{self, Device},
     error::{Error, ErrorKind, Result},
     execute::{Done, Job, Lineage},
-    graph::{Claim, Data, Goal, ValueId, Work},
-    kernel::Effect,
+    graph::{Claim, Data, Goal, ValueId},
     memory::{Place, Storage},
 };
 
@@ -16,22 +15,9 @@ use crate::{
 const STAGED_BYTES: usize = 4 << 20;
 
 impl Engine {
-    /// Runs what these values need. If that includes an update, the step commits.
+    /// Runs what these values need, which includes no change.
     pub(super) fn compute(&mut self, values: &[ValueId]) {
-        let works = self
-            .recorder
-            .graph
-            .borrow_mut()
-            .select(Goal::Values(values));
-        // The ranks have one vote on all of an update's collectives, so those run together.
-        let is_of_update = |work: &Work| {
-            work.effect() == Effect::Changes || self.has_update && work.exchange().is_some()
-        };
-        if !works.iter().any(is_of_update) {
-            return self.run(works);
-        }
-        self.recorder.graph.borrow_mut().requeue(works);
-        self.commit();
+        self.run(Goal::Values(values));
     }
 
     pub(super) fn forget_dropped_tensors(&mut self) {
@@ -45,8 +31,9 @@ impl Engine {
         });
     }
 
-    /// The stores of any queued changes among `works` are claimed.
-    pub(super) fn run(&mut self, works: Vec<Work>) {
+    /// The stores of any queued changes that `goal` takes in are claimed.
+    pub(super) fn run(&mut self, goal: Goal) {
+        let works = self.recorder.graph.borrow_mut().select(goal);
         if works.is_empty() {
             return;
         }
@@ -105,9 +92,7 @@ impl Engine {
                 operands.for_each(|operand| operand.value = values[operand.value as usize]);
                 graph.redo_later(redo);
                 drop(graph);
-                if status.is_some() {
-                    (self.status, self.keeps_skip) = (status, true);
-                }
+                self.status = status.or(self.status.take());
                 // Cancelled kernels have left the old values.
                 self.save_state();
                 self.known_fault()
@@ -136,7 +121,6 @@ impl Engine {
         }
         Ok(Lineage {
             previous: self.status.clone(),
-            keeps_skip: self.keeps_skip,
             committed: self.is_step.then_some(self.committed),
         })
     }
@@ -217,7 +201,7 @@ impl Core {
     pub fn start_if_idle(&self, nodes: &[Node]) {
         let mut engine = self.0.lock();
         let is_idle = std::mem::take(&mut engine.drained) && !engine.finished;
-        if is_idle && engine.unreported().is_none() && !engine.has_queued_changes() {
+        if is_idle && engine.unreported().is_none() && !engine.has_update {
             let values = Vec::from_iter(nodes.iter().map(|node| node.value));
             engine.compute(&values);
         }

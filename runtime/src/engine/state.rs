@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering};
 
 use super::{
     Engine, Store,
-    record::{Blocker, Role},
+    record::{Blocker, StoreRole},
     store::{SharedCell, TURNS},
 };
 use crate::{
@@ -127,10 +127,17 @@ pub(super) fn lasting(recorder: &Recorder, data: Data, meta: Meta) -> Node {
 
 impl Engine {
     /// Makes `uses` hold the store's current version.
-    fn refresh<'a>(&mut self, store: &Arc<Store>, role: Role) -> Result<(), Blocker<'a>> {
+    fn refresh<'a>(&mut self, store: &Arc<Store>, role: StoreRole) -> Result<(), Blocker<'a>> {
         let known = self.uses.get(&store.id);
-        if known.is_some_and(|known| known.base().is_some()) {
-            return Ok(());
+        if let Some(known) = known.filter(|known| known.base().is_some()) {
+            // A check of work that follows an update could not take the update back, so the two are
+            // never in one program. With ranks, the update also gives the buffers their values.
+            let is_updated = known.is_queued()
+                || role == StoreRole::Buffer && self.has_update && self.gate.is_some();
+            return match self.me.upgrade().filter(|_| is_updated) {
+                Some(own) => Err(Blocker::Writer(own)),
+                None => Ok(()),
+            };
         }
         let shared = known.map_or_else(|| store.cell(), |known| known.cell.clone());
         let cell = TURNS.read(&shared);
@@ -183,7 +190,7 @@ impl Engine {
             leaf: None,
             mirror,
             standing: Standing::Stored,
-            is_param: matches!(role, Role::Param { .. }),
+            is_param: matches!(role, StoreRole::Param { .. }),
             overtaken,
         };
         if let Some(stale) = self.uses.insert(store.id, Box::new(current)) {
@@ -198,7 +205,7 @@ impl Engine {
     pub(super) fn admit_state<'a>(
         &mut self,
         store: &Arc<Store>,
-        role: Role,
+        role: StoreRole,
     ) -> Result<Node, Blocker<'a>> {
         self.refresh(store, role)?;
         let takes_bf16 = self.takes_bf16();
@@ -206,7 +213,7 @@ impl Engine {
             &self.recorder,
             self.uses.get_mut(&store.id).expect("it has been refreshed"),
         );
-        let Role::Param { tracked, factor } = role else {
+        let StoreRole::Param { tracked, factor } = role else {
             return Ok(recorder.borrow(current.value).node);
         };
         let (value, mut node) = (recorder.expr(current.value), current.value);

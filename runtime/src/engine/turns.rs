@@ -24,7 +24,7 @@ struct Slot<T> {
 pub(crate) struct Locked<'a, T>(MutexGuard<'a, Slot<T>>);
 
 /// Until it is dropped, nothing else reads or claims its values.
-pub(crate) struct Claim<'a, T> {
+pub(crate) struct Turn<'a, T> {
     turns: &'a Turns,
     values: Vec<&'a Shared<T>>,
 }
@@ -70,21 +70,21 @@ impl Turns {
         values.iter().map(|value| look(&value.peek())).collect()
     }
 
-    pub fn claim<'a, T>(&'a self, values: Vec<&'a Shared<T>>) -> Claim<'a, T> {
+    pub fn claim<'a, T>(&'a self, values: Vec<&'a Shared<T>>) -> Turn<'a, T> {
         if !values.is_empty() {
             let _gate = self.await_free(&values);
             values
                 .iter()
                 .for_each(|value| value.0.lock().is_claimed = true);
         }
-        Claim {
+        Turn {
             turns: self,
             values,
         }
     }
 }
 
-impl<T> Drop for Claim<'_, T> {
+impl<T> Drop for Turn<'_, T> {
     fn drop(&mut self) {
         if !self.values.is_empty() {
             let _gate = self.turns.gate.lock();

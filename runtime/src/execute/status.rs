@@ -69,8 +69,6 @@ impl Status {
 pub(crate) struct Lineage {
     /// A fault in it cancels this program's changes too. It is on this device, or has its verdict.
     pub previous: Option<Arc<Status>>,
-    /// Whether a skip in it does so too.
-    pub keeps_skip: bool,
     /// `None` outside a step.
     pub committed: Option<Committed>,
 }
@@ -81,11 +79,7 @@ impl Lineage {
             return Start::Known(Cancelled::No);
         };
         match previous.verdict() {
-            None => Start::After {
-                number: previous.report_number(),
-                keeps_skip: self.keeps_skip,
-            },
-            Some(Verdict::Skipped) if self.keeps_skip => Start::Known(Cancelled::Skipped),
+            None => Start::After(previous.report_number()),
             Some(Verdict::Applied | Verdict::Skipped) => Start::Known(Cancelled::No),
             Some(Verdict::Failed(error, _)) if error.kind() == ErrorKind::Nan => {
                 Start::Known(Cancelled::NonFinite)
@@ -102,12 +96,10 @@ impl Lineage {
             (_, Some(Verdict::Failed(error, stays))) => Verdict::Failed(error.clone(), *stays),
             (Cancelled::NonFinite | Cancelled::BadIndex, _) => {
                 let error = describe(report, queue);
-                let stays = match self.committed {
-                    None => return Verdict::Failed(error, Committed::Nothing),
-                    Some(_) if queue.origin(report.tag).follows_change => Committed::Parameters,
-                    Some(committed) => committed,
-                };
-                Verdict::Failed(stays.explain(&error), stays)
+                match self.committed {
+                    Some(stays) => Verdict::Failed(stays.explain(&error), stays),
+                    None => Verdict::Failed(error, Committed::Nothing),
+                }
             }
         }
     }
@@ -115,7 +107,7 @@ impl Lineage {
 
 fn describe(report: Report, queue: &Queue) -> Error {
     let Report { index, bound, .. } = report;
-    let site = queue.origin(report.tag).site;
+    let site = queue.site_of(report.tag);
     if report.cancelled == Cancelled::NonFinite {
         let whose = if report.on_other_rank {
             "another rank's"

@@ -232,11 +232,6 @@ impl Graph {
         self.pending.splice(..0, works);
     }
 
-    /// Puts back work that has just been selected.
-    pub fn requeue(&mut self, works: Vec<Work>) {
-        self.pending.splice(..0, works);
-    }
-
     /// Makes queued work read other values, where `substitute` gives one.
     pub fn redirect(&mut self, substitute: impl Fn(ValueId) -> Option<ValueId>) {
         let mut pending = std::mem::take(&mut self.pending);

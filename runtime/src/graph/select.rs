@@ -1,6 +1,7 @@
 //! Choosing the queued work that must run now, and its order.
 
 use super::{Graph, Phase, ValueId, ValueRef, Work};
+use crate::kernel::Effect;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Goal<'a> {
@@ -8,6 +9,8 @@ pub(crate) enum Goal<'a> {
     Values(&'a [ValueId]),
     /// All that anything still refers to.
     Everything,
+    /// The same, of the work that was queued after the last change of state.
+    SinceLastChange,
 }
 
 #[derive(PartialEq)]
@@ -29,17 +32,19 @@ impl Graph {
         };
         match goal {
             Goal::Values(ids) => ids.iter().for_each(|id| need(self, *id)),
-            Goal::Everything => self.backlog = 0,
+            Goal::Everything | Goal::SinceLastChange => self.backlog = 0,
         }
+        let mut takes_all = !matches!(goal, Goal::Values(_));
         // Work is large, so it is chosen where it lies.
         let mut queue = std::mem::take(&mut self.pending);
         let mut choices = Vec::with_capacity(queue.len());
         for work in queue.iter().rev() {
+            takes_all &= goal == Goal::Everything || takes_all && work.effect() != Effect::Changes;
             let mut outputs = work.outputs.iter().map(|output| &self.values[output.value]);
             if !outputs.clone().any(|value| value.is_claimed()) {
                 self.retire(work);
                 choices.push(Choice::Forget);
-            } else if goal == Goal::Everything
+            } else if takes_all
                 && (work.phase != Phase::Redo || outputs.clone().any(|value| value.holds > 0))
                 || outputs.any(|value| value.mark != 0)
             {
@@ -70,7 +75,7 @@ impl Graph {
 
     /// Keeps recorded order, but moves two kinds of work to just before their first reader.
     /// Recomputation waits, or it would save nothing. Changes of state wait so that they follow the
-    /// readers of the old state, and any kernel that may find a bad index.
+    /// readers of the old state, and every kernel that may cancel them.
     fn defer(&mut self, mut ordered: Vec<Work>) -> Vec<Work> {
         let waits = |work: &Work| work.phase == Phase::Redo || work.effect().comes_last();
         let rest = ordered.split_off(ordered.iter().position(waits).unwrap_or(ordered.len()));
@@ -85,9 +90,13 @@ impl Graph {
                 self.emit(&mut stack, &mut waiting, &mut ordered);
             }
         }
-        for position in 0..waiting.len() {
-            stack.extend(waiting[position].take());
-            self.emit(&mut stack, &mut waiting, &mut ordered);
+        for changes in [false, true] {
+            for position in 0..waiting.len() {
+                stack.extend(
+                    waiting[position].take_if(|work| changes || work.effect() != Effect::Changes),
+                );
+                self.emit(&mut stack, &mut waiting, &mut ordered);
+            }
         }
         ordered
     }

@@ -14,7 +14,7 @@ use super::{Copier, DeepCopy, State, Weights, require_distinct};
 use crate::{
     device::Device,
     dtype::Number,
-    engine::{Context, Core, Input, Role, Store},
+    engine::{Context, Core, Input, Store, StoreRole},
     error::Result,
     ops,
     step::{Grads, Var},
@@ -298,7 +298,7 @@ fn lerp(members: Vec<Member>, target: State, weight: f64) {
         core.assign(
             context,
             &member.store,
-            Role::Buffer,
+            StoreRole::Buffer,
             &inputs,
             &mut |own, other| {
                 if own.dtype().is_float() {

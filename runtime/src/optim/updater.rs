@@ -9,7 +9,7 @@ use super::{
 use crate::{
     autodiff::Expr,
     dtype::DType,
-    engine::{Recording, Role, Skips, Store, Written},
+    engine::{Recording, Skips, Store, StoreRole, Written},
     error::{Error, ErrorKind, Result, blame},
     kernel::{self, Check, Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
     memory::MemoryKind,
@@ -124,8 +124,11 @@ impl Updater {
     #[track_caller]
     pub fn update(&self, grads: &Grads, round: Option<&Round>) -> Result<()> {
         let (step, site) = (grads.step(), Location::caller());
-        let (mut chosen, mut gradients, mut stores) =
-            (Vec::new(), Vec::new(), vec![(&self.counts, Role::Follower)]);
+        let (mut chosen, mut gradients, mut stores) = (
+            Vec::new(),
+            Vec::new(),
+            vec![(&self.counts, StoreRole::Follower)],
+        );
         for (position, trained) in self.trained.iter().enumerate() {
             let Some(gradient) = grads.get(&trained.param) else {
                 continue;
@@ -141,7 +144,7 @@ impl Updater {
             gradients.push(gradient.node);
             stores.push((
                 &trained.param.0,
-                Role::Param {
+                StoreRole::Param {
                     tracked: false,
                     factor: false,
                 },
@@ -149,7 +152,7 @@ impl Updater {
             stores.extend(
                 self.moments(trained)
                     .iter()
-                    .map(|moment| (moment, Role::Follower)),
+                    .map(|moment| (moment, StoreRole::Follower)),
             );
         }
         if chosen.is_empty() {

@@ -7,7 +7,7 @@ use crate::{
     autodiff::Expr,
     device::{Device, DryRun},
     dtype::{DType, Number},
-    engine::{Context, Core, Input, Role, Store},
+    engine::{Context, Core, Input, Store, StoreRole},
     error::{Error, ErrorKind, Result, blame},
     memory::MemoryKind,
     shape::Meta,
@@ -90,9 +90,13 @@ impl Mean {
     fn add_argument(&mut self, x: Argument, weight: f64) {
         let context = Context::here();
         let add = |core: &Arc<Core>, x| {
-            core.assign(context, &self.sums, Role::Follower, &[x], &mut |sums, x| {
-                accumulate(sums, x[0], weight)
-            })
+            core.assign(
+                context,
+                &self.sums,
+                StoreRole::Follower,
+                &[x],
+                &mut |sums, x| accumulate(sums, x[0], weight),
+            )
         };
         match x {
             // The mean of an empty batch is NaN, and it must count for nothing.

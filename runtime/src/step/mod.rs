@@ -31,7 +31,7 @@ pub use var::Var;
 use crate::{
     autodiff::Node,
     device::{Device, DryRun},
-    engine::{Context, Core, Input, Op, Role},
+    engine::{Context, Core, Input, Op, StoreRole},
     error::{Error, ErrorKind, Result, blame, mistake},
     random,
     tensor::{Buffer, Param, Tensor},
@@ -118,14 +118,14 @@ impl Step {
                 if !self.trains {
                     buffer.0.edit.note_evaluation(&self.core);
                 }
-                Input::State(&buffer.0, Role::Buffer)
+                Input::State(&buffer.0, StoreRole::Buffer)
             }
             Argument::Param { param, factor } => {
                 match self.modes.borrow().substitutes.get(&param.0.id) {
                     Some(node) => Input::Node(*node),
                     None => Input::State(
                         &param.0,
-                        Role::Param {
+                        StoreRole::Param {
                             tracked: self.trains,
                             factor,
                         },
@@ -200,15 +200,15 @@ impl Step {
         let (store, role) = match target {
             Argument::Param { param, .. } => (
                 &param.0,
-                Role::Param {
+                StoreRole::Param {
                     tracked: false,
                     factor: false,
                 },
             ),
-            Argument::Buffer(buffer) => (&buffer.0, Role::Buffer),
+            Argument::Buffer(buffer) => (&buffer.0, StoreRole::Buffer),
             _ => unreachable!("only parameters and buffers are assignable"),
         };
-        if let (Role::Param { .. }, Err(error)) = (role, self.require_training("assign")) {
+        if let (StoreRole::Param { .. }, Err(error)) = (role, self.require_training("assign")) {
             return self.core.refuse(error);
         }
         let context = self.context();

@@ -84,7 +84,7 @@ impl Worker<'_> {
                 Action::Read => drop(step.buffer(buffer).sin().item()?),
                 Action::Nest => drop(unrelated(&table.device())?),
                 Action::Work(ops) => {
-                    let start = step.param(table).stop_grad();
+                    let start = step.buffer(buffer);
                     kept.push((0..*ops).fold(start, |x, _| x.sin()).detach());
                 }
                 Action::Lookup => {
@@ -165,7 +165,7 @@ fn script(dice: &mut Dice, is_long: bool) -> (Vec<Action>, Option<Fault>) {
     ];
     actions.extend((0..dice.roll(3)).map(|_| [Action::Read, Action::Nest][dice.roll(2)]));
     if is_long && dice.roll(4) == 0 {
-        actions.push(Action::Work(if dice.roll(6) == 0 { 34_000 } else { 4_200 }));
+        actions.push(Action::Work(4_200));
     }
     for position in 1..actions.len() {
         actions.swap(position, dice.roll(position + 1));

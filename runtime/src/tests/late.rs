@@ -32,7 +32,7 @@ fn a_late_fault_names_its_step_and_cancels_no_other() -> Result<()> {
             assert!(message.contains(part), "{message}");
         }
         assert_eq!(table.snapshot().to_vec::<f32>()?, [4.0, 0.0, 0.0, 0.0]);
-        let spoilt = outcomes[1].as_ref().unwrap().item();
+        let spoilt = (outcomes[1].as_ref().unwrap() + 1).item();
         assert_eq!(spoilt.unwrap_err().kind(), ErrorKind::BadIndex);
         device.synchronize()
     })

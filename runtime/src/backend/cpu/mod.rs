@@ -282,8 +282,8 @@ impl Backend for Cpu {
     fn start_report(&mut self, number: usize, start: Start) -> Result<()> {
         let cancelled = match start {
             Start::Known(cancelled) => cancelled,
-            Start::After { number, keeps_skip } => match self.reports[number].cancelled {
-                Cancelled::Skipped if !keeps_skip => Cancelled::No,
+            Start::After(previous) => match self.reports[previous].cancelled {
+                Cancelled::Skipped => Cancelled::No,
                 cancelled => cancelled,
             },
         };

@@ -12,7 +12,7 @@ use crate::{
     autodiff::{Expr, Node, Recorder},
     distributed::exchange,
     dtype::DType,
-    engine::{EditStage, Input, Role, Store},
+    engine::{EditStage, Input, Store, StoreRole},
     kernel::Exchange,
     step::{Step, Var},
 };
@@ -45,7 +45,7 @@ impl Buffers {
     pub fn new(stores: Vec<Arc<Store>>, step: &Step, leads: bool) -> (Self, Vec<Var<'_>>) {
         let context = step.context();
         let held = Vec::from_iter(stores.iter().filter(|_| leads).map(|store| {
-            let input = [Input::State(store, Role::Follower)];
+            let input = [Input::State(store, StoreRole::Follower)];
             let value = (step.core).record(context, &input, &mut |_, x| smallvec![x[0]]);
             Var::adopt(step, value[0])
         }));
@@ -87,7 +87,9 @@ impl Buffers {
             let value = Var::adopt(step, value);
             let input = [Input::Node(value.node)];
             // A value that has failed changes nothing, and its step reports why.
-            let _ = (step.core).assign(context, store, Role::Follower, &input, &mut |_, x| x[0]);
+            let _ = (step.core).assign(context, store, StoreRole::Follower, &input, &mut |_, x| {
+                x[0]
+            });
             store.edit.mark(EditStage::Sent);
         }
     }

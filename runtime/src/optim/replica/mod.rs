@@ -14,7 +14,7 @@ use self::buffers::Buffers;
 pub(super) use self::round::Round;
 use super::updater::Updater;
 use crate::{
-    device::{DryRun, inbox::Hold},
+    device::DryRun,
     distributed::{
         Member, Occasion, Purpose, RankGroup, Request, RunVote, StateKind, World, fingerprint,
     },
@@ -22,7 +22,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     execute::RunGate,
     nn,
-    step::{Grads, Step},
+    step::Grads,
 };
 
 /// What a rank brings to an update, as the last word of its request.
@@ -177,7 +177,9 @@ impl Replica {
         requests: &[Request],
     ) -> Result<Arc<RunVote>> {
         let (step, mut round) = (grads.step(), Round::new(self, asked, requests, grads));
-        let assigned = self.group.reconcile(requests, Occasion::Update)?;
+        let assigned = self
+            .group
+            .reconcile(requests, Occasion::Update, Some(step))?;
         let (buffers, _held) = Buffers::new(assigned, step, self.group.place().0 == round.leader);
         round.buffers = buffers;
         let (leader, mut all) = (requests[round.leader], grads.clone());
@@ -220,14 +222,7 @@ impl Member for Replica {
         if asked.is(Purpose::State) {
             return self.gather_moments(&twin, &mut |_, _| {});
         }
-        // Failures of this rank's earlier steps must not stop what the others have asked for.
-        let (_hold, step) = (Hold::new(), Step::begin(true));
-        let outcome = self.take_part(&twin, &Grads::new(&step, Vec::new()), asked, requests);
-        // A step that never ran is the others' to report.
-        if let Some(error) = step.core.finish()
-            && outcome.is_ok_and(|vote| vote.has_begun())
-        {
-            self.group.device.park(error);
-        }
+        self.group
+            .assist_in_step(|no_grads| self.take_part(&twin, no_grads, asked, requests).ok());
     }
 }

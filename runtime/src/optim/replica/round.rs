@@ -63,7 +63,7 @@ impl<'a> Round<'a> {
             None => number(f64::from(u8::from(self.contributes))),
         };
         let total = exchange(Exchange::Sum, &[own], &[])[0];
-        Some(own * ranks as f64 / total.unless(total.equals(number(0.0)), 1.0))
+        Some(own * ranks as f64 / total.as_divisor())
     }
 
     /// As [`Updater::record`], on the mean of the ranks' gradients.

@@ -1,10 +1,10 @@
 // Deciding whether a program's changes are cancelled. Each kernel runs on one thread.
 
 __global__ void start_report(Signals* signals, volatile Report* report, const volatile Report* previous,
-                             u32 known, u32 keeps_skip) {
+                             u32 known) {
     await_previous_kernel();
     u32 cancelled = previous ? previous->cancelled : known;
-    if (previous && cancelled == SKIPPED && !keeps_skip) cancelled = NOT_CANCELLED;
+    if (cancelled == SKIPPED) cancelled = NOT_CANCELLED;
     signals->report = report;
     signals->cancelled = cancelled;
     report->cancelled = cancelled;

@@ -25,12 +25,12 @@ pub(in crate::backend::cuda) fn start_report(
     start: Start,
     address: impl Fn(usize) -> u64,
 ) {
-    let (previous, known, keeps_skip) = match start {
-        Start::Known(cancelled) => (0, cancelled as u32, false),
-        Start::After { number, keeps_skip } => (address(number), 0, keeps_skip),
+    let (previous, known) = match start {
+        Start::Known(cancelled) => (0, cancelled as u32),
+        Start::After(previous) => (address(previous), 0),
     };
     launch!(plan, entry("start_report"), Grid::new(1, 1);
-        plan.signals, address(number), previous, known, u32::from(keeps_skip));
+        plan.signals, address(number), previous, known);
 }
 
 pub(super) fn check(plan: &mut Commands, check: Check, call: &Call) {

@@ -94,15 +94,8 @@ fn cancels_by_the_rules(machine: &mut Machine, mode: Mode) {
         );
         let said = run(machine, &on_number(Kernel::Cancellation, 1.0), mode)[0].numbers()[0];
         assert!(said == word || said.is_nan() && word.is_nan(), "{why:?}");
-        for (number, keeps_skip) in [(1, true), (2, false)] {
-            let start = Start::After {
-                number: 0,
-                keeps_skip,
-            };
-            machine.backend.start_report(number, start).unwrap();
-            let is_cancelled = why.is_fault() || why == Cancelled::Skipped && keeps_skip;
-            assert_eq!(makes_changes(machine, mode), !is_cancelled, "{why:?}");
-        }
+        machine.backend.start_report(1, Start::After(0)).unwrap();
+        assert_eq!(makes_changes(machine, mode), !why.is_fault(), "{why:?}");
         let own = take_report(&mut *machine.backend).unwrap_or_default();
         assert_eq!(own.cancelled, why);
         assert!(why != Cancelled::BadIndex || own == bad_index(1_000_000_000_000, 9));
