@@ -115,6 +115,7 @@ impl RankGroup {
         let mut members = self.members.lock();
         let member = Arc::new(make(members.len() as u32));
         members.push(Arc::<M>::downgrade(&member));
+        stores.iter().for_each(|(.., store)| store.edit.watch());
         let replicated = stores.into_iter().map(|(name, kind, store)| Replicated {
             name,
             kind,

@@ -26,23 +26,19 @@ pub(crate) struct Written<'r> {
 
 impl Engine {
     fn change(&mut self, id: u64, value: Node, mirror: Option<Node>, standing: Standing) {
-        let current = self
-            .uses
-            .get_mut(&id)
-            .expect("a store is read before it is changed");
-        if current.is_saved() {
-            self.unsaved.push(id);
-        }
         let is_update = matches!(standing, Standing::Queued { .. });
         self.has_update |= is_update;
-        if current.base().is_none() {
-            current.cell.peek().writers.push(Writer {
-                thread: self.thread,
-                step: self.me.clone(),
-                is_update,
-            });
-        }
-        current.advance(&self.recorder, value, mirror, standing);
+        self.uses.change(id, |current| {
+            if current.base().is_none() {
+                let (thread, step) = (self.thread, self.me.clone());
+                current.cell.peek().writers.push(Writer {
+                    thread,
+                    step,
+                    is_update,
+                });
+            }
+            current.advance(&self.recorder, value, mirror, standing);
+        });
     }
 
     /// Whether a change computed from `nodes` may go ahead. While a failure waits to be reported the
@@ -77,14 +73,13 @@ impl Engine {
     /// Makes the pending assignment to a store count only if it is finite, as for `param`'s gradient.
     fn require_finite(&mut self, id: u64, param: &Store) {
         if let Some(Standing::Assigned { base, site, .. }) =
-            self.uses.get(&id).map(|current| current.standing)
+            self.uses.get(id).map(|current| current.standing)
         {
             let skips = param.skips.lock().upgrade();
             let check = Some(self.expect_check(skips.as_deref()));
-            self.uses
-                .get_mut(&id)
-                .expect("it has just been seen")
-                .standing = Standing::Assigned { base, site, check };
+            self.uses.change(id, |current| {
+                current.standing = Standing::Assigned { base, site, check }
+            });
         }
     }
 }
@@ -123,17 +118,17 @@ impl Core {
         };
         let is_overtaken = engine
             .uses
-            .get(&store.id)
+            .get(store.id)
             .is_some_and(|known| known.overtaken);
         // A follower's new value comes from `old` alone, and any other's may from the earlier version.
         if is_overtaken && role != StoreRole::Follower {
-            engine.fail(conflict(store));
+            engine.fail(conflict(&store.describe()));
         }
         if !engine.may_change(&[old, new])? {
             return Ok(());
         }
         store.edit.note(Some(self));
-        let current = &engine.uses[&store.id];
+        let current = engine.uses.get(store.id).expect("it has been read");
         let base = current.base().unwrap_or(Node { tape: None, ..old });
         // What was computed from the bf16 copy would not follow a new base.
         engine.recorder.graph.borrow_mut().values[base.value].observed |= current.mirror.is_some();
@@ -186,15 +181,16 @@ impl Core {
             if stores.iter().any(|(store, _)| {
                 engine
                     .uses
-                    .get(&store.id)
+                    .get(store.id)
                     .is_some_and(|known| known.base().is_some())
             }) {
                 engine.commit();
             }
-            stores
-                .iter()
-                .map(|(store, role)| engine.admit_state(store, *role))
-                .collect::<Result<Vec<_>, _>>()
+            let mut old = Vec::with_capacity(stores.len());
+            for (store, role) in stores {
+                old.push(engine.admit_state(store, *role)?);
+            }
+            Ok(old)
         });
         let engine = &mut *session.0;
         if !(engine.may_change(inputs)? && engine.may_change(&old)?) {
@@ -204,7 +200,7 @@ impl Core {
         let mirrors = Vec::from_iter(
             stores
                 .iter()
-                .map(|(store, _)| engine.uses[&store.id].mirror.filter(|_| mirrored)),
+                .map(|(store, _)| mirrored.then(|| engine.uses.get(store.id)?.mirror)?),
         );
         let new: Vec<_> = engine.recording(|recording| {
             let expr = |node: &Node| recording.recorder.expr(*node).untracked();

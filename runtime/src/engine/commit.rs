@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::{
-    Engine, Store,
-    state::{Standing, Use, lasting},
+    Engine,
+    state::{Standing, lasting},
     store::TURNS,
 };
 use crate::{
@@ -19,20 +19,15 @@ use crate::{
 /// Pending work runs when this much has gathered, which bounds the graph of a long step.
 const MAX_BACKLOG: usize = 4096;
 
-pub(super) fn conflict(store: &Store) -> Error {
+pub(super) fn conflict(store: &str) -> Error {
     let message = format!(
-        "another thread changed a parameter or buffer, {}, after this step had used it and before the step could \
-         change it. Run the step again, or let the threads take turns",
-        store.describe()
+        "another thread changed a parameter or buffer, {store}, after this step had used it and before the step could \
+         change it. Run the step again, or let the threads take turns"
     );
     Error::new(ErrorKind::Conflict, message)
 }
 
 impl Engine {
-    pub(super) fn unsaved(&self) -> impl Iterator<Item = &Use> {
-        self.unsaved.iter().map(|id| &*self.uses[id])
-    }
-
     /// Runs all work that anything refers to, and makes the changes. A failure is kept for whoever
     /// asks next.
     pub(super) fn commit(&mut self) {
@@ -42,7 +37,7 @@ impl Engine {
     }
 
     pub(super) fn commit_queued(&mut self) {
-        let queued = self.unsaved().filter(|current| current.is_queued());
+        let queued = self.uses.unsaved().filter(|current| current.is_queued());
         let cells = Vec::from_iter(queued.map(|current| current.cell.clone()));
         let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
         if let Err(error) = self.follow_other_threads() {
@@ -71,24 +66,28 @@ impl Engine {
         let mut checks = Vec::new();
         for kind in [Check::Fail, Check::Skip] {
             let checked =
-                Vec::from_iter(self.unsaved().filter_map(|current| match current.standing {
-                    Standing::Assigned { base, site, check } if check == Some(kind) => {
-                        recorder.site.set(site);
-                        let (old, new) = (recorder.expr(base), recorder.expr(current.value));
-                        // A parameter may hold infinities on purpose, as a mask does.
-                        Some(if current.is_param {
-                            (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
-                        } else {
-                            new
-                        })
-                    }
-                    _ => None,
-                }));
+                Vec::from_iter(
+                    self.uses
+                        .unsaved()
+                        .filter_map(|current| match current.standing {
+                            Standing::Assigned { base, site, check } if check == Some(kind) => {
+                                recorder.site.set(site);
+                                let (old, new) =
+                                    (recorder.expr(base), recorder.expr(current.value));
+                                // A parameter may hold infinities on purpose, as a mask does.
+                                Some(if current.is_param {
+                                    (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
+                                } else {
+                                    new
+                                })
+                            }
+                            _ => None,
+                        }),
+                );
             checks
                 .extend((!checked.is_empty()).then(|| recorder.square_sum(&checked).checked(kind)));
         }
-        for id in &self.unsaved {
-            let current = self.uses.get_mut(id).expect("listed uses exist");
+        self.uses.change_unsaved(|current| {
             if let Standing::Assigned { base, site, .. } = current.standing {
                 recorder.site.set(site);
                 let mut inputs = vec![recorder.expr(base), recorder.expr(current.value)];
@@ -100,7 +99,7 @@ impl Engine {
                 current.advance(recorder, value, None, Standing::Queued { base });
                 current.leaf = leaf.map(|leaf| recorder.rebase(leaf, value.value));
             }
-        }
+        });
         recorder.site.set(context.0);
         recorder.phase.set(context.1);
         recorder.release_temporaries();
@@ -109,17 +108,15 @@ impl Engine {
     /// Puts the step after those of other threads that have changed its stores meanwhile, which it
     /// can if nothing has seen the values that they replaced. The stores are claimed.
     fn follow_other_threads(&mut self) -> Result<()> {
-        let mut substitutes = FxHashMap::default();
-        for id in &self.unsaved {
-            let current = self.uses.get_mut(id).expect("listed uses exist");
+        let (mut substitutes, mut outcome) = (FxHashMap::default(), Ok(()));
+        self.uses.change_unsaved(|current| {
             let cell = current.cell.peek();
             let Some(base) = current.base().filter(|_| cell.version != current.version) else {
-                continue;
+                return;
             };
             let is_observed = self.recorder.graph.borrow().values[base.value].observed;
             let Some(storage) = cell.storage().filter(|_| !is_observed) else {
-                self.recorder.release_temporaries();
-                return Err(conflict(&current.store));
+                return outcome = Err(conflict(&cell.describe()));
             };
             let new = lasting(&self.recorder, Data::Ready(storage.clone()), base.meta);
             substitutes.insert(base.value, new.value);
@@ -130,7 +127,7 @@ impl Engine {
                 .iter()
                 .for_each(|mirror| self.recorder.release(mirror));
             current.standing = Standing::Queued { base: new };
-        }
+        });
         if !substitutes.is_empty() {
             self.recorder
                 .graph
@@ -138,7 +135,7 @@ impl Engine {
                 .redirect(|value| substitutes.get(&value).copied());
             self.recorder.release_temporaries();
         }
-        Ok(())
+        outcome
     }
 
     /// Hands the stores what has been computed for them. Those that change are claimed.
@@ -150,15 +147,14 @@ impl Engine {
             value.lasting = true;
             Some(storage)
         };
-        self.unsaved.retain(|id| {
-            let current = self.uses.get_mut(id).expect("listed uses exist");
+        self.uses.change_unsaved(|current| {
             let mirror = current.mirror.and_then(&mut computed);
             let mirror_waits = current.mirror.is_some() && mirror.is_none();
             match current.standing {
-                Standing::Assigned { .. } => return true,
+                Standing::Assigned { .. } => return,
                 Standing::Queued { .. } => {
                     let Some(storage) = computed(current.value) else {
-                        return true;
+                        return;
                     };
                     let mut cell = current.cell.peek();
                     cell.replace(Some(Ok(storage)), mirror);
@@ -186,15 +182,13 @@ impl Engine {
             } else {
                 Standing::Stored
             };
-            mirror_waits
         });
     }
 
     /// Forgets pending changes, and whatever else a failure has spoilt.
     pub(super) fn drop_changes(&mut self) {
-        self.unsaved.clear();
         self.wake_readers();
-        self.uses.retain(|_, current| {
+        self.uses.retain(|current| {
             current.cell.peek().forget_writer(&self.me);
             let has_failed = matches!(
                 self.recorder.graph.borrow().values[current.value.value].data,

@@ -1,6 +1,9 @@
 //! Changes to a store that this process has made alone, and that other ranks may lack.
 
-use std::sync::{Arc, Weak};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::Mutex;
 
@@ -8,7 +11,11 @@ use super::Core;
 
 /// The last such change, until the ranks have found that they agree.
 #[derive(Default)]
-pub(crate) struct LastEdit(Mutex<(Edit, Weak<Core>)>);
+pub(crate) struct LastEdit {
+    /// Nothing is noted of a store that has never been replicated.
+    is_watched: AtomicBool,
+    last: Mutex<(Edit, Weak<Core>)>,
+}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Edit {
@@ -31,18 +38,25 @@ pub(crate) enum EditStage {
 }
 
 impl LastEdit {
+    pub fn watch(&self) {
+        self.is_watched.store(true, Ordering::Relaxed);
+    }
+
     /// Notes a change, which is pending for as long as `step` lives.
     pub fn note(&self, step: Option<&Arc<Core>>) {
+        if !self.is_watched.load(Ordering::Relaxed) {
+            return;
+        }
         let edit = Edit {
             stage: EditStage::Made,
             evaluated: false,
         };
-        *self.0.lock() = (edit, step.map_or_else(Weak::new, Arc::downgrade));
+        *self.last.lock() = (edit, step.map_or_else(Weak::new, Arc::downgrade));
     }
 
     /// Notes a read by an eval step. What that step has itself assigned, such as a cache, is its own.
     pub fn note_evaluation(&self, step: &Arc<Core>) {
-        let (edit, editor) = &mut *self.0.lock();
+        let (edit, editor) = &mut *self.last.lock();
         if edit.stage == EditStage::Replaced {
             edit.stage = EditStage::Agreed;
         }
@@ -50,15 +64,15 @@ impl LastEdit {
     }
 
     pub fn mark(&self, stage: EditStage) {
-        self.0.lock().0.stage = stage;
+        self.last.lock().0.stage = stage;
     }
 
     pub fn clear(&self) {
-        *self.0.lock() = Default::default();
+        *self.last.lock() = Default::default();
     }
 
     pub fn get(&self) -> Edit {
-        let (edit, editor) = &*self.0.lock();
+        let (edit, editor) = &*self.last.lock();
         let stage = match edit.stage {
             EditStage::Made | EditStage::Sent if editor.strong_count() > 0 => EditStage::InStep,
             stage => stage,

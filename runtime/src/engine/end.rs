@@ -14,12 +14,13 @@ impl Engine {
         self.forget_dropped_tensors();
         // Only what leaves the step matters now, whatever handles the user's code still has.
         let wanted = self
+            .uses
             .unsaved()
             .flat_map(Use::results)
             .chain(self.promises.keys().copied());
         self.recorder.forget_history();
         self.recorder.graph.borrow_mut().keep_only(wanted);
-        self.uses.retain(|_, current| {
+        self.uses.retain(|current| {
             current.leaf = None;
             !current.is_saved()
         });

@@ -113,7 +113,7 @@ impl Engine {
     /// Exports the new state that the program computes, and lets it overwrite the old where nothing
     /// but the store and this program refers to that.
     fn mark_state(&self, graph: &Graph, program: &mut Program, values: &[ValueId]) {
-        if self.unsaved.is_empty() {
+        if self.uses.unsaved().next().is_none() {
             return;
         }
         let mut replaced = vec![None; program.slots.len()];
@@ -130,7 +130,7 @@ impl Engine {
                     Some(work.inputs[input].value as usize);
             }
         }
-        for current in self.unsaved() {
+        for current in self.uses.unsaved() {
             let value = Some(current.value).filter(|_| current.is_queued());
             for slot in [value, current.mirror]
                 .iter()

@@ -17,6 +17,7 @@ mod run;
 mod state;
 mod store;
 mod turns;
+mod uses;
 mod writer;
 
 use std::{
@@ -47,7 +48,7 @@ use crate::{
 };
 
 /// A step starts with room for this many ops, since growing its tables is a large part of recording.
-const USUAL_OPS: usize = 200;
+const USUAL_OPS: usize = 300;
 
 /// Readers on other threads wait on the condition for its update.
 pub(crate) struct Core(Mutex<Engine>, Condvar);
@@ -71,10 +72,7 @@ struct Engine {
     dry_run: Option<Arc<DryRun>>,
     /// The pending values that tensors wait for, held once each.
     promises: FxHashMap<ValueId, Weak<Promise>>,
-    /// The state that this step has used, by its store's id.
-    uses: FxHashMap<u64, Box<state::Use>>,
-    /// The ids of the uses that have something to write back.
-    unsaved: Vec<u64>,
+    uses: uses::Uses,
     /// Every parameter that has been given history.
     tracked: FxHashMap<u64, Arc<Store>>,
     draws: Draws,
@@ -126,9 +124,8 @@ impl Core {
                     assumed_bf16: None,
                     dry_run: DryRun::current(),
                     promises: FxHashMap::default(),
-                    uses: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
-                    unsaved: Vec::new(),
-                    tracked: FxHashMap::default(),
+                    uses: uses::Uses::with_capacity(room),
+                    tracked: FxHashMap::with_capacity_and_hasher(room / 2, FxBuildHasher),
                     draws: Draws::default(),
                     gate: None,
                     failure: None,

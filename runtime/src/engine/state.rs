@@ -18,7 +18,6 @@ use crate::{
 
 /// One version of a store, as this step sees it. It holds each of its nodes once.
 pub(super) struct Use {
-    pub store: Arc<Store>,
     pub cell: SharedCell,
     /// That of the cell when it was read.
     pub version: u64,
@@ -33,8 +32,8 @@ pub(super) struct Use {
     pub overtaken: bool,
 }
 
-/// How a use's value stands to its store. The engine's `unsaved` lists all that are not `Stored`,
-/// and the cell's `writers` name the step while it is `Assigned` or `Queued`.
+/// How a use's value stands to its store. The cell's `writers` name the step while
+/// it is `Assigned` or `Queued`.
 #[derive(Clone, Copy)]
 pub(super) enum Standing {
     Stored,
@@ -128,7 +127,7 @@ pub(super) fn lasting(recorder: &Recorder, data: Data, meta: Meta) -> Node {
 impl Engine {
     /// Makes `uses` hold the store's current version.
     fn refresh<'a>(&mut self, store: &Arc<Store>, role: StoreRole) -> Result<(), Blocker<'a>> {
-        let known = self.uses.get(&store.id);
+        let known = self.uses.get(store.id);
         if let Some(known) = known.filter(|known| known.base().is_some()) {
             // A check of work that follows an update could not take the update back, so the two are
             // never in one program. With ranks, the update also gives the buffers their values.
@@ -149,7 +148,7 @@ impl Engine {
         {
             return Err(Blocker::Updater(updater));
         }
-        let known = self.uses.get(&store.id);
+        let known = self.uses.get(store.id);
         if known.is_some_and(|known| known.version == cell.version) {
             return Ok(());
         }
@@ -183,7 +182,6 @@ impl Engine {
             .flatten()
             .for_each(|node| self.recorder.retain(node));
         let current = Use {
-            store: store.clone(),
             cell: shared,
             version,
             value,
@@ -193,11 +191,8 @@ impl Engine {
             is_param: matches!(role, StoreRole::Param { .. }),
             overtaken,
         };
-        if let Some(stale) = self.uses.insert(store.id, Box::new(current)) {
+        if let Some(stale) = self.uses.insert(store.id, current) {
             stale.release(&self.recorder);
-            if !stale.is_saved() {
-                self.unsaved.retain(|id| *id != store.id);
-            }
         }
         Ok(())
     }
@@ -209,38 +204,38 @@ impl Engine {
     ) -> Result<Node, Blocker<'a>> {
         self.refresh(store, role)?;
         let takes_bf16 = self.takes_bf16();
-        let (recorder, current) = (
-            &self.recorder,
-            self.uses.get_mut(&store.id).expect("it has been refreshed"),
-        );
-        let StoreRole::Param { tracked, factor } = role else {
-            return Ok(recorder.borrow(current.value).node);
-        };
-        let (value, mut node) = (recorder.expr(current.value), current.value);
-        if tracked && store.meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed) {
-            node = *current.leaf.get_or_insert_with(|| {
-                self.tracked
-                    .entry(store.id)
-                    .or_insert_with(|| store.clone());
-                let leaf = value.leaf(Leaf::Param(store.id)).node;
-                recorder.retain(&leaf);
-                leaf
-            });
-        }
-        if factor && takes_bf16 && store.meta.dtype == DType::F32 {
-            if current.mirror.is_none() {
-                current.mirror =
-                    Some(value.cast(DType::Bf16).node).inspect(|mirror| recorder.retain(mirror));
-                if current.is_saved() {
-                    current.standing = Standing::Mirroring;
-                    self.unsaved.push(store.id);
-                }
+        let (recorder, tracked_params) = (&self.recorder, &mut self.tracked);
+        let node = self.uses.change(store.id, |current| {
+            let StoreRole::Param { tracked, factor } = role else {
+                return current.value;
+            };
+            let (value, mut node) = (recorder.expr(current.value), current.value);
+            if tracked && store.meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed) {
+                node = *current.leaf.get_or_insert_with(|| {
+                    tracked_params
+                        .entry(store.id)
+                        .or_insert_with(|| store.clone());
+                    let leaf = value.leaf(Leaf::Param(store.id)).node;
+                    recorder.retain(&leaf);
+                    leaf
+                });
             }
-            node = current.mirror.map_or(node, |mirror| Node {
+            if !(factor && takes_bf16 && store.meta.dtype == DType::F32) {
+                return node;
+            }
+            if current.mirror.is_none() && current.is_saved() {
+                current.standing = Standing::Mirroring;
+            }
+            let mirror = *current.mirror.get_or_insert_with(|| {
+                let mirror = value.cast(DType::Bf16).node;
+                recorder.retain(&mirror);
+                mirror
+            });
+            Node {
                 tape: node.tape,
                 ..mirror
-            });
-        }
+            }
+        });
         // A later operand's failure may drop this use.
         Ok(recorder.borrow(node).node)
     }

@@ -60,7 +60,20 @@ pub(super) struct Cell {
     label: Arc<Label>,
 }
 
+/// A store's name if it has one, and the line that made it.
+fn describe(label: &Label) -> String {
+    let name = label.name.lock();
+    let name = name
+        .as_ref()
+        .map_or("the one".to_owned(), |name| format!("`{name}`"));
+    format!("{name} made at {}", label.site)
+}
+
 impl Cell {
+    pub fn describe(&self) -> String {
+        describe(&self.label)
+    }
+
     pub fn storage(&self) -> Option<&Storage> {
         self.content.as_ref()?.as_ref().ok()
     }
@@ -169,15 +182,8 @@ impl Store {
         }
     }
 
-    /// Its name if it has one, and the line that made it.
     pub fn describe(&self) -> String {
-        let name = self
-            .label
-            .name
-            .lock()
-            .as_ref()
-            .map_or("the one".to_owned(), |name| format!("`{name}`"));
-        format!("{name} made at {}", self.label.site)
+        describe(&self.label)
     }
 
     /// The cell that this thread reads and writes: inside `plan`, a copy.

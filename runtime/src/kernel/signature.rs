@@ -87,10 +87,29 @@ pub(crate) struct Signature {
     pub flops: usize,
 }
 
-impl Signature {
+/// Takes in a kernel's description. Kernels look up roles as they run, so that builds no list.
+trait Listener: Sized {
+    fn hear_input(&mut self, port: Port);
+
+    /// Gives its position.
+    fn hear_output(&mut self, port: Port) -> usize;
+
+    /// At most so many inputs will follow.
+    fn expect(&mut self, _inputs: usize) -> &mut Self {
+        self
+    }
+
+    fn costs(&mut self, _flops: usize) -> &mut Self {
+        self
+    }
+
+    fn variadic(&mut self) -> &mut Self {
+        self
+    }
+
     fn input(&mut self, role: Role, access: Access, len: impl Into<Option<usize>>) -> &mut Self {
         let len = len.into();
-        self.inputs.push(Port { role, access, len });
+        self.hear_input(Port { role, access, len });
         self
     }
 
@@ -100,13 +119,14 @@ impl Signature {
 
     fn gives(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
         let (access, len) = (Access::Read, len.into());
-        self.outputs.push(Port { role, access, len });
+        self.hear_output(Port { role, access, len });
         self
     }
 
     fn rewrites(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
-        let (access, len) = (Access::InPlace(self.outputs.len()), len.into());
-        self.input(role, access, len).gives(role, len)
+        let (access, len) = (Access::Read, len.into());
+        let output = self.hear_output(Port { role, access, len });
+        self.input(role, Access::InPlace(output), len)
     }
 
     fn when(&mut self, present: bool, add: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
@@ -115,16 +135,6 @@ impl Signature {
 
     fn each(&mut self, count: usize, add: impl Fn(&mut Self, usize) -> &mut Self) -> &mut Self {
         (0..count).fold(self, add)
-    }
-
-    fn costs(&mut self, flops: usize) -> &mut Self {
-        self.flops = flops;
-        self
-    }
-
-    fn variadic(&mut self) -> &mut Self {
-        self.is_variadic = true;
-        self
     }
 
     fn attends(&mut self, spec: &Attention, products: usize) -> &mut Self {
@@ -138,7 +148,8 @@ impl Signature {
     }
 
     fn updates(&mut self, update: &Update) -> &mut Self {
-        self.rewrites(Role::Counts, None)
+        self.expect(3 + update.weights.len() * (3 + update.rule.moments()))
+            .rewrites(Role::Counts, None)
             .reads(Role::Hyper, None)
             .reads(Role::SquareSum, 1)
             .each(update.weights.len(), |s, i| {
@@ -152,7 +163,64 @@ impl Signature {
                     })
             })
     }
+}
 
+impl Listener for Signature {
+    fn hear_input(&mut self, port: Port) {
+        self.inputs.push(port);
+    }
+
+    fn hear_output(&mut self, port: Port) -> usize {
+        self.outputs.push(port);
+        self.outputs.len() - 1
+    }
+
+    fn expect(&mut self, inputs: usize) -> &mut Self {
+        self.inputs.reserve(inputs);
+        self.outputs.reserve(inputs);
+        self
+    }
+
+    fn costs(&mut self, flops: usize) -> &mut Self {
+        self.flops = flops;
+        self
+    }
+
+    fn variadic(&mut self) -> &mut Self {
+        self.is_variadic = true;
+        self
+    }
+}
+
+/// Finds one role. Each pair is for the inputs and the outputs.
+struct Search {
+    role: Role,
+    counts: [usize; 2],
+    found: [Option<usize>; 2],
+}
+
+impl Search {
+    #[inline]
+    fn hear(&mut self, side: usize, port: Port) -> usize {
+        if port.role == self.role {
+            self.found[side] = Some(self.counts[side]);
+        }
+        self.counts[side] += 1;
+        self.counts[side] - 1
+    }
+}
+
+impl Listener for Search {
+    fn hear_input(&mut self, port: Port) {
+        self.hear(0, port);
+    }
+
+    fn hear_output(&mut self, port: Port) -> usize {
+        self.hear(1, port)
+    }
+}
+
+impl Signature {
     /// The `(input, output)` pairs that are given one address, because the kernel works in place.
     pub fn in_place(&self) -> impl Iterator<Item = (usize, usize)> {
         let ports = self.inputs.iter().enumerate();
@@ -189,19 +257,31 @@ impl Lookup {
 impl Kernel {
     /// The position of the input with this role, if there is one.
     pub fn input(&self, role: Role) -> Option<usize> {
-        let inputs = self.signature().inputs;
-        inputs.iter().position(|port| port.role == role)
+        self.search(role)[0]
     }
 
     pub fn output(&self, role: Role) -> Option<usize> {
-        let outputs = self.signature().outputs;
-        outputs.iter().position(|port| port.role == role)
+        self.search(role)[1]
+    }
+
+    fn search(&self, role: Role) -> [Option<usize>; 2] {
+        let mut search = Search {
+            role,
+            counts: [0; 2],
+            found: [None; 2],
+        };
+        self.describe(&mut search);
+        search.found
     }
 
     pub fn signature(&self) -> Signature {
-        use {Access::*, Role::*};
         let mut signature = Signature::default();
-        let s = &mut signature;
+        self.describe(&mut signature);
+        signature
+    }
+
+    fn describe(&self, s: &mut impl Listener) {
+        use {Access::*, Role::*};
         let rows_of = |spec: &Attention| spec.batch * spec.heads * spec.queries;
         match self {
             Kernel::Map(map) => s
@@ -305,7 +385,6 @@ impl Kernel {
                 }),
             Kernel::Foreign(_) => s.variadic().gives(Main, None),
         };
-        signature
     }
 
     pub fn effect(&self) -> Effect {

@@ -73,7 +73,7 @@ pub(crate) struct WeightOperands<T> {
 impl<T: Copy> WeightOperands<T> {
     /// Sorts an update's `inputs` by weight. `ports` are those of its signature.
     pub fn of(ports: &[Port], inputs: &[T]) -> Vec<Self> {
-        let mut weights = Vec::<Self>::new();
+        let mut weights = Vec::<Self>::with_capacity(inputs.len() / 2);
         for (port, &input) in ports.iter().zip(inputs) {
             match port.role {
                 Role::Gradient(_) => weights.push(WeightOperands {

@@ -124,11 +124,10 @@ impl Updater {
     #[track_caller]
     pub fn update(&self, grads: &Grads, round: Option<&Round>) -> Result<()> {
         let (step, site) = (grads.step(), Location::caller());
-        let (mut chosen, mut gradients, mut stores) = (
-            Vec::new(),
-            Vec::new(),
-            vec![(&self.counts, StoreRole::Follower)],
-        );
+        let count = grads.len().min(self.trained.len());
+        let (mut chosen, mut gradients) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut stores = Vec::with_capacity(1 + count * (1 + self.rule.moments()));
+        stores.push((&self.counts, StoreRole::Follower));
         for (position, trained) in self.trained.iter().enumerate() {
             let Some(gradient) = grads.get(&trained.param) else {
                 continue;

@@ -1,0 +1,82 @@
+//! The table of the stores that a step has used.
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::state::Use;
+
+/// A commit goes over the unsaved ones several times, so they are listed by position.
+#[derive(Default)]
+pub(super) struct Uses {
+    entries: Vec<Option<Use>>,
+    /// By the stores' ids.
+    positions: FxHashMap<u64, usize>,
+    /// Those that are not `Stored`, in the order in which they ceased to be.
+    unsaved: Vec<usize>,
+}
+
+impl Uses {
+    pub fn with_capacity(room: usize) -> Self {
+        Uses {
+            entries: Vec::with_capacity(room),
+            positions: FxHashMap::with_capacity_and_hasher(room, FxBuildHasher),
+            unsaved: Vec::with_capacity(room),
+        }
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Use> {
+        self.entries[*self.positions.get(&id)?].as_ref()
+    }
+
+    /// Gives back the one that it replaces.
+    #[inline]
+    pub fn insert(&mut self, id: u64, stored: Use) -> Option<Use> {
+        let position = *self.positions.entry(id).or_insert(self.entries.len());
+        if position == self.entries.len() {
+            self.entries.push(Some(stored));
+            return None;
+        }
+        let stale = self.entries[position].replace(stored)?;
+        if !stale.is_saved() {
+            self.unsaved.retain(|listed| *listed != position);
+        }
+        Some(stale)
+    }
+
+    /// Lets `change` alter a use that is here. It may become unsaved, but not saved.
+    #[inline]
+    pub fn change<T>(&mut self, id: u64, change: impl FnOnce(&mut Use) -> T) -> T {
+        let position = self.positions[&id];
+        let current = self.entries[position].as_mut().expect("it has been read");
+        let was_saved = current.is_saved();
+        let result = change(current);
+        if was_saved && !current.is_saved() {
+            self.unsaved.push(position);
+        }
+        result
+    }
+
+    pub fn unsaved(&self) -> impl Iterator<Item = &Use> {
+        self.unsaved
+            .iter()
+            .flat_map(|position| &self.entries[*position])
+    }
+
+    /// Lets `change` alter each unsaved use in any way.
+    pub fn change_unsaved(&mut self, mut change: impl FnMut(&mut Use)) {
+        self.unsaved.retain(|position| {
+            let current = self.entries[*position].as_mut().expect("listed uses exist");
+            change(current);
+            !current.is_saved()
+        });
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut Use) -> bool) {
+        for entry in &mut self.entries {
+            if entry.as_mut().is_some_and(|current| !keep(current)) {
+                *entry = None;
+            }
+        }
+        self.unsaved
+            .retain(|position| self.entries[*position].is_some());
+    }
+}
