@@ -1,9 +1,10 @@
 //! Failures that data or hardware can cause, and the panics for mistakes that only code can.
 
 use std::{
+    cell::Cell,
     fmt,
     panic::Location,
-    sync::Arc,
+    sync::{Arc, Weak},
     thread::{self, ThreadId},
 };
 
@@ -145,10 +146,33 @@ impl From<std::io::Error> for Error {
 
 /// Tells the user what must not go unseen: through `log`, or on stderr if there is no logger.
 pub(crate) fn warn(message: impl fmt::Display) {
-    match log::max_level() {
-        log::LevelFilter::Off => eprintln!("stepscope: {message}"),
-        _ => log::warn!("{message}"),
+    match has_logger() {
+        true => log::warn!("{message}"),
+        false => eprintln!("stepscope: {message}"),
     }
+}
+
+pub(crate) fn has_logger() -> bool {
+    log::max_level() != log::LevelFilter::Off
+}
+
+/// Something that tells where in a model a mistake is, when one line runs many layers.
+pub(crate) trait Landmark {
+    fn name(&self) -> Option<String>;
+}
+
+thread_local! {
+    static LANDMARK: Cell<Option<Weak<dyn Landmark>>> = const { Cell::new(None) };
+}
+
+/// Notes the parameter that this thread's step has used last.
+pub(crate) fn set_landmark(landmark: Option<Weak<dyn Landmark>>) {
+    let _ = LANDMARK.try_with(|last| last.set(landmark));
+}
+
+fn nearest_parameter() -> Option<String> {
+    let name = LANDMARK.try_with(Cell::take).ok()??.upgrade()?.name()?;
+    Some(format!("\nThe nearest parameter is `{name}`."))
 }
 
 /// A programming mistake on its way up to [`blame`].
@@ -177,7 +201,12 @@ pub(crate) fn blame<T>(op: &str, record: impl FnOnce() -> T) -> T {
     match std::panic::catch_unwind(std::panic::AssertUnwindSafe(record)) {
         Ok(value) => value,
         Err(payload) => match payload.downcast::<Mistake>() {
-            Ok(mistake) => panic!("{op} at {}: {}", Location::caller(), mistake.0),
+            Ok(mistake) => panic!(
+                "{op} at {}: {}{}",
+                Location::caller(),
+                mistake.0,
+                nearest_parameter().unwrap_or_default()
+            ),
             Err(other) => std::panic::resume_unwind(other),
         },
     }

@@ -126,6 +126,21 @@ impl Recorder {
         }
     }
 
+    /// A moment, for [`Recorder::predates`].
+    pub fn history_so_far(&self) -> u64 {
+        self.tape.borrow().recorded
+    }
+
+    /// Whether the node has history from no later than that moment.
+    pub fn predates(&self, node: &Node, moment: u64) -> bool {
+        node.tape
+            .is_some_and(|id| self.tape.borrow().entries[id].order <= moment)
+    }
+
+    pub fn history_len(&self) -> usize {
+        self.tape.borrow().entries.len()
+    }
+
     /// Forgets all history without releasing its claims, for the end of the step.
     pub fn forget_history(&self) {
         self.tape.take();

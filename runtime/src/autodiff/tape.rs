@@ -93,7 +93,7 @@ impl Entry {
 #[derive(Default)]
 pub(super) struct Tape {
     pub entries: Slab<Entry>,
-    recorded: u64,
+    pub recorded: u64,
 }
 
 impl Tape {

@@ -3,6 +3,7 @@
 //! The engine sits behind a mutex that is never held across user code, nor while another engine's is
 //! taken. Pending tensors point to it weakly, so any thread can have it run.
 
+mod career;
 mod change;
 mod commit;
 mod edit;
@@ -75,6 +76,8 @@ struct Engine {
     uses: uses::Uses,
     /// Every parameter that has been given history.
     tracked: FxHashMap<u64, Arc<Store>>,
+    /// By the number of an eval step inside this one, how much history came before it.
+    covers: FxHashMap<u64, u64>,
     draws: Draws,
     /// Owed to the other ranks for the queued collectives.
     gate: Option<Arc<dyn RunGate>>,
@@ -126,6 +129,7 @@ impl Core {
                     promises: FxHashMap::default(),
                     uses: uses::Uses::with_capacity(room),
                     tracked: FxHashMap::with_capacity_and_hasher(room / 2, FxBuildHasher),
+                    covers: FxHashMap::default(),
                     draws: Draws::default(),
                     gate: None,
                     failure: None,

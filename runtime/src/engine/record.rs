@@ -44,6 +44,8 @@ pub(crate) struct Context {
     pub site: Site,
     /// The checkpoint region that it is in, or zero.
     pub checkpoint: u32,
+    /// The number of the eval step, inside its own, that it is in.
+    pub cover: Option<u64>,
 }
 
 impl Context {
@@ -53,6 +55,7 @@ impl Context {
         Context {
             site: std::panic::Location::caller(),
             checkpoint: 0,
+            cover: None,
         }
     }
 }
@@ -172,7 +175,13 @@ impl Core {
     pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
         let (mut session, operands) = self.enter(context, |engine| {
             engine.bound_backlog();
-            engine.admit(inputs)
+            let mut operands = engine.admit(inputs)?;
+            if let Some(cover) = context.cover {
+                engine.hide_history(cover, &mut operands);
+            } else {
+                engine.covers.clear();
+            }
+            Ok(operands)
         });
         session.0.recording(|recording| {
             let operands: SmallVec<[Expr; 4]> = operands
@@ -193,6 +202,15 @@ impl Core {
     pub fn tracked(&self, ids: &[u64]) -> Vec<Arc<Store>> {
         let engine = self.0.lock();
         ids.iter().map(|id| engine.tracked[id].clone()).collect()
+    }
+
+    /// How many ops' history is kept.
+    pub fn history_len(&self) -> usize {
+        self.0.lock().recorder.history_len()
+    }
+
+    pub fn began_at(&self) -> Site {
+        self.0.lock().began_at
     }
 
     /// Holds a node once more. After the step's end nothing is counted.
@@ -253,6 +271,20 @@ impl Engine {
             *waiting = Arc::downgrade(&promise);
             promise
         })
+    }
+
+    /// Cuts off the history from before an eval step began. What that step watches keeps its own.
+    fn hide_history(&mut self, cover: u64, operands: &mut [Node]) {
+        let moment = *self
+            .covers
+            .entry(cover)
+            .or_insert(self.recorder.history_so_far());
+        for node in operands
+            .iter_mut()
+            .filter(|node| self.recorder.predates(node, moment))
+        {
+            node.tape = None;
+        }
     }
 
     /// The operands as nodes, valid until the session ends.

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use super::{
     Core, Skips,
+    career::Career,
     edit::LastEdit,
     turns::{Shared, Turns},
     writer::Writer,
@@ -37,6 +38,7 @@ pub(crate) struct Store {
     pub skips: Mutex<Weak<Skips>>,
     /// Every change but a replicated update is noted here, for the other ranks.
     pub edit: LastEdit,
+    pub career: Career,
     cell: SharedCell,
     /// Made inside `plan`, so it needs no copy there.
     made_in_dry_run: bool,
@@ -167,6 +169,7 @@ impl Store {
             meta,
             frozen: AtomicBool::new(false),
             skips: Mutex::default(),
+            career: Career::default(),
             edit: LastEdit::default(),
             cell: new_cell(&label, content, None),
             label,
@@ -243,6 +246,11 @@ impl Store {
         let writer = self.cell().peek().writer(thread::current().id());
         writer.map_or(Ok(()), |writer| writer.flush())?;
         self.content().transpose()
+    }
+
+    /// How many changes have been committed.
+    pub fn version(&self) -> u64 {
+        self.cell().peek().version
     }
 
     pub fn place(&self) -> Place {

@@ -68,7 +68,7 @@ pub(super) fn run(
             }
         }
     }
-    trail.map_or(Ok(()), |trail| trail.verdict())?;
+    trail.map_or(Ok(()), |trail| trail.verdict(inputs))?;
     let values = executor.values.into_iter().enumerate();
     let computed = values.filter(|(slot, _)| program.slots[*slot].source == Source::Computed);
     Ok(Done {

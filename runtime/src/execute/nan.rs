@@ -8,7 +8,7 @@ use crate::{
     compile::{Fate, Program, Source},
     dtype::{DType, bf16},
     error::{Error, ErrorKind, Result},
-    graph::{Phase, Primitive, ValueRef, Work},
+    graph::{Data, Phase, Primitive, ValueRef, Work},
     kernel::{Check, Kernel},
     memory::{Storage, filled},
 };
@@ -130,9 +130,9 @@ impl<'a> NanTrail<'a> {
     }
 
     /// Asked only at the program's end, since other ranks may be waiting in its collectives.
-    pub fn verdict(&self) -> Result<()> {
+    pub fn verdict(&self, inputs: &[Data]) -> Result<()> {
         match self.found {
-            Some(origin) => Err(Error::new(ErrorKind::Nan, self.explain(origin))),
+            Some(origin) => Err(Error::new(ErrorKind::Nan, self.explain(origin, inputs))),
             None => Ok(()),
         }
     }
@@ -149,11 +149,31 @@ impl<'a> NanTrail<'a> {
         }
     }
 
-    fn explain(&self, origin: Origin) -> String {
+    /// The first weight of the work at `position`, or of the nearest that has one: before it in
+    /// the model, if any is.
+    fn nearest_weight(&self, position: usize, inputs: &[Data]) -> Option<String> {
+        let works = &self.program.works;
+        let name = |work: &Work| {
+            (work.inputs.iter())
+                .find_map(|input| inputs[input.value as usize].storage()?.weight_name())
+        };
+        // The backward pass meets the layers in reverse, so there the earlier ones come later.
+        let (before, after) = (works[..position].iter().rev(), works[position + 1..].iter());
+        let backward = |work: &&Work| work.phase == Phase::Backward;
+        name(&works[position]).or_else(|| match works[position].phase {
+            Phase::Backward => after.filter(backward).chain(before).find_map(name),
+            _ => before.chain(after).find_map(name),
+        })
+    }
+
+    fn explain(&self, origin: Origin, inputs: &[Data]) -> String {
         let mut message = format!("the first NaN {}.", self.describe(origin));
         let infinity = self.inherited(&self.program.works[origin.work]).infinity;
         if let Some(infinity) = infinity.filter(|_| !origin.given) {
             message += &format!(" It read an infinity, which {}.", self.describe(infinity));
+        }
+        if let Some(name) = self.nearest_weight(origin.work, inputs) {
+            message += &format!(" The nearest parameter is `{name}`.");
         }
         message
     }

@@ -1,100 +1,24 @@
 //! Saying why a device's memory is high or climbing.
 
-use std::{fmt, ops::Deref, panic::Location};
+use std::fmt;
 
 use rustc_hash::FxHashMap;
 
+use super::{Cause, Diagnosis, Finding, notices};
 use crate::{
     device::Device,
+    error::{has_logger, warn},
     memory::{Allocator, Bytes, Footprint, Growth, MemoryKind, Resident, Swell},
 };
 
 const MIB: usize = 1 << 20;
 
+/// The growth that earns a warning. Stderr cannot be filtered, so it is spared a list of predictions.
+const LOGGED_GROWTH: usize = 64 << 10;
+const PRINTED_GROWTH: usize = 16 * MIB;
+
 /// By this step the libraries have loaded what the loop needs.
 const WARM_STEP: usize = 16;
-
-/// Why memory is high or climbing.
-///
-/// ```
-/// use stepscope::{Cause, Device};
-///
-/// let diagnosis = Device::cpu().diagnose();
-/// assert!(diagnosis.iter().all(|finding| finding.cause != Cause::KeptTensors));
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Cause {
-    /// The program keeps tensors, step after step.
-    KeptTensors,
-    /// One step had larger values than others that ran the same code.
-    LongerBatch,
-    /// Much reserved memory holds nothing, and recent steps have not needed it.
-    Cache,
-    /// Scratch memory of kernels and libraries.
-    Workspace,
-}
-
-/// One cause of high or climbing memory. It prints as a sentence.
-///
-/// ```
-/// for finding in stepscope::Device::cpu().diagnose() {
-///     println!("{} bytes: {finding}", finding.bytes);
-/// }
-/// ```
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Finding {
-    /// What is going on.
-    pub cause: Cause,
-    /// How much memory it accounts for.
-    pub bytes: usize,
-    /// The line to look at, if there is one.
-    pub location: Option<&'static Location<'static>>,
-    /// How fast kept tensors pile up.
-    pub bytes_per_step: Option<usize>,
-    /// When kept tensors will leave no room for a step, within the limit or the device.
-    pub steps_until_full: Option<usize>,
-    sentence: String,
-}
-
-/// The [`Finding`]s of [`Device::diagnose`]. It prints one to a line, and nothing if all is well.
-///
-/// ```
-/// use stepscope::{Cause, prelude::*};
-///
-/// #[eval_step]
-/// fn keep_outputs(kept: &mut Vec<Tensor>) {
-///     for _ in 0..20 {
-///         kept.push(step.randn([256]).detach());
-///     }
-/// }
-/// let mut kept = Vec::new();
-/// keep_outputs(&mut kept);
-/// let diagnosis = Device::cpu().diagnose();
-/// assert_eq!((diagnosis[0].cause, diagnosis[0].bytes_per_step), (Cause::KeptTensors, Some(1024)));
-/// println!("{diagnosis}");
-/// ```
-#[derive(Clone, Debug, Default)]
-pub struct Diagnosis(Vec<Finding>);
-
-impl Finding {
-    fn new(
-        cause: Cause,
-        bytes: usize,
-        location: Option<&'static Location<'static>>,
-        sentence: String,
-    ) -> Self {
-        Finding {
-            cause,
-            bytes,
-            location,
-            bytes_per_step: None,
-            steps_until_full: None,
-            sentence,
-        }
-    }
-}
 
 fn kept_tensors(allocator: &Allocator) -> Vec<Finding> {
     let growing = allocator.history.growing();
@@ -243,18 +167,18 @@ fn workspace(allocator: &Allocator) -> Option<Finding> {
 }
 
 impl Device {
-    /// Why memory is high or climbing here: tensors that the program keeps each step, a longer batch,
-    /// cached but unused memory, or library workspaces. It is empty for a healthy loop.
+    /// What is wrong with this process's training, such as a layer that never learns, and why memory
+    /// is high or climbing here. It is empty for a healthy loop.
     pub fn diagnose(&self) -> Diagnosis {
-        let Some(open) = self.if_open() else {
-            return Diagnosis::default();
-        };
-        let allocator = open.pool.allocator();
-        let mut findings = kept_tensors(&allocator);
-        findings.extend(longer_batch(&allocator));
-        findings.extend(cache(&allocator));
-        findings.extend(workspace(&allocator));
-        findings.extend(self.libraries(&allocator));
+        let mut findings = notices::standing();
+        if let Some(open) = self.if_open() {
+            let allocator = open.pool.allocator();
+            findings.extend(kept_tensors(&allocator));
+            findings.extend(longer_batch(&allocator));
+            findings.extend(cache(&allocator));
+            findings.extend(workspace(&allocator));
+            findings.extend(self.libraries(&allocator));
+        }
         Diagnosis(findings)
     }
 
@@ -279,59 +203,26 @@ impl Device {
 
     /// Notes a step's end in the history, and warns if tensors have begun to pile up.
     pub(crate) fn observe_step(&self) {
+        notices::note_build();
         let Some(open) = self.if_open() else { return };
         let mut allocator = open.pool.allocator();
         let warning = allocator
-            .end_step()
+            .end_step(if has_logger() {
+                LOGGED_GROWTH
+            } else {
+                PRINTED_GROWTH
+            })
             .then(|| Diagnosis(kept_tensors(&allocator)));
         if allocator.history.steps == WARM_STEP {
             allocator.history.outside = self.outside(&allocator);
         }
         drop(allocator);
         if let Some(warning) = warning {
-            log::warn!("memory on {self} is growing. {warning}");
+            warn(format_args!("memory on {self} is growing. {warning}"));
         }
         // What a GPU's steps produce is often kept on the host.
         if self.is_cuda() {
             Device::cpu().observe_step();
         }
-    }
-}
-
-impl Deref for Diagnosis {
-    type Target = [Finding];
-
-    fn deref(&self) -> &[Finding] {
-        &self.0
-    }
-}
-
-impl IntoIterator for Diagnosis {
-    type Item = Finding;
-    type IntoIter = std::vec::IntoIter<Finding>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
-    }
-}
-
-impl<'a> IntoIterator for &'a Diagnosis {
-    type Item = &'a Finding;
-    type IntoIter = std::slice::Iter<'a, Finding>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.iter()
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.sentence)
-    }
-}
-
-impl fmt::Display for Diagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.iter().map(|finding| &*finding.sentence)).join("\n"))
     }
 }

@@ -37,6 +37,10 @@ impl<T> Slab<T> {
         self.entries[id as usize].take().expect("the id is live")
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.vacant.len()
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.entries.iter_mut().flatten()
     }

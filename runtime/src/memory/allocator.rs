@@ -171,9 +171,9 @@ impl<D: Driver + ?Sized> Allocator<D> {
     }
 
     /// Notes the end of a step, and says whether to warn of growth.
-    pub fn end_step(&mut self) -> bool {
+    pub fn end_step(&mut self, least_bytes: usize) -> bool {
         self.history
-            .end_step(self.by_kind, self.statistics.reserved)
+            .end_step(self.by_kind, self.statistics.reserved, least_bytes)
     }
 
     pub fn reset_peak(&mut self) {

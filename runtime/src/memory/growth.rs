@@ -10,7 +10,6 @@ const MIN_RISES: usize = 5;
 
 /// A warning waits for more than a prefetch queue or a short list would show.
 const WARNING_RISES: usize = 32;
-const WARNING_BYTES: usize = 64 << 10;
 
 /// The rarest keeping that is noticed, in steps that make a tensor at that line.
 const MAX_FIRST_GAP: usize = 256;
@@ -154,12 +153,12 @@ impl Lines {
     }
 
     /// Whether a line has newly earned a warning. That one warning covers all that grow now.
-    pub(super) fn take_warning(&mut self, step: usize) -> bool {
+    pub(super) fn take_warning(&mut self, step: usize, least_bytes: usize) -> bool {
         let is_due = self.0.values().any(|line| {
             let Run {
                 rises, first, last, ..
             } = line.run;
-            !line.warned && rises >= WARNING_RISES && last.1.bytes >= first.1.bytes + WARNING_BYTES
+            !line.warned && rises >= WARNING_RISES && last.1.bytes >= first.1.bytes + least_bytes
         });
         if is_due {
             self.0

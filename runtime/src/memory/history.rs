@@ -89,8 +89,13 @@ impl History {
         self.routines.reset_peak();
     }
 
-    /// Says whether to warn of growth.
-    pub(super) fn end_step(&mut self, by_kind: ByKind, reserved: usize) -> bool {
+    /// Says whether to warn of growth, which takes `least_bytes` of it.
+    pub(super) fn end_step(
+        &mut self,
+        by_kind: ByKind,
+        reserved: usize,
+        least_bytes: usize,
+    ) -> bool {
         let held = by_kind.iter().sum();
         let peak = std::mem::take(&mut self.most).max(held);
         self.timeline.push(
@@ -116,7 +121,7 @@ impl History {
         if current.bytes() > self.largest.as_ref().map_or(0, |(_, peak)| peak.bytes()) {
             self.largest = Some((self.steps, current));
         }
-        self.lines.take_warning(self.steps)
+        self.lines.take_warning(self.steps, least_bytes)
     }
 
     pub fn growing(&self) -> Vec<Growth> {

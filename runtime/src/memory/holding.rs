@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::error::Site;
+use crate::error::{Landmark, Site};
 
 /// What memory is used for.
 ///
@@ -61,6 +61,12 @@ pub(crate) struct Label {
     /// Where the owner was made.
     pub site: Site,
     pub name: Mutex<Option<String>>,
+}
+
+impl Landmark for Label {
+    fn name(&self) -> Option<String> {
+        self.name.lock().clone()
+    }
 }
 
 /// The allocator's record of one block.

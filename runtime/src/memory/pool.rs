@@ -183,6 +183,16 @@ impl Block {
             .edit(self.address, |holding| holding.kept_at = Some(site));
     }
 
+    /// That of the parameter or buffer that it belongs to.
+    pub fn weight_name(&self) -> Option<String> {
+        let allocator = self.pool.allocator();
+        allocator
+            .blocks()
+            .get(&self.address)
+            .filter(|holding| holding.kind == MemoryKind::Weights)?
+            .name()
+    }
+
     /// Counts this block as the state that `label` names.
     pub fn label(&self, label: &Arc<Label>) {
         self.pool.allocator().edit(self.address, |holding| {

@@ -10,7 +10,7 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{Copier, DeepCopy, State, Weights, require_distinct};
+use super::{Copier, DeepCopy, State, Weights, picking, require_distinct};
 use crate::{
     device::Device,
     dtype::Number,
@@ -232,19 +232,21 @@ pub trait Module {
 
     /// Freezes the parameters whose names `pick` accepts, so that they get no gradient, and says how
     /// many it accepted.
+    #[track_caller]
     fn freeze(&self, pick: impl FnMut(&str) -> bool) -> usize
     where
         Self: Sized,
     {
-        set_frozen(members(self), pick, true)
+        picking::set_frozen(members(self), pick, true)
     }
 
     /// Undoes [`Module::freeze`] for the parameters whose names `pick` accepts.
+    #[track_caller]
     fn unfreeze(&self, pick: impl FnMut(&str) -> bool) -> usize
     where
         Self: Sized,
     {
-        set_frozen(members(self), pick, false)
+        picking::set_frozen(members(self), pick, false)
     }
 
     /// A module with the same values that trains independently. Tied weights stay tied.
@@ -259,7 +261,7 @@ pub trait Module {
 
     /// Moves each parameter and buffer this share of the way to `other`'s, as an exponential moving
     /// average does with `1 - decay`. Integer buffers are copied. If that fails, the old values stay
-    /// and the device's next fallible call returns the error.
+    /// and this thread's next step or read returns the error.
     ///
     /// # Panics
     /// If the two differ in their names or shapes.
@@ -270,17 +272,6 @@ pub trait Module {
     {
         lerp(members(self), other.state(), weight.literal().float());
     }
-}
-
-fn set_frozen(members: Vec<Member>, mut pick: impl FnMut(&str) -> bool, frozen: bool) -> usize {
-    let mut picked = 0;
-    for member in members.into_iter().filter(|member| member.is_param) {
-        if member.names().any(&mut pick) {
-            Param(member.store).set_frozen(frozen);
-            picked += 1;
-        }
-    }
-    picked
 }
 
 #[track_caller]

@@ -9,7 +9,7 @@ use crate::{
     engine::{Input, Op, Recording},
     error::{blame, mistake},
     shape::Meta,
-    step::{Argument, ToArgument, Var},
+    step::{Argument, ToArgument, Var, innermost_is_training},
     tensor::Tensor,
 };
 
@@ -17,8 +17,9 @@ use crate::{
 pub(crate) trait Value: Clone + ToArgument {
     fn meta(&self) -> &Meta;
 
-    /// Whether dropout applies.
-    fn in_training(&self) -> bool;
+    /// Whether dropout at this rate applies.
+    #[track_caller]
+    fn in_training(&self, rate: f64) -> bool;
 
     #[track_caller]
     fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]>;
@@ -29,7 +30,7 @@ impl Value for Var<'_> {
         &self.node.meta
     }
 
-    fn in_training(&self) -> bool {
+    fn in_training(&self, _: f64) -> bool {
         self.step().is_training()
     }
 
@@ -43,8 +44,14 @@ impl Value for Tensor {
         &self.meta
     }
 
-    fn in_training(&self) -> bool {
-        false
+    fn in_training(&self, rate: f64) -> bool {
+        blame("dropout", || match innermost_is_training() {
+            None if rate > 0.0 => mistake!(
+                "outside any step, a `Tensor` is neither in training nor in evaluation. Call this inside a \
+                 step, or drop in any case with `&x * Tensor::rand(x.shape()).ge(rate) / (1.0 - rate)`"
+            ),
+            mode => mode == Some(true),
+        })
     }
 
     fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]> {

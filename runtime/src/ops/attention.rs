@@ -101,7 +101,7 @@ impl<'a> Mask<'a> {
     pub(crate) fn attend<V: Value>(self, on: &V, sources: &[Argument], packing: Packing) -> V {
         let arguments =
             Vec::from_iter(sources.iter().copied().chain(self.padding).chain(self.bias));
-        let training = on.in_training();
+        let training = on.in_training(self.dropout);
         op(on, "attention", &arguments, |recording, x| {
             let length = |source: usize| x[source].shape().size_from_end(1);
             let (inputs, offset) = match packing {

@@ -3,6 +3,7 @@
 mod grad_sum;
 mod group;
 mod ledger;
+mod neglect;
 mod plateau;
 mod replica;
 mod rules;

@@ -55,7 +55,7 @@ impl Sgd {
     #[track_caller]
     pub fn new(module: &(impl Module + ?Sized), lr: impl Number) -> Self {
         Sgd(Updater::new(
-            module.named_params(),
+            nn::members(module),
             UpdateRule::Sgd,
             plain(lr),
         ))
@@ -96,11 +96,7 @@ impl AdamW {
             decay: 0.01,
             ..plain(lr)
         };
-        AdamW(Updater::new(
-            module.named_params(),
-            UpdateRule::AdamW,
-            hyper,
-        ))
+        AdamW(Updater::new(nn::members(module), UpdateRule::AdamW, hyper))
     }
 
     /// How much of the gradient's running mean, and of its square's, each update keeps.
@@ -158,7 +154,8 @@ macro_rules! optimizer {
             }
 
             /// Gives settings of their own to the parameters that `belongs` picks by name or shape.
-            /// A parameter is in the last group that picked it.
+            /// A parameter is in the last group that picked it, under any of its names.
+            #[track_caller]
             pub fn group(
                 mut self,
                 belongs: impl FnMut(&str, &Param) -> bool,

@@ -8,11 +8,13 @@ use super::{
 };
 use crate::{
     autodiff::Expr,
+    device::DryRun,
     dtype::DType,
     engine::{Recording, Skips, Store, StoreRole, Written},
     error::{Error, ErrorKind, Result, blame},
     kernel::{self, Check, Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
     memory::MemoryKind,
+    nn,
     shape::Meta,
     step::Grads,
     tensor::Param,
@@ -20,7 +22,10 @@ use crate::{
 
 pub(super) struct Trained {
     pub name: String,
+    /// Its other names, if it is tied.
+    pub aliases: Vec<String>,
     pub param: Param,
+    _enrolment: Arc<()>,
     /// As many as any rule has. They take no memory until they are used.
     pub moments: [Arc<Store>; 2],
     pub group: usize,
@@ -30,7 +35,9 @@ impl Clone for Trained {
     fn clone(&self) -> Self {
         Trained {
             name: self.name.clone(),
+            aliases: self.aliases.clone(),
             param: self.param.share(),
+            _enrolment: self._enrolment.clone(),
             moments: self.moments.clone(),
             group: self.group,
         }
@@ -55,22 +62,27 @@ pub(super) struct Updater {
 
 impl Updater {
     #[track_caller]
-    pub fn new(params: Vec<(String, Param)>, rule: UpdateRule, hyper: Hyper) -> Self {
+    pub fn new(members: Vec<nn::Member>, rule: UpdateRule, hyper: Hyper) -> Self {
         let site = Location::caller();
         let store = |name: &str, meta| {
             let store = Store::new(MemoryKind::Optimizer, meta, None, site);
             store.offer_name(name);
             store
         };
-        let trained = Vec::from_iter(params.into_iter().map(|(name, param)| {
-            let moments = [(); 2].map(|()| store(&name, param.0.meta));
-            Trained {
-                name,
-                param,
-                moments,
-                group: 0,
-            }
-        }));
+        let trained = Vec::from_iter(members.into_iter().filter(|member| member.is_param).map(
+            |member| {
+                let (name, param) = (member.name, Param(member.store));
+                let moments = [(); 2].map(|()| store(&name, param.0.meta));
+                Trained {
+                    name,
+                    aliases: member.aliases,
+                    _enrolment: param.0.career.enrol(),
+                    param,
+                    moments,
+                    group: 0,
+                }
+            },
+        ));
         let counts = store("update counts", Meta::new(&[trained.len()], DType::F32));
         Updater {
             rule,
@@ -83,13 +95,21 @@ impl Updater {
         }
     }
 
+    #[track_caller]
     pub fn group(&mut self, mut belongs: impl FnMut(&str, &Param) -> bool, group: Group) {
-        for trained in self
-            .trained
-            .iter_mut()
-            .filter(|trained| belongs(&trained.name, &trained.param))
-        {
-            trained.group = self.groups.len();
+        let number = self.groups.len();
+        for trained in &mut self.trained {
+            let mut names = [&trained.name].into_iter().chain(&trained.aliases);
+            if names.any(|name| belongs(name, &trained.param)) {
+                trained.group = number;
+            }
+        }
+        if self.trained.iter().all(|trained| trained.group != number) {
+            let params = self
+                .trained
+                .iter()
+                .map(|trained| (&*trained.name, &trained.param.0));
+            nn::notice_nothing_picked("group", params.collect());
         }
         self.groups.push(group);
     }
@@ -162,6 +182,9 @@ impl Updater {
                 grads.len()
             );
             return Err(Error::new(ErrorKind::Usage, message));
+        }
+        if DryRun::current().is_none() {
+            self.notice_neglect(&chosen, grads);
         }
         // With several ranks, the backward pass must share a program with the sums that it overlaps.
         if round.is_none() {

@@ -101,8 +101,8 @@ fn apply<'s>(custom: Custom, inputs: &[&Var<'s>]) -> Var<'s> {
     let output = custom
         .op
         .forward(&Vec::from_iter(inputs.iter().map(|x| x.stop_grad())));
-    let number = step.modes.borrow().customs.len();
-    step.modes.borrow_mut().customs.push(custom);
+    let number = step.scratch.borrow().customs.len();
+    step.scratch.borrow_mut().customs.push(custom);
     let arguments = arguments(output.argument(), inputs);
     step.record(name, &arguments, &mut |_, x| {
         smallvec![x[0].custom(number, &x[1..])]
@@ -118,7 +118,7 @@ impl Step {
         number: usize,
         operands: &[Var<'s>],
     ) -> Vec<Option<Var<'s>>> {
-        let Custom { name, op } = self.modes.borrow().customs[number].clone();
+        let Custom { name, op } = self.scratch.borrow().customs[number].clone();
         let [inputs @ .., output, grad] = operands else {
             unreachable!("a question ends with the output and its gradient")
         };

@@ -2,7 +2,10 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use crate::{engine::Core, error::Result};
+use crate::{
+    engine::Core,
+    error::{self, Result},
+};
 
 /// A step's graph, which is discarded unless it is finished first. Unlike the step it is `Send`, as
 /// an async function must be.
@@ -33,5 +36,6 @@ impl Deref for Ending {
 impl Drop for Ending {
     fn drop(&mut self) {
         self.discard();
+        error::set_landmark(None);
     }
 }

@@ -78,6 +78,10 @@ impl<'s> Grads<'s> {
         Some(&self.by_name[found.ok()??].1)
     }
 
+    pub(crate) fn params(&self) -> impl Iterator<Item = &Param> {
+        self.pairs.iter().map(|(param, _)| param)
+    }
+
     /// The step that they belong to.
     pub fn step(&self) -> &'s Step {
         self.step

@@ -6,13 +6,20 @@ mod custom;
 mod differentiate;
 mod ending;
 mod grads;
+mod hoard;
 mod mean;
+mod mode;
 mod param_name;
 mod ranks;
 mod scope;
 mod var;
 
-use std::{cell::RefCell, fmt, panic::Location};
+use std::{
+    cell::RefCell,
+    fmt,
+    panic::Location,
+    sync::{Arc, atomic::Ordering},
+};
 
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -23,6 +30,7 @@ pub use custom::CustomOp;
 pub(crate) use ending::Ending;
 pub use grads::Grads;
 pub use mean::{Mean, Sample};
+pub(crate) use mode::innermost_is_training;
 pub(crate) use param_name::ParamName;
 pub(crate) use ranks::{OtherRanks, place_among_ranks, set_other_ranks};
 pub use scope::Substitute;
@@ -32,7 +40,8 @@ use crate::{
     autodiff::Node,
     device::{Device, DryRun},
     engine::{Context, Core, Input, Op, StoreRole},
-    error::{Error, ErrorKind, Result, blame, mistake},
+    error::{self, Error, ErrorKind, Result, blame, mistake},
+    memory::Label,
     random,
     tensor::{Buffer, Param, Tensor},
 };
@@ -52,17 +61,14 @@ use crate::{
 /// ```
 pub struct Step {
     pub(crate) core: Ending,
-    /// Whether parameters have history and may change.
-    trains: bool,
+    mode: mode::OpenMode,
     /// One cell, as the compiler reports each that a `Var` would take to another thread.
-    modes: RefCell<Modes>,
+    scratch: RefCell<Scratch>,
 }
 
 /// What changes during a step, outside its graph.
 #[derive(Default)]
-struct Modes {
-    /// The mode that layers see.
-    training: bool,
+struct Scratch {
     /// What stands in for parameters, by their ids. Each node is held once.
     substitutes: FxHashMap<u64, Node>,
     /// The checkpoint region being recorded, or zero.
@@ -70,6 +76,11 @@ struct Modes {
     checkpoints_so_far: u32,
     /// The custom ops that history refers to by number.
     customs: Vec<custom::Custom>,
+    /// The measures of the values that have been tapped. Each node is held once.
+    taps: Vec<(String, Node)>,
+    /// How often a value has been read, and the length of the history at an early read.
+    reads: usize,
+    early_history: usize,
 }
 
 // Scoped changes are undone on unwinding, so a caught panic leaves the step whole.
@@ -81,13 +92,11 @@ impl Step {
         if DryRun::current().is_none() {
             random::begin_step();
         }
+        error::set_landmark(None);
         Step {
             core: Ending(Core::new(true, Location::caller())),
-            trains: training,
-            modes: RefCell::new(Modes {
-                training,
-                ..Modes::default()
-            }),
+            mode: mode::OpenMode::new(training),
+            scratch: RefCell::default(),
         }
     }
 
@@ -95,7 +104,8 @@ impl Step {
     pub(crate) fn context(&self) -> Context {
         Context {
             site: Location::caller(),
-            checkpoint: self.modes.borrow().checkpoint,
+            checkpoint: self.scratch.borrow().checkpoint,
+            cover: self.mode.cover().map(|mode| mode.serial),
         }
     }
 
@@ -110,23 +120,39 @@ impl Step {
     }
 
     fn inputs<'a>(&self, arguments: &[Argument<'a>]) -> SmallVec<[Input<'a>; 4]> {
+        let mut params = arguments.iter().filter_map(|argument| match argument {
+            Argument::Param { param, .. } => Some(&param.0),
+            _ => None,
+        });
+        if let Some(first) = params.next() {
+            error::set_landmark(Some(Arc::<Label>::downgrade(&first.label)));
+            if self
+                .mode
+                .in_force(|mode| mode.trains && mode.training.load(Ordering::Relaxed))
+            {
+                [first]
+                    .into_iter()
+                    .chain(params)
+                    .for_each(|param| param.career.note_run());
+            }
+        }
         let input = |argument: &Argument<'a>| match *argument {
             Argument::Number(number) => Input::Number(number),
             Argument::Tensor(tensor) => tensor.input(),
             Argument::Var(owner, node) => Input::Node(self.own(owner, *node)),
             Argument::Buffer(buffer) => {
-                if !self.trains {
+                if !self.trains() {
                     buffer.0.edit.note_evaluation(&self.core);
                 }
                 Input::State(&buffer.0, StoreRole::Buffer)
             }
             Argument::Param { param, factor } => {
-                match self.modes.borrow().substitutes.get(&param.0.id) {
+                match self.scratch.borrow().substitutes.get(&param.0.id) {
                     Some(node) => Input::Node(*node),
                     None => Input::State(
                         &param.0,
                         StoreRole::Param {
-                            tracked: self.trains,
+                            tracked: self.trains(),
                             factor,
                         },
                     ),
@@ -232,7 +258,7 @@ impl Step {
 
     #[track_caller]
     pub(crate) fn require_training(&self, action: &str) -> Result<()> {
-        if self.trains {
+        if self.trains() {
             return Ok(());
         }
         let message = format!(
@@ -244,12 +270,30 @@ impl Step {
 
     /// Whether this is a train step, whatever mode its layers are in.
     pub(crate) fn trains(&self) -> bool {
-        self.trains
+        self.mode.in_force(|mode| mode.trains)
     }
 
     /// Whether layers are in training mode.
     pub fn is_training(&self) -> bool {
-        self.modes.borrow().training
+        self.mode
+            .in_force(|mode| mode.training.load(Ordering::Relaxed))
+    }
+
+    /// Keeps a value's measures until the step ends.
+    pub(crate) fn keep_tap(&self, name: &str, measures: &Var) {
+        self.core.retain(&measures.node);
+        self.scratch
+            .borrow_mut()
+            .taps
+            .push((name.to_owned(), measures.node));
+    }
+
+    pub(crate) fn kept_taps(&self) -> Vec<(String, Var<'_>)> {
+        let adopt = |(name, node): &(String, Node)| {
+            self.core.retain(node);
+            (name.clone(), Var::adopt(self, *node))
+        };
+        self.scratch.borrow().taps.iter().map(adopt).collect()
     }
 
     /// Where the step runs, as far as is known: with its parameters.

@@ -1,6 +1,6 @@
 //! Changes to a step that last for one closure.
 
-use std::{borrow::Borrow, mem};
+use std::{borrow::Borrow, mem, sync::atomic::Ordering};
 
 use smallvec::smallvec;
 
@@ -39,8 +39,12 @@ impl Step {
     /// Runs `body` with layers in training mode or not: off for a frozen teacher, on for dropout at
     /// eval. History is recorded as the step itself decides; cut it with [`Var::stop_grad`].
     pub fn with_training<T>(&self, on: bool, body: impl FnOnce() -> T) -> T {
-        let before = mem::replace(&mut self.modes.borrow_mut().training, on);
-        let _undo = Undo(|| self.modes.borrow_mut().training = before);
+        let set = |on| {
+            self.mode
+                .in_force(|mode| mode.training.swap(on, Ordering::Relaxed))
+        };
+        let before = set(on);
+        let _undo = Undo(|| _ = set(before));
         body()
     }
 
@@ -85,12 +89,12 @@ impl Step {
             });
             held.extend(checked.into_iter().map(|value| (param.0.id, value)));
         }
-        let mut before = self.modes.borrow().substitutes.clone();
-        self.modes
+        let mut before = self.scratch.borrow().substitutes.clone();
+        self.scratch
             .borrow_mut()
             .substitutes
             .extend(held.iter().map(|(id, value)| (*id, value.node)));
-        let _undo = Undo(|| self.modes.borrow_mut().substitutes = mem::take(&mut before));
+        let _undo = Undo(|| self.scratch.borrow_mut().substitutes = mem::take(&mut before));
         body()
     }
 
@@ -99,13 +103,13 @@ impl Step {
     ///
     /// A step that does not fit recomputes by itself, so this only chooses where.
     pub fn checkpoint<T>(&self, body: impl FnOnce() -> T) -> T {
-        let outer = self.modes.borrow().checkpoint;
+        let outer = self.scratch.borrow().checkpoint;
         if outer == 0 {
-            let mut modes = self.modes.borrow_mut();
+            let mut modes = self.scratch.borrow_mut();
             modes.checkpoints_so_far += 1;
             modes.checkpoint = modes.checkpoints_so_far;
         }
-        let _undo = Undo(|| self.modes.borrow_mut().checkpoint = outer);
+        let _undo = Undo(|| self.scratch.borrow_mut().checkpoint = outer);
         body()
     }
 }

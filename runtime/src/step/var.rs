@@ -100,6 +100,7 @@ impl<'s> Var<'s> {
     }
 
     pub(super) fn read<T: Element>(&self) -> Result<Vec<T>> {
+        self.step.note_read();
         self.step.core.read(self.node, |storage| {
             tensor::elements(storage, self.node.meta)
         })

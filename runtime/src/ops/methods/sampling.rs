@@ -3,11 +3,14 @@
 macro_rules! methods {
     () => {
         /// In training mode, zeroes each element with this probability and scales the rest to keep the
-        /// mean. In eval mode, and on a `Tensor`, it changes nothing.
+        /// mean. In eval mode it changes nothing. A `Tensor` is in the mode of the step that is running.
+        ///
+        /// # Panics
+        /// On a `Tensor` outside any step.
         #[must_use]
         #[track_caller]
         fn dropout(&self, rate: impl Number) -> Self {
-            let training = self.in_training();
+            let training = self.in_training(rate.literal().float());
             op(self, "dropout", &[self.argument()], |recording, x| {
                 random::dropout(recording, x[0], rate.literal().float(), training)
             })

@@ -1,0 +1,227 @@
+//! What the runtime notices, and the honest neighbours for which it stays silent.
+
+#[macro_use]
+#[path = "common/mod.rs"]
+mod common;
+
+use std::{env, process::Command};
+
+use stepscope::{Cause, prelude::*};
+
+const UPDATES: usize = 40;
+
+#[derive(Module)]
+struct Pair {
+    first: nn::Linear,
+    second: nn::Linear,
+}
+
+fn pair() -> Pair {
+    Pair {
+        first: nn::Linear::new(2, 2),
+        second: nn::Linear::new(2, 2),
+    }
+}
+
+type Forward = for<'s> fn(&Pair, Var<'s>, usize) -> Var<'s>;
+
+const WHOLE: Forward = |net, x, _| net.second.forward(&net.first.forward(&x));
+const CUT: Forward = |net, x, _| net.second.forward(&net.first.forward(&x).stop_grad());
+
+#[train_step]
+fn train(net: &Pair, opt: &mut Sgd, updates: usize, forward: Forward) -> Result<()> {
+    for number in 0..updates {
+        opt.step(
+            forward(net, step.ones([1, 2]), number)
+                .sqr()
+                .mean()
+                .backward(),
+        )?;
+    }
+    Ok(())
+}
+
+/// The sentences of this cause.
+fn found(cause: Cause) -> String {
+    let findings = Device::cpu().diagnose().into_iter();
+    findings
+        .filter(|finding| finding.cause == cause)
+        .map(|finding| finding.to_string())
+        .collect()
+}
+
+#[track_caller]
+fn assert_silent() {
+    assert_eq!(
+        [Cause::NoGradient, Cause::NoOptimizer, Cause::PicksNothing].map(found),
+        ["", "", ""]
+    );
+}
+
+#[test]
+fn a_layer_that_is_cut_off_is_named_until_it_learns_or_is_frozen() -> Result<()> {
+    let (_alone, net) = (common::alone(), pair());
+    let mut opt = Sgd::new(&net, 0.01);
+    train(&net, &mut opt, UPDATES, CUT)?;
+    let said = found(Cause::NoGradient);
+    assert!(
+        said.contains("`first.weight`, `first.bias`") && !said.contains("second"),
+        "{said}"
+    );
+    net.freeze(|name| name.starts_with("first"));
+    assert_silent();
+    net.unfreeze(|_| true);
+    train(&net, &mut opt, 1, WHOLE)?;
+    assert_silent();
+    Ok(())
+}
+
+#[test]
+fn a_layer_outside_the_optimizer_is_named_with_the_one_that_it_replaced() -> Result<()> {
+    let (_alone, mut net) = (common::alone(), pair());
+    let mut opt = Sgd::new(&net, 0.01);
+    let line = line!() + 1;
+    net.second = nn::Linear::new(2, 3);
+    train(&net, &mut opt, UPDATES, WHOLE)?;
+    let said = found(Cause::NoOptimizer);
+    assert!(
+        said.contains(&format!("{}:{line}:", file!())) && said.contains("`second.weight`"),
+        "{said}"
+    );
+    train(&net, &mut Sgd::new(&net, 0.01), 1, WHOLE)?;
+    assert_silent();
+    Ok(())
+}
+
+#[test]
+fn an_optimizer_that_never_steps_is_named_much_later() -> Result<()> {
+    let (_alone, net) = (common::alone(), pair());
+    let (mut opt, _forgotten) = (Sgd::new(&net.first, 0.01), Sgd::new(&net.second, 0.01));
+    train(&net, &mut opt, 400, WHOLE)?;
+    assert_silent();
+    train(&net, &mut opt, 200, WHOLE)?;
+    assert!(found(Cause::NoOptimizer).contains("never been called"));
+    Ok(())
+}
+
+#[test]
+fn gans_teachers_and_experts_are_left_alone() -> Result<()> {
+    let _alone = common::alone();
+    let gan = pair();
+    let (mut generator, mut critic) = (Sgd::new(&gan.first, 0.01), Sgd::new(&gan.second, 0.01));
+    for _ in 0..3 {
+        train(&gan, &mut critic, 100, WHOLE)?;
+        train(&gan, &mut generator, 1, WHOLE)?;
+    }
+    let teachers: [Forward; 3] = [
+        CUT,
+        |net, x, _| {
+            net.second
+                .forward(&x.step().with_training(false, || net.first.forward(&x)))
+        },
+        |net, x, _| net.second.forward(&advice(&net.first, &x)),
+    ];
+    let mut kept = Vec::new();
+    for forward in teachers {
+        let net = pair();
+        train(&net, &mut Sgd::new(&net.second, 0.01), UPDATES, forward)?;
+        kept.push(net);
+    }
+    let averaged = pair();
+    let mut opt = Sgd::new(&averaged, 0.01);
+    for _ in 0..UPDATES {
+        train(&averaged, &mut opt, 1, CUT)?;
+        averaged.first.lerp_from(&averaged.second, 0.1);
+    }
+    let experts = pair();
+    let rarely: Forward = |net, x, number| [&net.first, &net.second][number / 99].forward(&x);
+    train(&experts, &mut Sgd::new(&experts, 0.01), 90, rarely)?;
+    assert_silent();
+    Ok(())
+}
+
+#[eval_step(call)]
+fn advice<'s>(teacher: &nn::Linear, x: &Var<'s>) -> Var<'s> {
+    teacher.forward(x)
+}
+
+#[test]
+fn a_pick_of_nothing_lists_the_names_and_a_tied_name_counts() -> Result<()> {
+    let (_alone, mut net) = (common::alone(), pair());
+    net.second = nn::Linear::from_params(net.first.weight.share(), None);
+    let mut opt =
+        Sgd::new(&net, 1.0).group(|name, _| name == "second.weight", Group::new().lr_scale(0));
+    let before = common::weights(&net.second);
+    train(&net, &mut opt, 1, WHOLE)?;
+    assert_eq!(common::weights(&net.second), before);
+    assert_silent();
+
+    let _opt = opt.group(|name, _| name == "frist.bias", Group::new());
+    net.freeze(|name| name == "frist.bias");
+    let said = found(Cause::PicksNothing);
+    assert!(
+        said.contains("`group`") && said.contains("`freeze`") && said.contains("`first.bias`"),
+        "{said}"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_eval_step_that_keeps_every_batchs_history_is_named() -> Result<()> {
+    #[eval_step(call)]
+    fn validate(keeps: bool) -> Result<()> {
+        let mut kept = Vec::new();
+        for _ in 0..100 {
+            let x = step.watch(Tensor::ones([2]));
+            let loss = x.sin().sum().grad(&x).sqr().sum();
+            loss.item()?;
+            kept.push(if keeps { loss } else { loss.stop_grad() });
+        }
+        Ok(())
+    }
+    let _alone = common::alone();
+    validate(false)?;
+    assert_eq!(found(Cause::KeptHistory), "");
+    validate(true)?;
+    assert!(found(Cause::KeptHistory).contains("`#[eval_step]` on the loop"));
+    Ok(())
+}
+
+#[test]
+fn with_no_logger_each_finding_is_on_stderr_once() -> Result<()> {
+    #[eval_step]
+    fn keep(size: usize) -> Vec<Tensor> {
+        let mut kept = Vec::new();
+        for _ in 0..100 {
+            kept.push(step.randn([size]).detach());
+        }
+        kept
+    }
+    match env::var("FINDINGS").as_deref() {
+        Ok("honest") => return Ok(drop(keep(1 << 10))),
+        Ok(_) => {
+            drop(keep(1 << 16));
+            return (0..3)
+                .map(|_| pair())
+                .try_for_each(|net| train(&net, &mut Sgd::new(&net, 0.01), UPDATES, CUT));
+        }
+        Err(_) => {}
+    }
+    let stderr = |program| -> Result<String> {
+        let mut child = Command::new(env::current_exe()?);
+        child.args([
+            "--exact",
+            "with_no_logger_each_finding_is_on_stderr_once",
+            "--nocapture",
+        ]);
+        let output = child.env("FINDINGS", program).output()?;
+        assert!(output.status.success());
+        Ok(String::from_utf8_lossy(&output.stderr).into_owned())
+    };
+    assert_eq!(stderr("honest")?, "");
+    let said = stderr("faulty")?;
+    let counts =
+        ["is growing", "no gradient", "stepscope: "].map(|words| said.matches(words).count());
+    assert_eq!(counts, [1, 1, 2], "{said}");
+    Ok(())
+}
