@@ -1,8 +1,10 @@
 //! Element types, and how they combine.
 
-use std::fmt;
+use std::{fmt, ops::RangeInclusive};
 
 pub use half::bf16;
+
+use crate::error::mistake;
 
 /// The type of a tensor's elements.
 ///
@@ -53,6 +55,26 @@ impl DType {
             self
         } else {
             other
+        }
+    }
+
+    /// The largest finite value of a float type.
+    pub(crate) fn largest(self) -> Option<f64> {
+        match self {
+            DType::Bf16 => Some(bf16::MAX.into()),
+            DType::F32 => Some(f32::MAX.into()),
+            DType::F64 => Some(f64::MAX),
+            DType::Bool | DType::U8 | DType::I32 | DType::I64 => None,
+        }
+    }
+
+    /// The values of an integer type.
+    pub(crate) fn integers(self) -> Option<RangeInclusive<i64>> {
+        match self {
+            DType::U8 => Some(0..=u8::MAX.into()),
+            DType::I32 => Some(i32::MIN.into()..=i32::MAX.into()),
+            DType::I64 => Some(i64::MIN..=i64::MAX),
+            DType::Bool | DType::Bf16 | DType::F32 | DType::F64 => None,
         }
     }
 
@@ -118,6 +140,27 @@ impl Literal {
             Literal::Float(x) => x,
         }
     }
+
+    /// This number as an element of `dtype`. A finite one stays finite, and an integer must fit.
+    pub(crate) fn stored_as(self, dtype: DType) -> Literal {
+        let x = self.float();
+        if let Some(largest) = dtype.largest().filter(|_| x.is_finite()) {
+            return Literal::Float(x.clamp(-largest, largest));
+        }
+        let Some(range) = dtype.integers() else {
+            return self;
+        };
+        let whole = match self {
+            Literal::Int(n) => Some(n),
+            Literal::Float(x) => i64::try_from(x as i128).ok().filter(|_| !x.is_nan()),
+        };
+        match whole.filter(|whole| range.contains(whole)) {
+            Some(whole) => Literal::Int(whole),
+            None => mistake!(
+                "the number {x} does not fit {dtype} values. Convert them with `to_dtype` first"
+            ),
+        }
+    }
 }
 
 macro_rules! implement {
@@ -125,11 +168,19 @@ macro_rules! implement {
     (Element: $($t:ty => $dtype:ident),*) => {
         $(impl Element for $t { const DTYPE: DType = DType::$dtype; })*
     };
-    ($variant:ident as $wide:ty: $($t:ty),*) => {
-        $(impl Number for $t { fn literal(self) -> Literal { Literal::$variant(self as $wide) } })*
+    (Int: $($t:ty),*) => { $(
+        impl Number for $t {
+            fn literal(self) -> Literal {
+                // Past `i64::MAX` it would wrap, and `usize::MAX` would mean -1.
+                i64::try_from(self as i128).map_or(Literal::Float(self as f64), Literal::Int)
+            }
+        }
+    )* };
+    (Float: $($t:ty),*) => {
+        $(impl Number for $t { fn literal(self) -> Literal { Literal::Float(self as f64) } })*
     };
 }
 implement!(Sealed: bool, u8, i32, i64, u32, u64, usize, isize, bf16, f32, f64);
 implement!(Element: bool => Bool, u8 => U8, i32 => I32, i64 => I64, bf16 => Bf16, f32 => F32, f64 => F64);
-implement!(Int as i64: u8, i32, i64, u32, u64, usize, isize);
-implement!(Float as f64: f32, f64);
+implement!(Int: u8, i32, i64, u32, u64, usize, isize);
+implement!(Float: f32, f64);

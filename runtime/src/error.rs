@@ -29,7 +29,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The work does not fit the device, or its memory limit.
     OutOfMemory,
-    /// An index or class label is out of range.
+    /// An index, class label or probability is out of range, or an integer is divided by zero.
     BadIndex,
     /// The device, its driver or one of its libraries is missing or too old.
     Unavailable,

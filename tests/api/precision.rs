@@ -7,6 +7,8 @@ use crate::common::*;
 on_both_devices!(
     products_are_f32_until_told_otherwise,
     bf16_rounds_products_and_nothing_else,
+    what_autocast_keeps_in_f32_is_f32,
+    an_f64_batch_takes_the_type_of_the_weights,
     recurrent_and_norm_layers_train_in_bf16
 );
 
@@ -53,6 +55,99 @@ fn bf16_rounds_products_and_nothing_else(device: &Device) -> Result<()> {
     opt.step(grads)?;
     assert_eq!(w.snapshot().max().item()?, 1.0 + 2.0 / 4096.0);
     assert_eq!(opt.state()["param.momentum_buffer"].dtype(), DType::F32);
+    Ok(())
+}
+
+#[eval_step(call)]
+fn what_autocast_keeps_in_f32_is_f32(device: &Device) -> Result<()> {
+    let ops: &[for<'s> fn(&Var<'s>) -> Var<'s>] = &[
+        |x| x.acos(),
+        |x| x.asin(),
+        |x| x.cosh(),
+        |x| x.sinh(),
+        |x| x.tan(),
+        |x| x.exp(),
+        |x| x.expm1(),
+        |x| x.log(),
+        |x| x.ln(),
+        |x| x.log2(),
+        |x| x.log10(),
+        |x| x.log1p(),
+        |x| x.reciprocal(),
+        |x| 3.0 / x,
+        |x| x.rsqrt(),
+        |x| x.sqr(),
+        |x| x.pow(3),
+        |x| x.pow(x),
+        |x| x.softplus(),
+        |x| x.softmax(1),
+        |x| x.log_softmax(-1),
+        |x| x.logsumexp(-1, false),
+        |x| x.cumsum(-1),
+        |x| x.cumprod(-1),
+        |x| x.prod_dim(1, false),
+        |x| x.norm(),
+        |x| x.normalize(-1),
+        |x| x.cosine_similarity(x.flip(0), -1),
+        |x| x.group_norm(2, 1, 0, 1e-5),
+        |x| x.interpolate([7], Interpolation::Linear),
+        |x| {
+            x.scatter_add(
+                0,
+                x.gt(0.5).to_dtype(DType::I64),
+                x.to_dtype(DType::F32) * FINE,
+            )
+        },
+    ];
+    let _bf16 = InBf16::on(device);
+    let x = (Tensor::rand([2, 4, 5]) * 0.8 + 0.1).to_dtype(DType::Bf16);
+    let x = step.param(&Param::new(x.to(device)?));
+    for op in ops {
+        let exact = op(&x.to_dtype(DType::F64)).detach();
+        assert_close(&values(&op(&x).detach()), &values(&exact), 1e-5);
+    }
+    // What lies between a transformer's products stays narrow.
+    for narrow in [
+        x.layer_norm(1, 0, 1e-5),
+        x.rms_norm(1, 1e-5),
+        x.gelu(),
+        x.silu(),
+        &x + &x,
+    ] {
+        assert_eq!(narrow.dtype(), DType::Bf16);
+    }
+    assert!(panic_message(|| x.sigmoid().bce(1)).contains("bce_with_logits"));
+    assert!(x.to_dtype(DType::F32).sigmoid().bce(1).item()? > 0.0);
+    Ok(())
+}
+
+fn an_f64_batch_takes_the_type_of_the_weights(device: &Device) -> Result<()> {
+    #[train_step]
+    fn forward(layer: &nn::Sequential, x: &Tensor) -> Tensor {
+        layer.forward(&step.input(x)).detach()
+    }
+    #[eval_step]
+    fn product(weight: &Param, x: &Tensor) -> DType {
+        step.input(x).matmul(step.param(weight).t()).dtype()
+    }
+    let (x, first) = (Tensor::randn([2, 4, 4]), nn::Sequential::new);
+    let wide = x.to_dtype(DType::F64);
+    for layer in [
+        first().with(nn::Linear::new(4, 3)),
+        first().with(nn::Conv1d::new(4, 3, 2)),
+        first().with(nn::ConvTranspose1d::new(4, 3, 2)),
+        first().with(nn::LayerNorm::new(4)),
+        first().with(nn::RmsNorm::new(4)),
+        first().with(nn::GroupNorm::new(2, 4)),
+        first().with(nn::BatchNorm::new(4)),
+    ] {
+        layer.to(device)?;
+        let y = forward(&layer, &wide);
+        assert_eq!(y.dtype(), DType::F32);
+        assert_close(&values(&y), &values(&forward(&layer, &x)), 1e-6);
+    }
+    assert_eq!(product(&Param::new(x.to(device)?), &wide), DType::F32);
+    assert_eq!(product(&Param::new(wide.to(device)?), &x), DType::F64);
     Ok(())
 }
 

@@ -35,7 +35,16 @@ fn each_epoch_has_every_record_once_in_a_new_order() {
         assert_eq!(sorted(second.into_iter()), Vec::from_iter(0..103));
     }
     assert_eq!(sorted(rows(7, 3).drop_last().iter()), Vec::from_iter(0..6));
-    assert_eq!(rows(0, 3).shuffle(1).cycle().next(), None);
+    assert!(
+        crate::common::panic_message(|| rows(0, 3).shuffle(1).cycle().next())
+            .contains("no records")
+    );
+    let message = crate::common::panic_message(|| rows(2, 3).drop_last().cycle().next());
+    assert!(
+        message.contains("all 2 records") && message.contains("batch of 3"),
+        "{message}"
+    );
+    assert_eq!(rows(2, usize::MAX).cycle().nth(1), Some(vec![0, 1]));
     assert_eq!(rows(2, 3).drop_last().iter().next(), None);
 }
 

@@ -115,7 +115,9 @@ fn drop_last_leaves_out_a_partial_round() {
     let resumed = shards(make, 4, first[0].position());
     assert_eq!(resumed[3].iter().next(), None);
     assert_eq!(resumed[3].iter().next(), Some(vec![6, 7]));
-    assert_eq!(plain(5, 2).drop_last().shard(0, 3).cycle().next(), None);
+    let message =
+        crate::common::panic_message(|| plain(5, 2).drop_last().shard(0, 3).cycle().next());
+    assert!(message.contains("each of 3 ranks"), "{message}");
 }
 
 #[test]

@@ -103,3 +103,22 @@ on_both_devices!(
     a_sequential_trains_apart_from_its_copy,
     convolutions_keep_their_inputs_rather_than_their_patches
 );
+
+fn a_frozen_batch_norm_is_one_function_in_every_step(device: &Device) -> Result<()> {
+    #[train_step(if training)]
+    fn forward(norm: &nn::BatchNorm, x: &Tensor, training: bool) -> Tensor {
+        norm.forward(&step.input(x)).detach()
+    }
+    let (norm, x) = (nn::BatchNorm::new(3), Tensor::randn([8, 3]) * 3.0 + 2.0);
+    norm.to(device)?;
+    norm.freeze(|_| true);
+    let (before, expected) = (weights(&norm), values(&forward(&norm, &x, false)));
+    assert_close(&values(&forward(&norm, &x, true)), &expected, 1e-6);
+    assert_eq!(weights(&norm), before);
+    norm.bias.set_frozen(false);
+    forward(&norm, &x, true);
+    assert_ne!(weights(&norm), before);
+    Ok(())
+}
+
+on_both_devices!(a_frozen_batch_norm_is_one_function_in_every_step);

@@ -34,8 +34,10 @@ pub(crate) struct AttentionSettings<'r> {
     /// Query `i` sees key `j` only if `j <= i + offset`.
     pub causal: Option<usize>,
     pub padding: Option<Expr<'r>>,
-    /// Added to the scores if it is a float, and hides them if it is a bool.
+    /// Floats that are added to the scores.
     pub bias: Option<Expr<'r>>,
+    /// Bools that hide scores.
+    pub hidden: Option<Expr<'r>>,
     /// The rate, and the random key.
     pub dropout: Option<(f64, u64)>,
 }
@@ -200,14 +202,10 @@ impl<'r> AttentionInputs<'r> {
                 .filter(|_| attention.drops())
                 .map(|(_, key)| recorder.random_key(key)),
         );
-        if let Some(bias) = settings.bias {
-            let bias = by_group(bias, &attention);
-            return composed(
-                &Arc::new(attention),
-                &inputs,
-                Some(bias),
-                Meta { shape, dtype },
-            );
+        if settings.bias.is_some() || settings.hidden.is_some() {
+            let masks =
+                [settings.bias, settings.hidden].map(|mask| Some(by_group(mask?, &attention)));
+            return composed(&Arc::new(attention), &inputs, masks, Meta { shape, dtype });
         }
         let results = [
             Meta { shape, dtype },
@@ -245,13 +243,12 @@ fn window(a: &Attention, layout: HeadLayout, heads: usize, length: usize) -> Win
     }
 }
 
-/// A bias with its heads split as [`window`] has them.
+/// A bias or mask with its heads split as [`window`] has them.
 fn by_group<'r>(bias: Expr<'r>, a: &Attention) -> Expr<'r> {
     let scores = Shape::new(&[a.batch, a.heads, a.queries, a.keys]);
-    let is_integer = bias.dtype().category() == DType::I64.category();
-    if is_integer || bias.shape().broadcast(&scores) != Some(scores) {
+    if bias.shape().broadcast(&scores) != Some(scores) {
         mistake!(
-            "the mask is {:?}, but these scores need bools or floats that broadcast to {scores:?}",
+            "the mask is {:?}, which does not broadcast to the scores' {scores:?}",
             bias.meta()
         );
     }
@@ -263,7 +260,7 @@ fn by_group<'r>(bias: Expr<'r>, a: &Attention) -> Expr<'r> {
 fn composed<'r>(
     a: &Arc<Attention>,
     inputs: &[Expr<'r>],
-    bias: Option<Expr<'r>>,
+    [bias, hidden]: [Option<Expr<'r>>; 2],
     out: Meta,
 ) -> Expr<'r> {
     let recorder = inputs[0].recorder;
@@ -277,9 +274,6 @@ fn composed<'r>(
     );
     let mut scores = q.matmul(k.transpose(3, 4)).widened() * a.scale.get();
     let masked = bias.map(|bias| {
-        if bias.dtype() == DType::Bool {
-            return bias;
-        }
         scores = scores + bias;
         bias.equals(bias.number(f64::NEG_INFINITY))
     });
@@ -297,6 +291,7 @@ fn composed<'r>(
         .into_iter()
         .chain(padding)
         .chain(masked)
+        .chain(hidden)
         .reduce(|a, b| a.binary(Binary::Or, b))
     {
         // A finite fill keeps a row with no visible key, and its derivatives, free of NaN.
@@ -327,7 +322,7 @@ fn gradients(p: &mut Pullback) {
     };
     let out = p.gradient.meta();
     if p.differentiable {
-        return p.through(|inputs| composed(&attention, inputs, None, out));
+        return p.through(|inputs| composed(&attention, inputs, [None; 2], out));
     }
     let mut inputs = p.inputs();
     inputs.extend([p.output(0), p.output(1), p.gradient]);

@@ -34,7 +34,8 @@ impl Recorder {
     }
 
     pub fn full(&self, value: Literal, meta: Meta) -> Expr<'_> {
-        self.number(value, meta.dtype).convert(meta)
+        self.number(value.stored_as(meta.dtype), meta.dtype)
+            .convert(meta)
     }
 
     pub fn zeros(&self, meta: Meta) -> Expr<'_> {
@@ -77,7 +78,7 @@ impl Recorder {
 
 /// The type of an op's result, by PyTorch's rule: within bools, integers or floats, a number
 /// yields to any tensor, and a tensor with no dimensions to one that has some.
-pub(super) fn common_dtype(a: &Expr, b: &Expr) -> DType {
+pub(crate) fn common_dtype(a: &Expr, b: &Expr) -> DType {
     let rank = |x: &Expr| (x.dtype().category(), !x.node.weak, !x.shape().is_empty());
     match rank(a).cmp(&rank(b)) {
         std::cmp::Ordering::Less => b.dtype(),
@@ -122,6 +123,14 @@ impl<'r> Expr<'r> {
         self.cast(floating(self.dtype()).accumulator())
     }
 
+    /// The operand of an op that `Precision::Bf16` leaves in f32.
+    pub fn kept_wide(self) -> Self {
+        match self.dtype() == DType::Bf16 && self.recorder.takes_bf16() {
+            true => self.cast(DType::F32),
+            false => self,
+        }
+    }
+
     pub fn expand(self, shape: Shape) -> Self {
         if self.shape().broadcast(&shape) != Some(shape) {
             mistake!("shape {:?} does not broadcast to {shape:?}", self.shape());
@@ -145,7 +154,7 @@ impl<'r> Expr<'r> {
         }
     }
 
-    fn require_bool(self) -> Self {
+    pub fn require_bool(self) -> Self {
         if self.dtype() != DType::Bool {
             mistake!(
                 "expected a bool mask, not {:?}. Make one with a comparison such as `ne(0)`",
@@ -189,6 +198,7 @@ impl<'r> Expr<'r> {
                 common_dtype(&self.require_bool(), &other.require_bool()),
             ),
             (Div | Pow | Atan2, _) => (op, floating(common)),
+            (IntDiv | IntPow, _) => (op, DType::I64),
             (Add | Max, DType::Bool) => (Or, common),
             (Mul | Min, DType::Bool) => (And, common),
             (Sub | Remainder, DType::Bool) => mistake!("this needs numbers, not two bools"),
@@ -336,7 +346,9 @@ fn binary_gradients(p: &mut Pullback) {
                     };
                     own.equals(other).select(g * 0.5, g).unless(loses, 0.0)
                 }
-                (Eq | Ne | Lt | Le | And | Or, _) => unreachable!("bools have no history"),
+                (Eq | Ne | Lt | Le | And | Or | IntDiv | IntPow, _) => {
+                    unreachable!("only floats have history")
+                }
             }
         });
     }

@@ -68,7 +68,18 @@ impl<'r> Expr<'r> {
         )
     }
 
-    fn require_shape(self, shape: Shape) -> Self {
+    /// These i64 values, each raised to the largest of `part` that `indices` send to it.
+    pub fn scatter_max(self, dim: usize, indices: Self, part: Self) -> Self {
+        let kernel = Kernel::ScatterMax(self.elements_at(dim, indices));
+        let inputs = [
+            self,
+            indices.into_indices(),
+            part.require_shape(indices.shape()),
+        ];
+        self.recorder.launch(kernel, &inputs, &[self.meta()])[0]
+    }
+
+    pub fn require_shape(self, shape: Shape) -> Self {
         if self.shape() != shape && !self.shape().is_empty() {
             mistake!(
                 "the indices call for values of shape {shape:?}, not {:?}",

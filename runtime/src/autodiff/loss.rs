@@ -22,7 +22,8 @@ impl<'r> Expr<'r> {
         {
             mistake!(
                 "logits of shape {:?} do not fit targets of shape {shape:?}: the classes are the last \
-                 dimension, and the others must match exactly",
+                 dimension, and the others must match exactly. For [batch, classes, ..], use \
+                 `cross_entropy_with` and `CrossEntropy::new().classes(1)`",
                 logits.shape()
             );
         }

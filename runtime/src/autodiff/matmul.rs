@@ -2,7 +2,7 @@
 
 use super::{
     pullback::Pullback,
-    recorder::Expr,
+    recorder::{Expr, Recorder},
     tape::{Rule, input},
 };
 use crate::{
@@ -14,6 +14,15 @@ use crate::{
 
 /// A stored matrix, and whether the product reads it transposed.
 type Factor<'r> = (Expr<'r>, bool);
+
+impl Recorder {
+    /// Whether `own` is f64, and both `other` and the step's weights are narrower. Products and norms
+    /// then take it as f32, or one f64 batch would make every layer after it run in f64.
+    fn narrows(&self, own: DType, other: DType) -> bool {
+        let is_narrow = |dtype| matches!(dtype, DType::Bf16 | DType::F32);
+        own == DType::F64 && is_narrow(other) && is_narrow(self.widest_weight.get())
+    }
+}
 
 impl<'r> Expr<'r> {
     /// This value as the precision setting has products take it. The bf16 copy shares the f32
@@ -27,6 +36,14 @@ impl<'r> Expr<'r> {
         low
     }
 
+    /// This value as f32, if it is an f64 that [yields](Recorder::narrows) to `weight`.
+    pub fn narrowed_for(self, weight: Self) -> Self {
+        match self.recorder.narrows(self.dtype(), weight.dtype()) {
+            true => self.cast(DType::F32),
+            false => self,
+        }
+    }
+
     /// The type in which a product of these is computed.
     pub(super) fn product_dtype(operands: &[Self]) -> DType {
         if let Some(odd) = operands.iter().find(|operand| !operand.dtype().is_float()) {
@@ -35,10 +52,12 @@ impl<'r> Expr<'r> {
                 odd.meta()
             );
         }
-        match operands
+        let widest =
+            (operands.iter()).fold(DType::Bf16, |dtype, operand| dtype.promote(operand.dtype()));
+        let yields = operands
             .iter()
-            .fold(DType::Bf16, |dtype, operand| dtype.promote(operand.dtype()))
-        {
+            .any(|operand| operands[0].recorder.narrows(widest, operand.dtype()));
+        match if yields { DType::F32 } else { widest } {
             DType::F32 if operands[0].recorder.takes_bf16() => DType::Bf16,
             dtype => dtype,
         }

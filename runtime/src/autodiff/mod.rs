@@ -20,6 +20,7 @@ mod tape;
 mod walk;
 
 pub(crate) use attention::{AttentionInputs, AttentionSettings};
+pub(crate) use elementwise::common_dtype;
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
 pub(crate) use sliding::Sweep;

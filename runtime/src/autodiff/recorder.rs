@@ -44,6 +44,8 @@ pub(crate) struct Recorder {
     pub bf16_products: Cell<bool>,
     /// Whether an op has gone by that.
     pub used_precision: Cell<bool>,
+    /// The widest type among the parameters that the step has used so far.
+    pub(super) widest_weight: Cell<DType>,
 }
 
 /// A node that stays valid until the recorder's temporaries are released.
@@ -63,12 +65,18 @@ impl Recorder {
             phase: Cell::new(Phase::Forward { checkpoint: 0 }),
             bf16_products: Cell::new(false),
             used_precision: Cell::new(false),
+            widest_weight: Cell::new(DType::Bool),
         }
     }
 
     pub(super) fn takes_bf16(&self) -> bool {
         self.used_precision.set(true);
         self.bf16_products.get()
+    }
+
+    pub fn note_weight(&self, dtype: DType) {
+        self.widest_weight
+            .set(self.widest_weight.get().promote(dtype));
     }
 
     /// Makes room for so many ops.
@@ -154,6 +162,11 @@ impl Recorder {
         let mut expr = match (number, beside) {
             (_, DType::F64) => scalar(&number.float().to_ne_bytes(), DType::F64),
             (Literal::Int(n), _) if !beside.is_float() => scalar(&n.to_ne_bytes(), DType::I64),
+            // `f32::MIN` would round to an infinity when the result is stored.
+            (_, DType::Bf16) if (number.float() as f32).is_finite() => {
+                let near = number.stored_as(DType::Bf16).float() as f32;
+                scalar(&near.to_ne_bytes(), DType::F32)
+            }
             _ => scalar(&(number.float() as f32).to_ne_bytes(), DType::F32),
         };
         expr.node.weak = true;

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Axis, Check, Kernel, Reduction},
+    kernel::{Axis, Check, Kernel, Reduction, Requirement},
     shape::{Meta, Shape},
 };
 
@@ -30,6 +30,19 @@ impl<'r> Expr<'r> {
     pub fn checked(self, check: Check) -> Self {
         self.recorder
             .launch(Kernel::Check(check), &[self], &[self.meta()])[0]
+    }
+
+    /// True, once the step's changes have been cancelled if any of these bools is.
+    pub fn none_unmet(self, requirement: Requirement) -> Self {
+        // bf16 is the smallest type that can be summed.
+        let count = self.cast(DType::Bf16).sum_all().cast(DType::F64);
+        let count = count.checked(Check::Unmet(requirement));
+        count.equals(count.number(0.0))
+    }
+
+    /// This value, after the check that gave `passed`. As a factor, that comes before the gradient too.
+    pub fn provided(self, passed: Self) -> Self {
+        self * passed.cast(self.dtype())
     }
 
     /// Reduces the sorted, distinct `dims` to size 1.

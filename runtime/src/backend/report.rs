@@ -1,5 +1,7 @@
 //! What a device says of one program: whether its changes were cancelled, and why.
 
+use crate::kernel::Requirement;
+
 /// How many reports a device keeps.
 pub(crate) const REPORTS: usize = 4096;
 
@@ -11,6 +13,7 @@ pub(crate) enum Cancelled {
     No,
     Skipped,
     NonFinite,
+    /// Or another value that its op cannot take.
     BadIndex,
 }
 
@@ -34,6 +37,8 @@ pub(crate) struct Report {
     /// A bad index lies outside `0..bound`.
     pub index: i64,
     pub bound: u64,
+    /// What the values did not meet, if the fault is not that of an index.
+    pub unmet: Option<Requirement>,
 }
 
 /// The fault that a program takes over from its step's last one. A skip covers one program only.

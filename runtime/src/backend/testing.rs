@@ -20,5 +20,6 @@ pub(super) fn bad_index(index: i64, bound: u64) -> Report {
         tag: 7,
         index,
         bound,
+        unmet: None,
     }
 }

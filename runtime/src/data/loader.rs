@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, Once,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
@@ -14,7 +14,7 @@ use super::{
     order::Order,
     workers::Workers,
 };
-use crate::device::DryRun;
+use crate::{device::DryRun, error::warn};
 
 /// Batches of records, made on another thread while the last one trains.
 ///
@@ -50,6 +50,8 @@ pub struct Loader<B> {
     position: AtomicUsize,
     /// Whether the next `iter` finishes the epoch that `seek` has entered.
     resuming: AtomicBool,
+    /// Of epochs that leave out every record.
+    warning: Once,
 }
 
 impl<B: Send + 'static> Loader<B> {
@@ -80,6 +82,7 @@ impl<B: Send + 'static> Loader<B> {
             ahead: 2,
             position: AtomicUsize::new(0),
             resuming: AtomicBool::new(false),
+            warning: Once::new(),
         }
     }
 
@@ -164,6 +167,10 @@ impl<B: Send + 'static> Loader<B> {
 
     /// A new epoch or, after [`seek`](Loader::seek), the rest of the one that was interrupted.
     pub fn iter(&self) -> Epoch<'_, B> {
+        if self.dealer.rounds() == 0 && self.dealer.order.records > 0 {
+            (self.warning)
+                .call_once(|| warn(format_args!("an epoch has no batch: {}", self.why_empty())));
+        }
         if self.resuming.load(Ordering::Relaxed) {
             self.epoch_from(self.position(), false)
         } else {
@@ -172,15 +179,40 @@ impl<B: Send + 'static> Loader<B> {
     }
 
     /// Batches from the present position on, through one epoch after another, for loops that count
-    /// steps. It ends only if epochs are empty.
+    /// steps. It never ends.
+    ///
+    /// # Panics
+    /// If an epoch has no batch.
+    #[track_caller]
     pub fn cycle(&self) -> impl Iterator<Item = B> {
+        assert!(
+            self.dealer.rounds() > 0,
+            "`cycle` has no batch to give: {}",
+            self.why_empty()
+        );
         let mut position = self.position();
         let epochs = std::iter::repeat_with(move || {
             let epoch = self.epoch_from(position, true);
             position = epoch.maker.batches.end;
             epoch
         });
-        epochs.take_while(|_| self.dealer.rounds() > 0).flatten()
+        epochs.flatten()
+    }
+
+    fn why_empty(&self) -> String {
+        let Order {
+            records,
+            batch_size,
+            ..
+        } = self.dealer.order;
+        let wanted = match self.dealer.shard {
+            _ if records == 0 => return "the loader has no records".into(),
+            Some((_, ranks @ 2..)) => format!("a batch of {batch_size} for each of {ranks} ranks"),
+            _ => format!("a batch of {batch_size}"),
+        };
+        format!(
+            "`drop_last` leaves out all {records} records, which do not fill {wanted}. Lower the batch size, or keep short batches"
+        )
     }
 
     fn epoch_from(&self, position: usize, runs_on: bool) -> Epoch<'_, B> {

@@ -48,6 +48,8 @@ pub enum Precision {
     F32,
     /// Inside steps, products, attention and embeddings take and give bf16. Reductions, norms and
     /// losses accumulate in f32, and weights, their gradients and optimizer state stay f32.
+    /// `softmax`, `exp`, `log`, `pow` and the others that CUDA's autocast runs in f32 give f32. Layer
+    /// norm rounds its f32 result to its input's type, as the product after it would.
     Bf16,
 }
 

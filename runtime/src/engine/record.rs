@@ -14,6 +14,7 @@ use crate::{
     dtype::{DType, Literal},
     error::{Error, ErrorKind, Site, mistake},
     graph::{Claim, Data, Phase, ValueId},
+    kernel::Requirement,
     random::Draws,
     shape::Meta,
 };
@@ -72,14 +73,22 @@ pub(crate) struct Recording<'r> {
     /// Absent inside `plan`.
     draws: Option<RefCell<&'r mut Draws>>,
     failure: Cell<Option<Error>>,
-    unchecked_indices: Cell<bool>,
+    device_checks: Cell<bool>,
 }
 
-impl Recording<'_> {
+impl<'r> Recording<'r> {
     pub fn random_key(&self) -> u64 {
         self.draws
             .as_ref()
             .map_or(0, |draws| draws.borrow_mut().next_key())
+    }
+
+    /// Has the device fail the step if any of the bools `unmet` is true. It gives a one, which the
+    /// op's result must be [multiplied by](Expr::provided), or the check would never run.
+    #[must_use]
+    pub fn require(&self, requirement: Requirement, unmet: Expr<'r>) -> Expr<'r> {
+        self.device_checks.set(true);
+        unmet.none_unmet(requirement)
     }
 
     /// Fails the step unless `indices` lie in `0..bound` or are `ignored`. Those that are not at
@@ -91,7 +100,7 @@ impl Recording<'_> {
             .storage()
             .and_then(|storage| storage.host_bytes())
         else {
-            return self.unchecked_indices.set(true);
+            return self.device_checks.set(true);
         };
         let is_bad =
             |(_, index): &(usize, i64)| *index as u64 >= bound as u64 && Some(*index) != ignored;
@@ -266,7 +275,12 @@ impl Engine {
                 Input::Number(_) => None,
                 Input::Node(node) => Some(node),
                 Input::Tensor(promise, meta) => Some(self.admit_tensor(promise, meta)?),
-                Input::State(store, role) => Some(self.admit_state(store, role)?),
+                Input::State(store, role) => {
+                    if matches!(role, StoreRole::Param { .. }) {
+                        self.recorder.note_weight(store.meta.dtype);
+                    }
+                    Some(self.admit_state(store, role)?)
+                }
             });
         }
         self.recorder.bf16_products.set(self.takes_bf16());
@@ -329,10 +343,10 @@ impl Engine {
                 .is_none()
                 .then(|| RefCell::new(&mut self.draws)),
             failure: Cell::new(None),
-            unchecked_indices: Cell::new(false),
+            device_checks: Cell::new(false),
         };
         let result = action(&recording);
-        self.may_fault |= recording.unchecked_indices.get();
+        self.may_fault |= recording.device_checks.get();
         let failure = recording.failure.take();
         if self.recorder.used_precision.take() {
             self.keep_to_precision();

@@ -120,11 +120,13 @@ fn describe(report: Report, queue: &Queue) -> Error {
         );
         return Error::new(ErrorKind::Nan, message);
     }
-    let message = match report.on_other_rank {
-        true => format!(
-            "another rank has met an index out of range, which cancels the update at {site}"
+    let message = match report.unmet {
+        _ if report.on_other_rank => format!(
+            "another rank has met an index out of range, or another value that its op cannot take, which cancels \
+             the update at {site}"
         ),
-        false => format!("index {index} at {site} is out of range for a size of {bound}"),
+        Some(requirement) => requirement.complaint(site),
+        None => format!("index {index} at {site} is out of range for a size of {bound}"),
     };
     Error::new(ErrorKind::BadIndex, message)
 }

@@ -105,8 +105,8 @@ pub(crate) enum Unary {
     GeluTanhSlope,
 }
 
-/// `And` and `Or` take bools; `Div`, `Pow` and `Atan2` floats; comparisons two operands of any one
-/// type, giving bool; and the rest integers or floats.
+/// `And` and `Or` take bools; `Div`, `Pow` and `Atan2` floats; `IntDiv` and `IntPow` i64;
+/// comparisons two operands of any one type, giving bool; and the rest integers or floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Binary {
     Add,
@@ -117,6 +117,10 @@ pub(crate) enum Binary {
     Atan2,
     /// The remainder with the divisor's sign. An integer divisor of zero gives zero.
     Remainder,
+    /// The quotient rounded down. A divisor of zero gives zero.
+    IntDiv,
+    /// A negative power is rounded toward zero, and is zero for a base of zero.
+    IntPow,
     /// NaN if either is.
     Max,
     /// NaN if either is.

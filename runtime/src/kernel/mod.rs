@@ -14,6 +14,7 @@
 mod attention;
 mod collective;
 mod map;
+mod requirement;
 mod signature;
 mod update;
 
@@ -22,6 +23,7 @@ use std::sync::Arc;
 pub(crate) use attention::{Attention, HeadLayout};
 pub(crate) use collective::{Collective, Exchange, share};
 pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
+pub(crate) use requirement::Requirement;
 pub(crate) use signature::{Effect, Port, Role};
 pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight, WeightOperands};
 
@@ -46,6 +48,8 @@ pub(crate) enum Kernel {
     /// `base [outer, len, inner], indices, part [outer, picks, inner]` gives `base`, in place, with
     /// `part` added at the indices. Both are f32, f64 or i64, or `base` is f32 and `part` bf16.
     ScatterAdd(Lookup),
+    /// As `ScatterAdd` of i64 values with an index for each element, but it keeps the largest.
+    ScatterMax(Lookup),
     Sort(Sort),
     Matmul(Matmul),
     /// A float `[rows, width]` gives the softmax of each row or its logarithm, in the same type.
@@ -78,10 +82,10 @@ pub(crate) enum Kernel {
     AttentionKeep(Arc<Attention>),
     /// Any number of f32 or f64 values give the f64 sum of all their squares.
     SquareSum,
-    /// f64 numbers stay as they are, in place. If the first is not finite, changes are cancelled.
+    /// f64 numbers stay as they are, in place. If the first fails the check, changes are cancelled.
     Check(Check),
     /// f64 numbers stay as they are, in place, unless changes are cancelled. The first then says
-    /// why, for [`Check::Ranks`]: NaN for a bad index, `-inf` for [`Check::Fail`], `inf` for a skip.
+    /// why, for [`Check::Ranks`]: NaN for a bad index or value, `-inf` for [`Check::Fail`], `inf` for a skip.
     Cancellation,
     Update(Arc<Update>),
     /// `old, new` gives `old`, in place, overwritten by `new`. It ignores further inputs, which
@@ -92,7 +96,7 @@ pub(crate) enum Kernel {
     Foreign(Arc<Foreign>),
 }
 
-/// What a number that is not finite means.
+/// What a number that is not finite means, or for `Unmet` one that is not zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Check {
     Fail,
@@ -100,6 +104,8 @@ pub(crate) enum Check {
     Skip,
     /// It is the sum of the ranks' [`Kernel::Cancellation`]s, and this rank does as they do.
     Ranks,
+    /// It counts the values that an op cannot take, which are a fault as a bad index is.
+    Unmet(Requirement),
 }
 
 /// A user's CUDA kernel, which only that back end runs. It takes the address of each input, that of

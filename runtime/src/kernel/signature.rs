@@ -300,7 +300,7 @@ impl Kernel {
                 .reads(Main, at.axis.numel())
                 .reads(Indices, at.index_count())
                 .gives(Main, at.picked_len()),
-            Kernel::ScatterAdd(at) => s
+            Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => s
                 .rewrites(Main, at.axis.numel())
                 .reads(Indices, at.index_count())
                 .reads(Part, at.picked_len()),
@@ -390,8 +390,10 @@ impl Kernel {
     pub fn effect(&self) -> Effect {
         use Kernel::*;
         match self {
-            Gather(_) | ScatterAdd(_) | CrossEntropy(_) | CrossEntropyGrad(_) => Effect::Checks,
-            Check(self::Check::Fail | self::Check::Skip) => Effect::Checks,
+            Gather(_) | ScatterAdd(_) | ScatterMax(_) | CrossEntropy(_) | CrossEntropyGrad(_) => {
+                Effect::Checks
+            }
+            Check(self::Check::Fail | self::Check::Skip | self::Check::Unmet(_)) => Effect::Checks,
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
             Update(_) | Assign => Effect::Changes,
             Collective(collective) => match collective.exchange {
@@ -424,6 +426,7 @@ impl Kernel {
             Kernel::Paste { .. } => "paste",
             Kernel::Gather(_) => "gather",
             Kernel::ScatterAdd(_) => "scatter_add",
+            Kernel::ScatterMax(_) => "scatter_max",
             Kernel::Sort(_) => "sort",
             Kernel::Matmul(_) => "matmul",
             Kernel::Softmax { .. } => "softmax",

@@ -6,7 +6,7 @@ use crate::{
     dtype::{DType, Number},
     error::{blame, mistake},
     ops::{self, Ops},
-    step::Var,
+    step::{ToArgument, Var},
     tensor::{Buffer, Param, Tensor},
 };
 
@@ -14,7 +14,8 @@ use crate::{
 /// PyTorch's `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d` in one.
 ///
 /// In training mode it uses the batch's statistics, and otherwise the running ones. Only a train
-/// step changes those, so held-out data never leaks into them.
+/// step changes those, so held-out data never leaks into them. With both `weight` and `bias` frozen
+/// it is as in eval mode in every step, so a frozen backbone stays the function that it was.
 ///
 /// ```
 /// use stepscope::prelude::*;
@@ -88,13 +89,16 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
         let step = x.step();
-        let count = self.values_per_channel(x.shape(), step.is_training());
+        let training = step.is_training() && !(self.weight.is_frozen() && self.bias.is_frozen());
+        let count = self.values_per_channel(x.shape(), training);
         let others = Vec::from_iter((0..x.ndim()).filter(|dim| *dim != 1));
         let mut by_channel = vec![1; x.ndim()];
         by_channel[1] = x.size(1);
 
-        let wide = ops::op1(x, "batch_norm", |x| x.widened());
-        let (centred, variance) = if step.is_training() {
+        let wide = ops::op2(x, "batch_norm", self.weight.argument(), |x, weight| {
+            x.narrowed_for(weight).widened()
+        });
+        let (centred, variance) = if training {
             let mean = wide.mean_dim(&others, false);
             let centred = wide - mean.reshape(&by_channel);
             let variance = centred.sqr().mean_dim(&others, false);

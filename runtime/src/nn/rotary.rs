@@ -67,11 +67,20 @@ impl Rotary {
         self.forward_at(x, 0)
     }
 
-    /// With the first position as a number, or with all of them in a shape that broadcasts to
-    /// `[.., length]`.
+    /// At other positions. For an input of `[batch, heads, length, head size]`:
+    ///
+    /// | `positions` | Meaning |
+    /// | --- | --- |
+    /// | A number, or a value with no dimensions | The first, from which the rest count up |
+    /// | `[length]` | Each token's |
+    /// | `[batch, length]` | Each token's in each item: the `position_ids` of `transformers` |
+    /// | Three dimensions | They broadcast to `[batch, heads, length]` |
     #[track_caller]
     pub fn forward_at<'s>(&self, x: &Var<'s>, positions: impl Operand<Var<'s>>) -> Var<'s> {
+        let first = positions.argument().number();
         ops::op2(x, "rotary", positions.argument(), |x, positions| {
+            // As an operand of `x`, a number would be an f32.
+            let positions = first.map_or(positions, |first| x.recorder.number(first, DType::F64));
             self.rotate(x.to_float(), positions)
         })
     }
@@ -84,16 +93,23 @@ impl Rotary {
             );
         }
         let rows = Shape::new(&shape[..last]);
-        if positions.shape().broadcast(&rows) != Some(rows) {
+        let given = positions.shape();
+        let placed = match given.len() {
+            rank @ 2.. if rank < last => given.splice(rank - 1, 0, &vec![1; last - rank]),
+            _ => given,
+        };
+        let is_short =
+            (1..last).contains(&given.len()) && given.size_from_end(0) != shape[last - 1];
+        if is_short || placed.broadcast(&rows) != Some(rows) {
             mistake!(
-                "positions of shape {:?} do not fit an input of shape {shape:?}",
-                positions.shape()
+                "positions of shape {given:?} do not fit an input of shape {shape:?}: give the first one with no \
+                 dimensions, or all as [length] or [batch, length]"
             );
         }
         // The angles are f64, since an f32 one is off by 0.01 at position 100,000.
         let count = |sizes: &[usize]| x.recorder.positions(Shape::new(sizes)).cast(DType::F64);
-        let mut at = positions.cast(DType::F64);
-        if positions.node.weak {
+        let mut at = positions.reshape(placed).cast(DType::F64);
+        if given.is_empty() {
             at = at + count(&[shape[last - 1]]);
         }
         let (pairs, sides, side) = match self.interleaved {

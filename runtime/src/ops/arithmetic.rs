@@ -8,6 +8,8 @@ use std::{
 
 use super::apply::{Value, op, op1};
 use crate::{
+    dtype::{DType, Literal},
+    error::mistake,
     kernel::Binary,
     step::{Argument, Operand, ToArgument, Var},
     tensor::{Buffer, Param, Tensor},
@@ -15,7 +17,43 @@ use crate::{
 
 #[track_caller]
 fn combine<V: Value>(on: &V, name: &str, binary: Binary, operands: [Argument; 2]) -> V {
-    op(on, name, &operands, |_, x| x[0].binary(binary, x[1]))
+    op(on, name, &operands, |recording, x| {
+        let left = match operands[0].number() {
+            Some(Literal::Float(number)) if x[1].dtype() == DType::F64 => recording
+                .recorder
+                .number(Literal::Float(as_written(number as f32)), DType::F64),
+            _ => x[0],
+        };
+        // PyTorch takes a reciprocal for this, which autocast keeps in f32.
+        let is_reciprocal = binary == Binary::Div && left.node.weak;
+        left.binary(
+            binary,
+            if is_reciprocal {
+                x[1].kept_wide()
+            } else {
+                x[1]
+            },
+        )
+    })
+}
+
+/// The number that Rust has rounded to this f32 because it stands on the left of an operator.
+fn as_written(number: f32) -> f64 {
+    // Whole numbers, and short binary fractions such as 1/1024, have lost nothing.
+    let is_whole = number.fract() == 0.0 && number.abs() <= (1 << f32::MANTISSA_DIGITS) as f32;
+    if is_whole || !number.is_finite() {
+        return number.into();
+    }
+    // No two decimals of this many digits round to the same f32.
+    let decimal = format!("{number:.*e}", f32::DIGITS as usize - 1);
+    match (decimal.parse::<f32>(), decimal.parse()) {
+        _ if number.to_bits().trailing_zeros() >= 16 => number.into(),
+        (Ok(rounded), Ok(written)) if rounded == number && number.is_normal() => written,
+        _ => mistake!(
+            "a number on the left of an operator is an f32, and {number} has too few digits for these f64 values. \
+             Put it on the right, or write `x.full_like(number)` in its place"
+        ),
+    }
 }
 
 /// `$left op $right` gives `$result`, and is recorded by way of the side that `$on` names.

@@ -9,10 +9,12 @@ use crate::{
     autodiff::{AttentionInputs, AttentionSettings, Expr},
     dtype::{Literal, Number},
     error::mistake,
+    kernel::{Binary, Unary},
     step::{Argument, Operand, Var},
 };
 
-/// Which keys each query may see, and how attention's weights are scaled and dropped.
+/// Which keys each query may see, and how attention's weights are scaled and dropped. Masks of
+/// different kinds combine; a second of one kind panics.
 ///
 /// ```
 /// use stepscope::prelude::*;
@@ -28,6 +30,8 @@ pub struct Mask<'a> {
     causal: bool,
     padding: Option<Argument<'a>>,
     bias: Option<Argument<'a>>,
+    hidden: Option<Argument<'a>>,
+    allowed: Option<Argument<'a>>,
     dropout: f64,
     scale: Option<f64>,
 }
@@ -64,19 +68,50 @@ impl<'a> Mask<'a> {
     }
 
     /// Also hides the keys where a bool `[batch, keys]` is true. A query that sees none gives zeros.
+    #[track_caller]
     pub fn with_padding<'s>(self, padding: &'a impl Operand<Var<'s>>) -> Self {
         Mask {
-            padding: Some(padding.argument()),
+            padding: only(
+                self.padding,
+                padding.argument(),
+                "with_padding",
+                "`logical_or`",
+            ),
             ..self
         }
     }
 
-    /// Also applies any mask that broadcasts to `[batch, heads, queries, keys]`: a bool hides where
-    /// it is true, and a float is added to the scores and has a gradient. The scores are then
-    /// stored, in memory that grows with the product of the lengths.
+    /// Also adds floats that broadcast to `[batch, heads, queries, keys]` to the scores. They have a
+    /// gradient. The scores are then stored, in memory that grows with the product of the lengths.
+    #[track_caller]
     pub fn with_bias<'s>(self, bias: &'a impl Operand<Var<'s>>) -> Self {
         Mask {
-            bias: Some(bias.argument()),
+            bias: only(self.bias, bias.argument(), "with_bias", "`+`"),
+            ..self
+        }
+    }
+
+    /// Also hides a key from a query where these bools are true, as the `attn_mask` of
+    /// `nn.MultiheadAttention` does. They broadcast, and cost memory, as [a bias](Mask::with_bias) does.
+    #[track_caller]
+    pub fn hiding<'s>(self, hidden: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            hidden: only(self.hidden, hidden.argument(), "hiding", "`logical_or`"),
+            ..self
+        }
+    }
+
+    /// As [`Mask::hiding`] where these bools are false, which is how the `attn_mask` of
+    /// `scaled_dot_product_attention` is meant.
+    #[track_caller]
+    pub fn allowing<'s>(self, allowed: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            allowed: only(
+                self.allowed,
+                allowed.argument(),
+                "allowing",
+                "`logical_and`",
+            ),
             ..self
         }
     }
@@ -99,8 +134,8 @@ impl<'a> Mask<'a> {
 
     #[track_caller]
     pub(crate) fn attend<V: Value>(self, on: &V, sources: &[Argument], packing: Packing) -> V {
-        let arguments =
-            Vec::from_iter(sources.iter().copied().chain(self.padding).chain(self.bias));
+        let masks = [self.padding, self.bias, self.hidden, self.allowed];
+        let arguments = Vec::from_iter(sources.iter().copied().chain(masks.into_iter().flatten()));
         let training = on.in_training();
         op(on, "attention", &arguments, |recording, x| {
             let length = |source: usize| x[source].shape().size_from_end(1);
@@ -125,11 +160,30 @@ impl<'a> Mask<'a> {
             let head_size = |source: usize| x[source].shape().size_from_end(0);
             let uneven = matches!(packing, Packing::Heads) && head_size(0) != head_size(2);
             let own_scale = uneven.then(|| (head_size(0).max(1) as f64).sqrt().recip());
+            let mut given = x[sources.len()..].iter().copied();
+            let [padding, bias, hidden, allowed] =
+                masks.map(|mask| mask.and_then(|_| given.next()));
+            if let Some(bias) = bias.filter(|bias| !bias.dtype().is_float()) {
+                mistake!(
+                    "`with_bias` adds floats to the scores, and this is {:?}. For a bool mask, say what true means: \
+                     `allowing(&mask)` as in `scaled_dot_product_attention`, or `hiding(&mask)` as in \
+                     `nn.MultiheadAttention`",
+                    bias.meta()
+                );
+            }
+            let hidden = [
+                hidden.map(Expr::require_bool),
+                allowed.map(|allowed| allowed.unary(Unary::Not)),
+            ];
             let mixed = inputs.attend(AttentionSettings {
                 scale: self.scale.or(own_scale),
                 causal: self.causal.then_some(offset),
-                padding: self.padding.map(|_| x[sources.len()]),
-                bias: self.bias.map(|_| x[x.len() - 1]),
+                padding,
+                bias,
+                hidden: hidden
+                    .into_iter()
+                    .flatten()
+                    .reduce(|a, b| a.binary(Binary::Or, b)),
                 dropout: (training && self.dropout > 0.0)
                     .then(|| (self.dropout, recording.random_key())),
             });
@@ -140,6 +194,20 @@ impl<'a> Mask<'a> {
             }
         })
     }
+}
+
+#[track_caller]
+fn only<'a>(
+    earlier: Option<Argument>,
+    mask: Argument<'a>,
+    method: &str,
+    join: &str,
+) -> Option<Argument<'a>> {
+    assert!(
+        earlier.is_none(),
+        "`{method}` would replace the mask that it was given before. Join the two with {join}"
+    );
+    Some(mask)
 }
 
 /// The kernels take one head size, and added zeros change no score.

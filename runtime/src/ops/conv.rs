@@ -156,7 +156,7 @@ impl Conv {
     }
 
     pub(crate) fn convolve<'r>(self, x: Expr<'r>, weight: Expr<'r>, dims: usize) -> Expr<'r> {
-        batched(x, dims, |x| {
+        batched(x.narrowed_for(weight), dims, |x| {
             let (input, kernel) = (x.shape(), weight.shape());
             let mut sweeps = self.sweeps(input, kernel, dims, false);
             if self.output_padding.each("output padding", dims, 0) != vec![0; dims] {
@@ -196,7 +196,7 @@ impl Conv {
         weight: Expr<'r>,
         dims: usize,
     ) -> Expr<'r> {
-        batched(x, dims, |x| {
+        batched(x.narrowed_for(weight), dims, |x| {
             let (input, kernel, groups) = (x.shape(), weight.shape(), self.groups);
             let mut sweeps = self.sweeps(input, kernel, dims, true);
             let Some(padding) = self.padding.filter(|_| self.padding_mode == Padding::Zeros) else {

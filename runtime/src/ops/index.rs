@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::layout::unsqueeze;
+use super::{fill, layout::unsqueeze};
 use crate::{
     autodiff::Expr,
-    dtype::DType,
+    dtype::{DType, Literal},
     engine::Recording,
+    error::mistake,
     kernel::Window,
     shape::{Meta, Shape},
 };
@@ -46,6 +47,8 @@ pub(super) fn scatter_add<'r>(
     indices: Expr<'r>,
     values: Expr<'r>,
 ) -> Expr<'r> {
+    let is_wider = values.dtype() == DType::F32 && !values.node.weak;
+    let x = if is_wider { x.kept_wide() } else { x };
     let values =
         corner(values.shape(), indices.shape()).map_or(values, |window| values.slice(window));
     let Some(window) = reach(x, dim, indices) else {
@@ -55,37 +58,39 @@ pub(super) fn scatter_add<'r>(
     x.paste(Arc::new(window), part, false)
 }
 
-/// Values that meet at one index give their mean, which does not depend on the order of writing.
+/// Of the values that meet at one index, the last along `dim` stays, and has the whole gradient.
 pub(super) fn scatter<'r>(
     x: Expr<'r>,
     dim: usize,
     indices: Expr<'r>,
     values: Expr<'r>,
+    known: Option<Literal>,
 ) -> Expr<'r> {
-    let added = |dtype, values| {
-        scatter_add(
-            x.recorder.zeros(Meta { dtype, ..x.meta() }),
-            dim,
-            indices,
-            values,
-        )
+    if let Some(window) = reach(x, dim, indices) {
+        let part = scatter(x.slice(window.clone()), dim, indices, values, known);
+        return x.paste(Arc::new(window), part, false);
+    }
+    if !values.shape().is_empty() && values.dtype().category() > x.dtype().category() {
+        mistake!("{:?} cannot be written into {:?}", values.meta(), x.meta());
+    }
+    let values =
+        corner(values.shape(), indices.shape()).map_or(values, |window| values.slice(window));
+    let values = fill::stored(values, known, x.dtype());
+    let filled = |number, dtype| {
+        x.recorder
+            .full(Literal::Int(number), Meta { dtype, ..x.meta() })
     };
-    let counts = added(DType::I64, indices.integer(1));
-    let untouched = counts.equals(counts.integer(0));
+    let turns = x.recorder.positions(indices.shape());
+    let last = filled(-1, DType::I64).scatter_max(dim, indices, turns);
     let written = if values.shape().is_empty() {
         values
     } else {
-        let sums = added(x.dtype().accumulator(), values);
-        let repeated = counts.integer(1).below(counts);
-        let exact = if x.dtype().is_float() {
-            sums
-        } else {
-            sums.cast(DType::F64)
-        };
-        let means = exact / repeated.select(counts, counts.integer(1));
-        repeated.select(means.cast(sums.dtype()), sums)
+        let stays = last.gather(dim, indices).equals(turns);
+        let values = stays.select(values.require_shape(indices.shape()), values.integer(0));
+        let sums = filled(0, x.dtype().accumulator()).scatter_add(dim, indices, values);
+        sums.cast(x.dtype())
     };
-    untouched.select(x, written.cast(x.dtype()))
+    last.below(last.integer(0)).select(x, written)
 }
 
 /// A scatter rather than a comparison, so that a class out of range is found.

@@ -44,7 +44,7 @@ impl Interpolation {
         let x = if self == Interpolation::Nearest {
             x
         } else {
-            x.to_float()
+            x.to_float().kept_wide()
         };
         let changed = (2..shape.len())
             .zip(sizes)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::fill;
 use crate::{
     autodiff::{Expr, band},
     error::mistake,
@@ -127,7 +128,9 @@ pub(super) fn repeat<'r>(x: Expr<'r>, counts: &[usize]) -> Expr<'r> {
 /// Keeps the elements on or below `diagonal` if `lower`, and otherwise those on or above it.
 pub(super) fn triangle(x: Expr, diagonal: i64, lower: bool) -> Expr {
     let shape = x.shape();
-    let rows = x.recorder.positions(Shape::new(&[shape[shape.dim(-2)], 1]));
+    let height = shape[shape.dim(-2)];
+    let rows = x.recorder.positions(Shape::new(&[height, 1]));
+    let diagonal = diagonal.clamp(-(height as i64), shape.size_from_end(0) as i64);
     let (edge, columns) = (
         rows + rows.integer(diagonal),
         x.recorder.positions(Shape::new(&[shape.size_from_end(0)])),
@@ -157,7 +160,11 @@ pub(super) fn overwrite<'r>(x: Expr<'r>, part: Expr<'r>, dim: i64, start: usize)
     if given.len() != whole.len() || given.with(dim, 0) != whole.with(dim, 0) {
         mistake!("shapes {whole:?} and {given:?} differ outside dimension {dim}");
     }
-    x.paste(Arc::new(band(whole, dim, start, given[dim])), part, false)
+    x.paste(
+        Arc::new(band(whole, dim, start, given[dim])),
+        fill::stored(part, None, x.dtype()),
+        false,
+    )
 }
 
 pub(super) fn roll(x: Expr, shift: i64, dim: i64) -> Expr {

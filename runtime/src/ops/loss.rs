@@ -1,7 +1,17 @@
 //! Losses on classes. None of them broadcasts.
 
 use super::math;
-use crate::{autodiff::Expr, dtype::Number, engine::Recording, error::mistake, kernel::Binary};
+use crate::{
+    autodiff::Expr,
+    dtype::Number,
+    engine::Recording,
+    error::mistake,
+    kernel::{Binary, Requirement, Unary},
+    shape::Dim,
+};
+
+/// How far rounding, in bf16 too, may take a probability or a sum of them.
+pub(super) const ROUNDING: f64 = 0.01;
 
 /// How the losses of a batch's elements become the result.
 ///
@@ -48,6 +58,7 @@ impl Reduction {
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {
+    classes: Option<i64>,
     ignored: Option<i64>,
     smoothing: f64,
     reduction: Reduction,
@@ -59,8 +70,19 @@ impl CrossEntropy {
         CrossEntropy::default()
     }
 
-    /// Targets with this value, such as padding, have no loss and no gradient. Unlike in PyTorch,
-    /// no value is ignored by default.
+    /// The dimension of the logits that holds the classes: 1 for PyTorch's `[batch, classes, ..]`.
+    ///
+    /// Without this it is the last, and target probabilities of three or more dimensions must sum to
+    /// 1 there, or to 0 for padding. Otherwise they are an `ErrorKind::BadIndex`.
+    pub fn classes(self, dim: impl Dim) -> Self {
+        CrossEntropy {
+            classes: Some(dim.signed()),
+            ..self
+        }
+    }
+
+    /// Targets with this value, such as padding, have no loss and no gradient. Without this, -100 is
+    /// an `ErrorKind::BadIndex` like any other class out of range.
     pub fn ignore_index(self, index: i64) -> Self {
         CrossEntropy {
             ignored: Some(index),
@@ -89,8 +111,9 @@ impl CrossEntropy {
     ) -> Expr<'r> {
         let (smoothing, soft) = (self.checked_smoothing(), targets.dtype().is_float());
         let losses = if soft {
-            self.against_probabilities(logits, targets)
+            self.against_probabilities(recording, logits, targets)
         } else {
+            let logits = self.classes_last(logits);
             let losses = logits.cross_entropy(targets, self.ignored, smoothing);
             recording.check_indices(targets, logits.shape().size_from_end(0), self.ignored);
             losses
@@ -113,6 +136,7 @@ impl CrossEntropy {
         targets: Expr<'r>,
         weights: Expr<'r>,
     ) -> Expr<'r> {
+        let logits = self.classes_last(logits);
         let classes = logits.shape().size_from_end(0);
         if *weights.shape() != [classes] {
             mistake!(
@@ -144,6 +168,14 @@ impl CrossEntropy {
         }
     }
 
+    fn classes_last(self, x: Expr) -> Expr {
+        let Some(dim) = self.classes.map(|dim| x.shape().dim(dim)) else {
+            return x;
+        };
+        let others = (0..x.shape().len()).filter(|other| *other != dim);
+        x.permute(&Vec::from_iter(others.chain([dim])))
+    }
+
     fn checked_smoothing(self) -> f64 {
         if !(0.0..=1.0).contains(&self.smoothing) {
             mistake!(
@@ -154,7 +186,12 @@ impl CrossEntropy {
         self.smoothing
     }
 
-    fn against_probabilities<'r>(self, logits: Expr<'r>, targets: Expr<'r>) -> Expr<'r> {
+    fn against_probabilities<'r>(
+        self,
+        recording: &Recording<'r>,
+        logits: Expr<'r>,
+        targets: Expr<'r>,
+    ) -> Expr<'r> {
         if logits.shape() != targets.shape() {
             mistake!(
                 "logits of shape {:?} do not fit float targets of shape {:?}: probabilities have the logits' shape, and class indices are integers",
@@ -162,14 +199,26 @@ impl CrossEntropy {
                 targets.shape()
             );
         }
+        if let Some(index) = self.ignored.filter(|index| *index >= 0) {
+            mistake!(
+                "`ignore_index({index})` needs class indices, and these targets are probabilities. Give the rows to ignore all zeros"
+            );
+        }
+        let [logits, targets] = [logits, targets].map(|x| self.classes_last(x).widened());
+        let by_row = |x| math::over(x, &[-1], false, Expr::sum);
+        // PyTorch has the classes in dimension 1, and only the values can show that they are not last.
+        let passed = (self.classes.is_none() && logits.shape().len() > 2).then(|| {
+            let sums = by_row(targets.untracked());
+            let far = |from: f64| sums.number(ROUNDING).below((sums - from).unary(Unary::Abs));
+            recording.require(
+                Requirement::SoftTargets,
+                far(1.0).binary(Binary::And, far(0.0)),
+            )
+        });
         let classes = logits.shape().size_from_end(0) as f64;
-        let targets = targets.widened() * (1.0 - self.smoothing) + self.smoothing / classes;
-        math::over(
-            -(logits.widened().softmax(true) * targets),
-            &[-1],
-            false,
-            Expr::sum,
-        )
+        let targets = targets * (1.0 - self.smoothing) + self.smoothing / classes;
+        let losses = by_row(-(logits.softmax(true) * targets));
+        passed.map_or(losses, |passed| losses.provided(passed))
     }
 }
 
@@ -180,7 +229,7 @@ pub(super) fn nll<'r>(recording: &Recording<'r>, log_p: Expr<'r>, targets: Expr<
         .is_none_or(|(_, rows)| *rows != *targets.shape())
     {
         mistake!(
-            "log-probabilities of shape {shape:?} do not fit targets of shape {:?}: the classes are the last dimension",
+            "log-probabilities of shape {shape:?} do not fit targets of shape {:?}: the classes are the last dimension. Move them there with `permute`",
             targets.shape()
         );
     }

@@ -1,8 +1,8 @@
 //! Elementwise functions and reductions that are composed of primitives.
 
 use crate::{
-    autodiff::Expr,
-    dtype::{DType, Literal, bf16},
+    autodiff::{Expr, common_dtype},
+    dtype::{DType, Literal},
     error::mistake,
     kernel::{Binary, Reduction, Unary},
     shape::Shape,
@@ -10,23 +10,16 @@ use crate::{
 
 /// Small powers are products: exact, cheap, and differentiable any number of times at zero.
 pub(super) fn pow<'r>(x: Expr<'r>, exponent: Expr<'r>, known: Option<Literal>) -> Expr<'r> {
+    let (x, exponent) = (x.kept_wide(), exponent.kept_wide());
+    let dtype = common_dtype(&x, &exponent);
     let keeps_type = x.dtype().is_float() || matches!(known, Some(Literal::Int(0..)));
     match known.map(Literal::float).filter(|_| keeps_type) {
         Some(1.0) => x,
         Some(2.0) => x * x,
         Some(3.0) => x * x * x,
         Some(4.0) => (x * x) * (x * x),
-        Some(power) if !x.dtype().is_float() => {
-            let bits = (0..64 - (power as u64).leading_zeros())
-                .rev()
-                .map(|bit| power as u64 >> bit & 1 == 1);
-            bits.fold(x.integer(1).convert(x.meta()), |y, odd| {
-                if odd { y * y * x } else { y * y }
-            })
-        }
-        None if known.is_none() && !x.dtype().is_float() && !exponent.dtype().is_float() => {
-            let power = x.cast(DType::F64).binary(Binary::Pow, exponent);
-            power.unary(Unary::Round).cast((x * exponent).dtype())
+        _ if !dtype.is_float() && (keeps_type || known.is_none()) => {
+            x.binary(Binary::IntPow, exponent).cast(dtype)
         }
         _ => x.binary(Binary::Pow, exponent),
     }
@@ -64,30 +57,11 @@ pub(super) fn trunc(x: Expr) -> Expr {
         .select(x.unary(Unary::Ceil), x.unary(Unary::Floor))
 }
 
-/// Agrees with the remainder, where the floor of a rounded quotient might not.
-pub(super) fn floor_divide<'r>(a: Expr<'r>, b: Expr<'r>) -> Expr<'r> {
-    let rest = a.binary(Binary::Remainder, b);
-    let (a, b) = (a.cast(DType::F64), b.cast(DType::F64));
-    let whole = ((a - rest.cast(DType::F64)) / b).unary(Unary::Round);
-    // Only an infinite divisor of the other sign leaves an infinite remainder.
-    let whole = whole.unless(
-        rest.to_float()
-            .unary(Unary::Abs)
-            .equals(a.number(f64::INFINITY)),
-        -1.0,
-    );
-    b.equals(b.number(0.0))
-        .select(a / b, whole)
-        .cast(rest.dtype())
-}
-
 pub(super) fn nan_to_num(x: Expr, nan: f64) -> Expr {
-    let largest = match x.dtype() {
-        DType::Bf16 => bf16::MAX.into(),
-        DType::F32 => f32::MAX.into(),
-        DType::F64 => f64::MAX,
-        _ => return x,
+    let Some(largest) = x.dtype().largest() else {
+        return x;
     };
+    let nan = Literal::Float(nan).stored_as(x.dtype()).float();
     clamp(x, Some(x.number(-largest)), Some(x.number(largest))).unless(x.binary(Binary::Ne, x), nan)
 }
 
@@ -100,6 +74,11 @@ pub(super) fn clamp<'r>(x: Expr<'r>, low: Option<Expr<'r>>, high: Option<Expr<'r
     };
     let x = low.map_or(x, |low| limit(x, low, x.below(low)));
     high.map_or(x, |high| limit(x, high, high.below(x)))
+}
+
+/// Where `x` is more than `slack` outside 0 to 1, which a NaN is not.
+pub(super) fn outside_unit(x: Expr, slack: f64) -> Expr {
+    (x.below(x.number(-slack))).binary(Binary::Or, x.number(1.0 + slack).below(x))
 }
 
 /// Exact at both ends.
@@ -215,5 +194,5 @@ pub(super) fn softmax(x: Expr, dim: i64, log: bool) -> Expr {
     if x.shape().is_empty() {
         return softmax(x.flat(), dim, log).reshape(Shape::SCALAR);
     }
-    x.along(x.shape().dim(dim), |x| x.softmax(log))
+    x.along(x.shape().dim(dim), |x| x.kept_wide().softmax(log))
 }

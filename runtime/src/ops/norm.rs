@@ -17,11 +17,12 @@ pub(super) fn last<'r>(
             affine
         }
     };
+    let x = x.narrowed_for(weight);
     x.normalise(Some(spread(weight)), bias.map(spread), eps, bias.is_some())
 }
 
 pub(super) fn groups<'r>(x: Expr<'r>, groups: usize, affine: [Expr<'r>; 2], eps: f64) -> Expr<'r> {
-    let (x, shape) = (x.to_float(), x.shape());
+    let (x, shape) = (x.to_float().narrowed_for(affine[0]).kept_wide(), x.shape());
     if shape.len() < 2 || groups == 0 || !shape[1].is_multiple_of(groups) {
         mistake!(
             "shape {shape:?} is not [batch, channels, ..] with channels that {groups} groups divide"

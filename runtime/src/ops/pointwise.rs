@@ -1,10 +1,11 @@
 //! Losses that compare each element with its target.
 
-use super::math;
+use super::{loss::ROUNDING, math};
 use crate::{
     autodiff::Expr,
+    engine::Recording,
     error::mistake,
-    kernel::{Binary, Unary},
+    kernel::{Binary, Requirement, Unary},
 };
 
 /// A loss for [`Ops::loss`](super::Ops::loss), which can also sum it or give it for each element.
@@ -27,9 +28,12 @@ pub enum Loss {
     Huber(f64),
     /// [`Loss::Huber`] divided by its size.
     SmoothL1(f64),
-    /// Binary cross-entropy of probabilities. Each logarithm is at least -100, as in PyTorch.
+    /// Binary cross-entropy of probabilities. Each logarithm is at least -100, as in PyTorch. A
+    /// prediction or target outside 0 to 1 is an `ErrorKind::BadIndex`. Under `Precision::Bf16`, bf16
+    /// predictions panic.
     Bce,
-    /// Binary cross-entropy of logits.
+    /// Binary cross-entropy of logits. A target more than 0.01 outside 0 to 1 is an
+    /// `ErrorKind::BadIndex`.
     BceWithLogits,
     /// `target * (ln(target) - x)`, for log-probabilities `x`.
     KlDiv,
@@ -48,7 +52,12 @@ impl Loss {
         }
     }
 
-    pub(super) fn each<'r>(self, prediction: Expr<'r>, target: Expr<'r>) -> Expr<'r> {
+    pub(super) fn each<'r>(
+        self,
+        recording: &Recording<'r>,
+        prediction: Expr<'r>,
+        target: Expr<'r>,
+    ) -> Expr<'r> {
         if !target.node.weak && prediction.shape() != target.shape() {
             mistake!(
                 "the prediction has shape {:?} and the target {:?}. A loss never broadcasts, since that would compare every element with every other: make them match with `squeeze`, `unsqueeze` or `expand`",
@@ -57,6 +66,9 @@ impl Loss {
             );
         }
         let (x, target) = (prediction.widened(), target.widened());
+        let in_range = |requirement, values, slack| {
+            recording.require(requirement, math::outside_unit(values, slack))
+        };
         match self {
             Loss::Mse => {
                 let error = x - target;
@@ -65,8 +77,19 @@ impl Loss {
             Loss::L1 | Loss::SmoothL1(0.0) => (x - target).unary(Unary::Abs),
             Loss::Huber(delta) => huber(x - target, delta),
             Loss::SmoothL1(beta) => huber(x - target, beta) / beta,
-            Loss::Bce => -(target * bounded_ln(x) + (1.0 - target) * bounded_ln(1.0 - x)),
-            Loss::BceWithLogits => (1.0 - target) * x + math::softplus(-x),
+            Loss::Bce if prediction.kept_wide().dtype() != prediction.dtype() => mistake!(
+                "these probabilities are bf16, which rounds a confident one to 1 and loses its gradient. Give the \
+                 logits to `bce_with_logits`, or take `to_dtype(DType::F32)` before the sigmoid"
+            ),
+            Loss::Bce => {
+                let passed = in_range(Requirement::Predictions, x, 0.0)
+                    * in_range(Requirement::Targets, target, 0.0);
+                -(target * bounded_ln(x) + (1.0 - target) * bounded_ln(1.0 - x)).provided(passed)
+            }
+            Loss::BceWithLogits => {
+                let passed = in_range(Requirement::Targets, target, ROUNDING);
+                ((1.0 - target) * x + math::softplus(-x)).provided(passed)
+            }
             Loss::KlDiv => {
                 let absent = target.equals(target.number(0.0));
                 target * (target.unless(absent, 1.0).unary(Unary::Ln) - x.unless(absent, 0.0))

@@ -163,9 +163,8 @@ impl Pool {
         batched(x, dims, |x| {
             let layout = self.layout(x.shape());
             let lowest = match x.dtype() {
-                DType::Bool | DType::U8 => Literal::Int(0),
-                DType::I32 => Literal::Int(i32::MIN.into()),
-                _ => Literal::Float(f64::NEG_INFINITY),
+                dtype if dtype.is_float() => Literal::Float(f64::NEG_INFINITY),
+                dtype => Literal::Int(dtype.integers().map_or(0, |range| *range.start())),
             };
             let windows = layout.windows(pad::constant(x, &layout.margins, lowest));
             let largest = match x.is_tracked() {

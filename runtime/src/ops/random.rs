@@ -6,8 +6,7 @@ use crate::{
     dtype::DType,
     engine::Recording,
     error::mistake,
-    kernel::{Binary, Reduction, Unary},
-    shape::Shape,
+    kernel::{Binary, Reduction, Requirement, Unary},
 };
 
 pub(crate) fn checked_rate(rate: f64) -> f64 {
@@ -66,18 +65,21 @@ pub(super) fn multinomial<'r>(recording: &Recording<'r>, weights: Expr<'r>) -> E
     let wait = -(-(uniform_like(recording, weights) * (1.0 - 2e-7) + 3e-8)).unary(Unary::Ln1p);
     let weights = weights.untracked().widened();
     let pick = |x, reduction| math::over(x, &[-1], false, math::extreme(reduction));
-    let (drawn, zero) = (pick(weights / wait, Reduction::ArgMax), weights.number(0.0));
-    let valid = zero
-        .binary(Binary::Le, pick(weights, Reduction::Min))
-        .binary(Binary::And, zero.below(pick(weights, Reduction::Max)));
-    // A lookup is the one way for the device to report bad weights without being waited for.
-    let (drawn, classes) = (
-        valid.select(drawn, drawn.integer(-1)),
-        weights.shape().size_from_end(0),
-    );
-    recording.check_indices(drawn, classes, None);
-    recording
-        .recorder
-        .positions(Shape::new(&[classes]))
-        .index_select(0, drawn)
+    let (least, most) = (pick(weights, Reduction::Min), pick(weights, Reduction::Max));
+    let zero = weights.number(0.0);
+    let valid = (zero.binary(Binary::Le, least))
+        .binary(Binary::And, zero.below(most))
+        .binary(Binary::And, most.below(most.number(f64::INFINITY)));
+    let passed = recording.require(Requirement::ClassWeights, valid.unary(Unary::Not));
+    // Dividing by the largest weight keeps the rates from overflowing.
+    let rates = weights / most.reshape(most.shape().splice(most.shape().len(), 0, &[1]));
+    pick(rates / wait, Reduction::ArgMax).provided(passed)
+}
+
+pub(super) fn bernoulli<'r>(recording: &Recording<'r>, chances: Expr<'r>) -> Expr<'r> {
+    let unmet =
+        math::outside_unit(chances, 0.0).binary(Binary::Or, chances.binary(Binary::Ne, chances));
+    let passed = recording.require(Requirement::Chances, unmet);
+    let drawn = uniform_like(recording, chances).below(chances);
+    drawn.cast(chances.dtype()).provided(passed)
 }

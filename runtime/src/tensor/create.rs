@@ -46,8 +46,12 @@ impl Fill {
                 recorder.normal([recording.random_key(), recording.random_key()], shape)
             }
             Fill::Integers(range) if range.is_empty() => mistake!("the range {range:?} is empty"),
+            Fill::Integers(range) if range.end.abs_diff(range.start) > 1 << 32 => {
+                let offset = below(range.end.abs_diff(range.start), [(); 4].map(|()| uniform()));
+                offset + offset.integer(range.start)
+            }
             Fill::Integers(range) => {
-                // Two draws give 48 bits, so wide ranges stay uniform.
+                // Two draws give 48 bits, which is 16 to spare.
                 let fraction =
                     uniform().cast(DType::F64) + uniform().cast(DType::F64) / f64::from(1 << 24);
                 let offset = (fraction * range.end.abs_diff(range.start) as f64)
@@ -64,6 +68,21 @@ impl Fill {
             }
         }
     }
+}
+
+/// `floor(count * fraction)`, exactly, where each draw is 24 bits of the fraction, the lowest first.
+/// The result is unsigned, and held in an i64's bits.
+fn below(count: u64, draws: [Expr; 4]) -> Expr {
+    const BASE: i64 = 1 << 24;
+    let int = |number| draws[0].recorder.number(Literal::Int(number), DType::I64);
+    let (high, low) = (int((count >> 24) as i64), int(count as i64 & (BASE - 1)));
+    draws.into_iter().fold(int(0), |carry, draw| {
+        let digit = (draw * BASE as f64).cast(DType::I64);
+        // Taking 2^63 off makes a signed division serve for an unsigned one.
+        let upper = (carry + int(i64::MIN)).binary(Binary::IntDiv, int(BASE)) + int(1 << 39);
+        let lower = digit * low + carry.binary(Binary::Remainder, int(BASE));
+        digit * high + upper + lower.binary(Binary::IntDiv, int(BASE))
+    })
 }
 
 impl Tensor {

@@ -74,8 +74,8 @@ impl Tensor {
         results
     }
 
-    /// A tensor of `data`, in row-major order. Its type is that of the elements; mind that Rust
-    /// reads a bare `1.0` as an `f64`.
+    /// A tensor of `data`, in row-major order. Its type is that of the elements, and Rust reads a
+    /// bare `1.0` as an `f64`. Layers with f32 weights take such a batch as f32.
     ///
     /// # Panics
     /// If the shape has another number of elements.

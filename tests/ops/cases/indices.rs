@@ -23,6 +23,11 @@ cases! {
         smooth([real(&[2, 4]), given(&[3_i64, 0, 1, 2], &[2, 2]), real(&[2, 2])]),
         edge([indices(9, &[2, 4]), given(&[3_i64, 0], &[1, 2]), indices(9, &[2, 3])]),
     ], |x, i, y| x.scatter(1, i, y) => "x.scatter(1, i, y)";
+    [edge([indices(9, &[3, 2]), indices(2, &[3, 7]), indices(99, &[3, 7])])],
+        |x, i, y| x.scatter(1, i, y) => "x.scatter(1, i, y)";
+    // PyTorch's `scatter` gives a gradient to the values that are overwritten too.
+    [smooth([real(&[3]), given(&[2_i64, 0, 2, 2], &[4]), real(&[4])])],
+        |x, i, y| x.scatter(0, i, y) => "torch.stack([y[1], x[1], y[3]])";
     [smooth([real(&[3, 4]), indices(4, &[3, 5])])], |x, i| x.scatter(1, i, 0.5) => "x.scatter(1, i, 0.5)";
     [smooth([indices(5, &[2, 3])]), smooth([indices(5, &[])]), smooth([indices(5, &[0])])],
         |i| i.one_hot(5) => "F.one_hot(i, 5).float()";

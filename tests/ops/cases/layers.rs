@@ -62,8 +62,16 @@ cases! {
         |q, k, v| q.attention(k, v, Mask::none()) => "sdpa(q, k, v, enable_gqa=True)";
     [biased(real(&[4, 2, 3])), biased(real(&[2, 1, 1, 3])), Inputs { smooth: false, ..biased(given(&[0.5, -INF, 1.0, -INF, -INF, -INF], &[2, 3])) }],
         |q, k, v, bias| q.attention(k, v, Mask::none().with_bias(bias)) => "sdpa(q, k, v, bias, enable_gqa=True)";
-    [biased(mask(&[2, 4, 2, 3]))], |q, k, v, hidden| q.attention(k, v, Mask::causal().with_bias(hidden))
+    [biased(mask(&[2, 4, 2, 3]))], |q, k, v, hidden| q.attention(k, v, Mask::causal().hiding(hidden))
         => "sdpa(q, k, v, (~hidden).tril(1), enable_gqa=True)";
+    [biased(mask(&[2, 3])), biased(mask(&[2, 1, 2, 3]))], |q, k, v, seen| q.attention(k, v, Mask::none().allowing(seen))
+        => "sdpa(q, k, v, seen, enable_gqa=True)";
+    [biased(real(&[4, 2, 3]))], |q, k, v, bias| q.attention(k, v, Mask::none().with_bias(bias).hiding(&bias.gt(1.25)).allowing(&bias.gt(-1.25)))
+        => "sdpa(q, k, v, bias.masked_fill(bias.abs() > 1.25, -inf), enable_gqa=True)";
+    [smooth([real(&[2, 2, 3, 4]), indices(99, &[2, 3])]), smooth([real(&[3, 2, 1, 4]), indices(99, &[3, 1])])],
+        |x, at| nn::Rotary::new(4).forward_at(x, at) => "rotary(x, at[:, None])";
+    [smooth([real(&[2, 2, 3, 4]), indices(99, &[])])], |x, first| nn::Rotary::new(4).forward_at(x, first)
+        => "rotary(x, torch.arange(3) + first)";
 }
 
 fn heads(heads: usize, kv_heads: usize, queries: usize, keys: usize) -> Inputs {

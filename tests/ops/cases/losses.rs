@@ -19,6 +19,16 @@ cases! {
     [smooth([real(&[3, 5]), share(&[3, 5])])],
         |x, p| x.cross_entropy_with(p, CrossEntropy::new().label_smoothing(0.2))
         => "F.cross_entropy(x, p, label_smoothing=0.2)";
+    [smooth([real(&[2, 3, 3, 3]), indices(3, &[2, 3, 3])]), smooth([real(&[2, 5, 3]), indices(5, &[2, 3])])],
+        |x, t| x.cross_entropy_with(t, CrossEntropy::new().classes(1).ignore_index(0).reduction(Reduction::None))
+        => "F.cross_entropy(x, t, ignore_index=0, reduction='none')";
+    [smooth([real(&[2, 3, 4, 5]), share(&[2, 3, 4, 5])])],
+        |x, p| x.cross_entropy_with(p, CrossEntropy::new().classes(1).label_smoothing(0.2))
+        => "F.cross_entropy(x, p, label_smoothing=0.2)";
+    [reals(&[&[2, 3, 5], &[2, 3, 5]])], |x, y| x.cross_entropy(y.softmax(-1)) => "F.cross_entropy(x.mT, y.softmax(-1).mT)";
+    [smooth([real(&[2, 3, 4]), indices(3, &[2, 4])])],
+        |x, t| x.weighted_cross_entropy(t, given(&[0.5, 2.0, 1.25], &[3]), CrossEntropy::new().classes(1))
+        => "F.cross_entropy(x, t, x.new_tensor([0.5, 2, 1.25]))";
     classes(), |x, t| x.nll(t) => "F.nll_loss(x, t)";
     pairs(real, real), |x, y| x.smooth_l1(y, 0.5) => "F.smooth_l1_loss(x, y, beta=0.5)";
     pairs(real, real), |x, y| x.loss(y, Loss::SmoothL1(0.0), Reduction::Sum) => "F.l1_loss(x, y, reduction='sum')";

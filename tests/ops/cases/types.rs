@@ -49,6 +49,8 @@ cases! {
     typed(&DTYPES), |x| x.to_dtype(DType::F64) => "x.double()";
     typed_pairs(&DTYPES[1..]), |x, y| x.floor_divide(y) => "x.div(y, rounding_mode='floor')";
     typed(&DTYPES[2..]), |x| (-x).floor_divide(2) => "(-x).div(2, rounding_mode='floor')";
+    typed(&DTYPES[2..4]), |x| (x - 2).pow(x.flip(1) - 3) => "(x - 2) ** (x.flip(1) - 3)";
+    typed(&DTYPES), |x| x.masked_fill(x.eq(0), 2.5) => "x.masked_fill(x == 0, 2.5)";
     typed(&SUMMED), |x| x.cumsum(1) => "x.cumsum(1)";
     typed(&SUMMED), |x| x.prod_dim(0, false) => "x.prod(0)";
     typed(&DTYPES[1..]), |x| x.topk(2, 1).0 => "x.topk(2, 1)[0]";

@@ -97,21 +97,16 @@ fn attention<'s>(
     if let Some((keys, values)) = past {
         (k, v) = (Var::cat(&[keys, k], 2), Var::cat(&[values, v], 2));
     }
-    // ONNX's causal queries follow the cache, and ours are the last positions. Its true means "seen".
+    // ONNX's causal queries follow the cache, and ours are the last positions.
     let (mut mask, seen) = match n.flag("is_causal") {
         true => (Mask::causal(), cached + q.size(2)),
         false => (Mask::none(), k.size(2)),
     };
-    let bias = bias.map(|x| {
-        if x.dtype() == DType::Bool {
-            x.logical_not()
-        } else {
-            x
-        }
-        .slice(-1, ..seen)
-    });
-    if let Some(bias) = &bias {
-        mask = mask.with_bias(bias);
+    let bias = bias.map(|x| x.slice(-1, ..seen));
+    match &bias {
+        Some(allowed) if allowed.dtype() == DType::Bool => mask = mask.allowing(allowed),
+        Some(bias) => mask = mask.with_bias(bias),
+        None => {}
     }
     let scale = n.float("scale", (q.size(3) as f64).sqrt().recip());
     let mixed = q.attention(

@@ -73,7 +73,7 @@ pub(super) unsafe fn scatter_add(team: &mut Team, at: &Lookup, call: &Call) {
 }
 
 /// Tasks own bands of destination rows, so each element takes its parts in the order given.
-unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
+pub(super) unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
     team: &mut Team,
     at: &Lookup,
     call: &Call,

@@ -75,7 +75,13 @@ impl Cpu {
 
     /// `number` is the first that a [`Kernel::Check`] is given.
     fn check(&mut self, check: Check, number: f64, tag: u32) {
+        let mut unmet = None;
         let cancelled = match check {
+            Check::Unmet(_) if number == 0.0 => return,
+            Check::Unmet(requirement) => {
+                unmet = Some(requirement);
+                Cancelled::BadIndex
+            }
             _ if number.is_finite() => return,
             Check::Ranks if number.is_nan() => Cancelled::BadIndex,
             Check::Ranks if number > 0.0 => Cancelled::Skipped,
@@ -86,6 +92,7 @@ impl Cpu {
             cancelled,
             on_other_rank: check == Check::Ranks,
             tag,
+            unmet,
             ..Report::default()
         });
     }
@@ -97,7 +104,7 @@ impl Cpu {
     /// As for [`Backend::launch`].
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
-            Kernel::Gather(at) | Kernel::ScatterAdd(at) => {
+            Kernel::Gather(at) | Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
@@ -115,6 +122,7 @@ impl Cpu {
                 tag: call.tag,
                 index,
                 bound,
+                unmet: None,
             });
         }
     }
@@ -139,6 +147,7 @@ impl Cpu {
                 }
                 Kernel::Gather(at) => with_bits!(first(), lookup::gather(team, at, call)),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
+                Kernel::ScatterMax(at) => lookup::scatter(team, at, call, i64::max),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 &Kernel::Softmax { rows, width, log } => {
@@ -206,6 +215,7 @@ impl Backend for Cpu {
             | Kernel::Paste { .. }
             | Kernel::Gather(_)
             | Kernel::ScatterAdd(_)
+            | Kernel::ScatterMax(_)
             | Kernel::Softmax { .. }
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)

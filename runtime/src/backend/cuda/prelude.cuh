@@ -80,7 +80,7 @@ struct Report {
     u32 tag;
     u32 on_other_rank;
     u32 cancelled;
-    u32 unused;
+    u32 unmet;
 };
 
 struct Signals {
@@ -93,10 +93,12 @@ struct Signals {
     INLINE bool cancels() const { return cancelled || halted; }
 
     // The first fault stays, and replaces a skip.
-    INLINE void cancel(Cancelled why, u32 tag, bool on_other_rank, i64 index = 0, u64 bound = 0) {
+    INLINE void cancel(Cancelled why, u32 tag, bool on_other_rank, i64 index = 0, u64 bound = 0,
+                       u32 unmet = 0) {
         if (atomicMax(&cancelled, u32(why)) > SKIPPED) return;
         report->index = index;
         report->bound = bound;
+        report->unmet = unmet;
         report->tag = tag;
         report->on_other_rank = on_other_rank;
         report->cancelled = why;

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     backend::{Cancelled, REPORTS, Report},
     error::Result,
+    kernel::Requirement,
 };
 
 /// How many groups of blocks in one launch can each elect their last to finish.
@@ -30,7 +31,7 @@ struct OnHost {
     tag: u32,
     on_other_rank: u32,
     cancelled: u32,
-    unused: u32,
+    unmet: u32,
 }
 
 /// Device memory that starts as zeros.
@@ -134,6 +135,7 @@ impl Signals {
                 tag: report.tag,
                 index: report.index,
                 bound: report.bound,
+                unmet: (Requirement::ALL.into_iter()).find(|unmet| *unmet as u32 == report.unmet),
             },
         }
     }

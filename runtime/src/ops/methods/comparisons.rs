@@ -95,7 +95,7 @@ macro_rules! methods {
                 self,
                 "where_",
                 &[self.argument(), condition.argument(), other.argument()],
-                |_, x| x[1].select(x[0], x[2]),
+                |_, x| fill::choose(x[1], x[0], x[2], other.argument().number()),
             )
         }
 
@@ -108,9 +108,8 @@ macro_rules! methods {
                 "masked_fill",
                 &[self.argument(), mask.argument(), value.argument()],
                 |_, x| {
-                    x[1].select(x[2], x[0])
-                        .expand(x[0].shape())
-                        .cast(x[0].dtype())
+                    let value = fill::stored(x[2], value.argument().number(), x[0].dtype());
+                    x[1].select(value, x[0]).expand(x[0].shape())
                 },
             )
         }

@@ -20,56 +20,56 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn exp(&self) -> Self {
-            op1(self, "exp", |x| x.unary(Unary::Exp))
+            wide_op1(self, "exp", |x| x.unary(Unary::Exp))
         }
 
         /// `exp(x) - 1`, accurate near zero.
         #[must_use]
         #[track_caller]
         fn expm1(&self) -> Self {
-            op1(self, "expm1", |x| x.unary(Unary::Expm1))
+            wide_op1(self, "expm1", |x| x.unary(Unary::Expm1))
         }
 
         /// The natural logarithm.
         #[must_use]
         #[track_caller]
         fn ln(&self) -> Self {
-            op1(self, "ln", |x| x.unary(Unary::Ln))
+            wide_op1(self, "ln", |x| x.unary(Unary::Ln))
         }
 
         /// The natural logarithm, by PyTorch's name.
         #[must_use]
         #[track_caller]
         fn log(&self) -> Self {
-            op1(self, "log", |x| x.unary(Unary::Ln))
+            wide_op1(self, "log", |x| x.unary(Unary::Ln))
         }
 
         /// `ln(1 + x)`, accurate near zero.
         #[must_use]
         #[track_caller]
         fn log1p(&self) -> Self {
-            op1(self, "log1p", |x| x.unary(Unary::Ln1p))
+            wide_op1(self, "log1p", |x| x.unary(Unary::Ln1p))
         }
 
         /// The logarithm to base 2.
         #[must_use]
         #[track_caller]
         fn log2(&self) -> Self {
-            op1(self, "log2", |x| x.unary(Unary::Ln) / LN_2)
+            wide_op1(self, "log2", |x| x.unary(Unary::Ln) / LN_2)
         }
 
         /// The logarithm to base 10.
         #[must_use]
         #[track_caller]
         fn log10(&self) -> Self {
-            op1(self, "log10", |x| x.unary(Unary::Ln) / LN_10)
+            wide_op1(self, "log10", |x| x.unary(Unary::Ln) / LN_10)
         }
 
         /// The square.
         #[must_use]
         #[track_caller]
         fn sqr(&self) -> Self {
-            op1(self, "sqr", |x| x * x)
+            wide_op1(self, "sqr", |x| x * x)
         }
 
         /// The square root.
@@ -83,14 +83,14 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn rsqrt(&self) -> Self {
-            op1(self, "rsqrt", |x| x.unary(Unary::Rsqrt))
+            wide_op1(self, "rsqrt", |x| x.unary(Unary::Rsqrt))
         }
 
         /// `1 / x`.
         #[must_use]
         #[track_caller]
         fn reciprocal(&self) -> Self {
-            op1(self, "reciprocal", |x| 1.0 / x)
+            wide_op1(self, "reciprocal", |x| 1.0 / x)
         }
 
         /// The sine.
@@ -111,7 +111,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn tan(&self) -> Self {
-            op1(self, "tan", |x| x.unary(Unary::Sin) / x.unary(Unary::Cos))
+            wide_op1(self, "tan", |x| x.unary(Unary::Sin) / x.unary(Unary::Cos))
         }
 
         /// The hyperbolic tangent.
@@ -188,7 +188,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn softplus(&self) -> Self {
-            op1(self, "softplus", math::softplus)
+            wide_op1(self, "softplus", math::softplus)
         }
 
         /// `ln(sigmoid(x))`, without overflow.
@@ -233,13 +233,17 @@ macro_rules! methods {
             })
         }
 
-        /// The remainder of division, with the divisor's sign.
+        /// The remainder of division, with the divisor's sign. An integer divisor of zero is refused.
         #[must_use]
         #[track_caller]
         fn remainder(&self, divisor: impl Operand<Self>) -> Self {
-            op2(self, "remainder", divisor.argument(), |a, b| {
-                a.binary(Binary::Remainder, b)
-            })
+            let divisor = divisor.argument();
+            op(
+                self,
+                "remainder",
+                &[self.argument(), divisor],
+                |recording, x| division::remainder(recording, x[0], x[1], divisor.number()),
+            )
         }
 
         /// The larger of each pair, or NaN if either is.
@@ -247,6 +251,7 @@ macro_rules! methods {
         #[track_caller]
         fn maximum(&self, other: impl Operand<Self>) -> Self {
             op2(self, "maximum", other.argument(), |a, b| {
+                let b = fill::bound(a, b, other.argument().number(), Side::Lower);
                 a.binary(Binary::Max, b)
             })
         }
@@ -256,6 +261,7 @@ macro_rules! methods {
         #[track_caller]
         fn minimum(&self, other: impl Operand<Self>) -> Self {
             op2(self, "minimum", other.argument(), |a, b| {
+                let b = fill::bound(a, b, other.argument().number(), Side::Upper);
                 a.binary(Binary::Min, b)
             })
         }
@@ -268,7 +274,11 @@ macro_rules! methods {
                 self,
                 "clamp",
                 &[self.argument(), min.argument(), max.argument()],
-                |_, x| math::clamp(x[0], Some(x[1]), Some(x[2])),
+                |_, x| {
+                    let low = fill::bound(x[0], x[1], min.argument().number(), Side::Lower);
+                    let high = fill::bound(x[0], x[2], max.argument().number(), Side::Upper);
+                    math::clamp(x[0], Some(low), Some(high))
+                },
             )
         }
 
@@ -276,8 +286,9 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn clamp_min(&self, min: impl Operand<Self>) -> Self {
-            op2(self, "clamp_min", min.argument(), |x, min| {
-                math::clamp(x, Some(min), None)
+            op2(self, "clamp_min", min.argument(), |x, low| {
+                let low = fill::bound(x, low, min.argument().number(), Side::Lower);
+                math::clamp(x, Some(low), None)
             })
         }
 
@@ -285,8 +296,9 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn clamp_max(&self, max: impl Operand<Self>) -> Self {
-            op2(self, "clamp_max", max.argument(), |x, max| {
-                math::clamp(x, None, Some(max))
+            op2(self, "clamp_max", max.argument(), |x, high| {
+                let high = fill::bound(x, high, max.argument().number(), Side::Upper);
+                math::clamp(x, None, Some(high))
             })
         }
 
@@ -313,7 +325,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn asin(&self) -> Self {
-            op1(self, "asin", |x| {
+            wide_op1(self, "asin", |x| {
                 x.binary(Binary::Atan2, math::other_leg(x))
             })
         }
@@ -322,7 +334,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn acos(&self) -> Self {
-            op1(self, "acos", |x| {
+            wide_op1(self, "acos", |x| {
                 math::other_leg(x).binary(Binary::Atan2, x)
             })
         }
@@ -338,7 +350,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn sinh(&self) -> Self {
-            op1(self, "sinh", |x| {
+            wide_op1(self, "sinh", |x| {
                 (x.unary(Unary::Expm1) - (-x.to_float()).unary(Unary::Expm1)) * 0.5
             })
         }
@@ -347,7 +359,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn cosh(&self) -> Self {
-            op1(self, "cosh", |x| (x.exp() + (-x.to_float()).exp()) * 0.5)
+            wide_op1(self, "cosh", |x| (x.exp() + (-x.to_float()).exp()) * 0.5)
         }
 
         /// Rounds toward zero.
@@ -385,11 +397,17 @@ macro_rules! methods {
             op1(self, "hardswish", |x| x * math::relu6(x + 3.0) / 6.0)
         }
 
-        /// The quotient, rounded down. Integers stay integers, and are exact up to 2^53.
+        /// The quotient, rounded down. Integers stay integers, and their divisor may not be zero.
         #[must_use]
         #[track_caller]
         fn floor_divide(&self, divisor: impl Operand<Self>) -> Self {
-            op2(self, "floor_divide", divisor.argument(), math::floor_divide)
+            let divisor = divisor.argument();
+            op(
+                self,
+                "floor_divide",
+                &[self.argument(), divisor],
+                |recording, x| division::floor_divide(recording, x[0], x[1], divisor.number()),
+            )
         }
 
         /// Replaces NaN with `nan`, and the infinities with the type's extremes.

@@ -81,8 +81,8 @@ macro_rules! methods {
             )
         }
 
-        /// This with each of `values` written where `indices` says along `dim`. Values that meet at
-        /// one place give their mean.
+        /// This with each of `values` written where `indices` says along `dim`. Of values that
+        /// meet at one place the last stays, and it alone has a gradient.
         #[must_use]
         #[track_caller]
         fn scatter(
@@ -96,7 +96,8 @@ macro_rules! methods {
                 [self.argument(), indices.argument(), values.argument()],
             );
             op(self, "scatter", &arguments, |recording, x| {
-                index::scatter(x[0], index::checked(recording, x[0], dim, x[1]), x[1], x[2])
+                let dim = index::checked(recording, x[0], dim, x[1]);
+                index::scatter(x[0], dim, x[1], x[2], arguments[2].number())
             })
         }
 

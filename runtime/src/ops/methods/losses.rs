@@ -3,14 +3,16 @@
 macro_rules! methods {
     () => {
         /// Cross-entropy of these logits, whose classes are the **last** dimension. `targets` are class
-        /// indices with the other dimensions, or probabilities with all of them.
+        /// indices with the other dimensions, or probabilities with all of them. For classes elsewhere,
+        /// see [`CrossEntropy::classes`].
         #[must_use]
         #[track_caller]
         fn cross_entropy(&self, targets: impl Operand<Self>) -> Self {
             self.cross_entropy_with(targets, CrossEntropy::new())
         }
 
-        /// [`Ops::cross_entropy`] with ignored targets, label smoothing or another reduction.
+        /// [`Ops::cross_entropy`] with ignored targets, label smoothing, another reduction or another
+        /// dimension of classes.
         #[must_use]
         #[track_caller]
         fn cross_entropy_with(&self, targets: impl Operand<Self>, options: CrossEntropy) -> Self {
@@ -54,8 +56,9 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn loss(&self, target: impl Operand<Self>, loss: Loss, reduction: Reduction) -> Self {
-            op2(self, loss.name(), target.argument(), |x, target| {
-                reduction.apply(loss.each(x, target))
+            let arguments = [self.argument(), target.argument()];
+            op(self, loss.name(), &arguments, |recording, x| {
+                reduction.apply(loss.each(recording, x[0], x[1]))
             })
         }
 
@@ -115,8 +118,9 @@ macro_rules! methods {
         #[track_caller]
         fn kl_div(&self, target: impl Operand<Self>) -> Self {
             let batch = self.shape().first().copied().unwrap_or(1);
-            op2(self, "kl_div", target.argument(), |x, target| {
-                Loss::KlDiv.each(x, target).sum_all() / batch as f64
+            let arguments = [self.argument(), target.argument()];
+            op(self, "kl_div", &arguments, |recording, x| {
+                Loss::KlDiv.each(recording, x[0], x[1]).sum_all() / batch as f64
             })
         }
     };

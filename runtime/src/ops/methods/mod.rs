@@ -19,7 +19,9 @@ use super::{
     Conv, CrossEntropy, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduction, Sizes,
     Subscript,
     apply::{Value, join, op, op1, op2, pair, parts},
-    einsum, index, layout, loss, math, norm, order, pad, pool, random, subscript,
+    division, einsum,
+    fill::{self, Side},
+    index, layout, loss, math, norm, order, pad, pool, random, subscript,
 };
 use crate::{
     autodiff::Expr,
@@ -29,6 +31,12 @@ use crate::{
     step::{Operand, Var},
     tensor::{Fill, Tensor},
 };
+
+/// An op that CUDA's autocast runs in f32, and so `Precision::Bf16` does.
+#[track_caller]
+fn wide_op1<V: Value>(x: &V, name: &str, unary: impl for<'r> Fn(Expr<'r>) -> Expr<'r>) -> V {
+    op1(x, name, |x| unary(x.kept_wide()))
+}
 
 impl Ops for Var<'_> {}
 impl Ops for Tensor {}

@@ -13,19 +13,19 @@ macro_rules! methods {
             })
         }
 
-        /// 1 with each of these probabilities, and otherwise 0.
+        /// 1 with each of these probabilities, and otherwise 0. One that is NaN or outside 0 to 1 is
+        /// an `ErrorKind::BadIndex`.
         #[must_use]
         #[track_caller]
         fn bernoulli(&self) -> Self {
             op(self, "bernoulli", &[self.argument()], |recording, x| {
-                random::uniform_like(recording, x[0])
-                    .below(x[0])
-                    .cast(x[0].dtype())
+                random::bernoulli(recording, x[0])
             })
         }
 
         /// An i64 class for each row, drawn in proportion to the weights in the last dimension.
-        /// A row that is all zeros, or has a negative weight or NaN, is an `ErrorKind::BadIndex`.
+        /// A row that is all zeros, or has a weight that is negative or not finite, is an
+        /// `ErrorKind::BadIndex`.
         #[must_use]
         #[track_caller]
         fn multinomial(&self) -> Self {

@@ -23,7 +23,9 @@ pub(super) fn cost(scalar: Scalar) -> usize {
     match scalar {
         Scalar::Unary(Neg | Abs | Sign | Relu | Not | Floor | Ceil | Round) => 1,
         Scalar::Unary(_) | Scalar::Uniform => 8,
-        Scalar::Binary(Binary::Pow | Binary::Atan2 | Binary::Remainder) => 64,
+        Scalar::Binary(
+            Binary::Pow | Binary::Atan2 | Binary::Remainder | Binary::IntDiv | Binary::IntPow,
+        ) => 64,
         _ => 1,
     }
 }
@@ -92,6 +94,8 @@ pub(super) unsafe fn execute(step: &Instruction, source: DType, operands: Operan
         (Scalar::Binary(op), F64) => binary_f64(op, tiles),
         (Scalar::Binary(op), Bool | U8) => binary_u8(op, tiles),
         (Scalar::Binary(op), I32) => binary_i32(op, tiles),
+        (Scalar::Binary(Binary::IntDiv), I64) => tiles.binary(floor_quotient),
+        (Scalar::Binary(Binary::IntPow), I64) => tiles.binary(power),
         (Scalar::Binary(op), I64) => binary_i64(op, tiles),
         (Scalar::Cast, Bf16 | F32) => cast_f32(step.dtype, tiles),
         (Scalar::Cast, F64) => cast_f64(step.dtype, tiles),
@@ -169,7 +173,9 @@ macro_rules! float_operations {
                         rest
                     }
                 }),
-                Binary::And | Binary::Or => unreachable!("{op:?} of floats"),
+                Binary::And | Binary::Or | Binary::IntDiv | Binary::IntPow => {
+                    unreachable!("{op:?} of floats")
+                }
             }
         }
     };
@@ -287,7 +293,9 @@ macro_rules! integer_operations {
                         rest
                     }
                 }),
-                Binary::Div | Binary::Pow | Binary::Atan2 => unreachable!("{op:?} of integers"),
+                Binary::Div | Binary::Pow | Binary::Atan2 | Binary::IntDiv | Binary::IntPow => {
+                    unreachable!("{op:?} of {}", stringify!($t))
+                }
             }
         }
     };
@@ -295,6 +303,25 @@ macro_rules! integer_operations {
 integer_operations!(u8, unary_u8, binary_u8);
 integer_operations!(i32, unary_i32, binary_i32);
 integer_operations!(i64, unary_i64, binary_i64);
+
+fn floor_quotient(a: i64, b: i64) -> i64 {
+    match b {
+        0 => 0,
+        _ => a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
+    }
+}
+
+fn power(mut base: i64, exponent: i64) -> i64 {
+    let mut result = i64::from(exponent >= 0 || base.unsigned_abs() == 1);
+    let mut bits = exponent.unsigned_abs();
+    while bits != 0 {
+        if bits & 1 == 1 {
+            result = result.wrapping_mul(base);
+        }
+        (base, bits) = (base.wrapping_mul(base), bits >> 1);
+    }
+    result
+}
 
 macro_rules! casts {
     ($($name:ident: $t:ty),*) => {$(

@@ -254,6 +254,9 @@ fn exact_operations_at_their_edges() {
         check(B(Lt), t, Bool, &[x, y], &[1.0, 0.0, 0.0, 1.0]);
         check(Cast, t, F32, &[x], x);
     }
+    let (x, y): (&[f64], &[f64]) = (&[-7.0, 7.0, 5.0, -1.0, 0.0], &[3.0, -3.0, 0.0, -3.0, -1.0]);
+    check(B(IntDiv), I64, I64, &[x, y], &[-3.0, -3.0, 0.0, 0.0, 0.0]);
+    check(B(IntPow), I64, I64, &[x, y], &[-343.0, 0.0, 1.0, -1.0, 0.0]);
     check(B(Sub), U8, U8, &[&[1.0], &[3.0]], &[254.0]);
     check(U(Not), Bool, Bool, &[&[0.0, 1.0]], &[1.0, 0.0]);
     check(

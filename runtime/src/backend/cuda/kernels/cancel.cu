@@ -10,11 +10,15 @@ __global__ void start_report(Signals* signals, volatile Report* report, const vo
     report->cancelled = cancelled;
 }
 
-enum Check { FAIL, SKIP, RANKS };
+enum Check { FAIL, SKIP, RANKS, UNMET };
 
-__global__ void check(const double* numbers, u32 check, Signals* signals, u32 tag) {
+__global__ void check(const double* numbers, u32 check, u32 unmet, Signals* signals, u32 tag) {
     await_previous_kernel();
     double first = *numbers;
+    if (check == UNMET) {
+        if (first != 0) signals->cancel(BAD_INDEX, tag, false, 0, 0, unmet);
+        return;
+    }
     if (fabs(first) < infinity()) return;
     Cancelled why = check == SKIP ? SKIPPED : NON_FINITE;
     if (check == RANKS) why = first != first ? BAD_INDEX : first > 0 ? SKIPPED : NON_FINITE;

@@ -34,13 +34,14 @@ pub(in crate::backend::cuda) fn start_report(
 }
 
 pub(super) fn check(plan: &mut Commands, check: Check, call: &Call) {
-    let check: u32 = match check {
-        Check::Fail => 0,
-        Check::Skip => 1,
-        Check::Ranks => 2,
+    let (check, unmet): (u32, u32) = match check {
+        Check::Fail => (0, 0),
+        Check::Skip => (1, 0),
+        Check::Ranks => (2, 0),
+        Check::Unmet(requirement) => (3, requirement as u32),
     };
     launch!(plan, entry("check"), Grid::new(1, 1);
-        call.inputs[0].address, check, plan.signals, call.tag);
+        call.inputs[0].address, check, unmet, plan.signals, call.tag);
 }
 
 pub(super) fn cancellation(plan: &mut Commands, call: &Call) {

@@ -55,6 +55,18 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
+template <bool = true>
+__global__ void __launch_bounds__(THREADS) scatter_max(Lookup lookup, const i64* part, i64* base) {
+    await_previous_kernel();
+    u64 position = thread_index(), outer = position;
+    u64 column = divide(outer, lookup.inner);
+    divide(outer, lookup.picks);
+    if (outer >= lookup.outer) return;
+    i64 index = lookup.indices[position];
+    if (!lookup.holds(index)) return;
+    atomicMax(base + (outer * lookup.len + index) * lookup.inner + column, part[position]);
+}
+
 // Indices that whole rows share are sorted first, so that each row of the base has one owner, who
 // adds its parts in a fixed order. A key is an index and then its pick, and so no two are equal.
 constexpr int PICK_BITS = 22, RUN = 2048, WAYS = 16;

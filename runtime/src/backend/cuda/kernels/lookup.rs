@@ -76,6 +76,11 @@ pub(super) fn scatter_add(plan: &mut Commands, lookup: &Lookup, call: &Call) {
     }
 }
 
+pub(super) fn scatter_max(plan: &mut Commands, lookup: &Lookup, call: &Call) {
+    launch!(plan, entry!(SOURCE, scatter_max<true>), a_thread_each(lookup.index_count());
+        Indices::new(plan, lookup, call), call[Role::Part].address, call.outputs[0].address);
+}
+
 fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: &Call) {
     /// A thread adds this many picks in about the time that a launch takes.
     const FEW_PICKS: usize = 64;

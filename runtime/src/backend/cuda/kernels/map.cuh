@@ -163,4 +163,17 @@ template <class T> INLINE T Remainder(T a, T b) {
     return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
 }
 
+INLINE i64 IntDiv(i64 a, i64 b) {
+    if (b == 0 || b == -1) return Mul(a, b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+INLINE i64 IntPow(i64 base, i64 exponent) {
+    i64 result = exponent >= 0 || Abs(base) == 1;
+    for (u64 bits = Abs(exponent); bits != 0; bits >>= 1, base = Mul(base, base)) {
+        if (bits & 1) result = Mul(result, base);
+    }
+    return result;
+}
+
 } // namespace op

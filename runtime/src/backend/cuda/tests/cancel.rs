@@ -12,7 +12,7 @@ use crate::{
         testing::{bad_index, take_report},
     },
     dtype::DType::{F32, F64, I64},
-    kernel::{Axis, Check, Kernel, Lookup, UpdateRule},
+    kernel::{Axis, Check, Kernel, Lookup, Requirement, UpdateRule},
 };
 
 fn on_number(kernel: Kernel, number: f64) -> Case {
@@ -24,7 +24,8 @@ fn on_number(kernel: Kernel, number: f64) -> Case {
 }
 
 pub fn checks() -> Vec<Case> {
-    let kernels = [Check::Fail, Check::Skip, Check::Ranks].map(Kernel::Check);
+    let unmet = Check::Unmet(Requirement::Divisors);
+    let kernels = [Check::Fail, Check::Skip, Check::Ranks, unmet].map(Kernel::Check);
     let numbers = [0.0, f64::MAX, f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
     let cases = |kernel: Kernel| numbers.map(|number| on_number(kernel.clone(), number));
     kernels
@@ -106,6 +107,17 @@ fn cancels_by_the_rules(machine: &mut Machine, mode: Mode) {
         assert_eq!(
             (relayed.cancelled, relayed.on_other_rank),
             (why, why != Cancelled::No)
+        );
+    }
+    for requirement in Requirement::ALL {
+        run(machine, &check(Check::Unmet(requirement), 0.0), mode);
+        assert!(makes_changes(machine, mode));
+        run(machine, &check(Check::Unmet(requirement), 2.0), mode);
+        assert!(!makes_changes(machine, mode));
+        let report = take_report(&mut *machine.backend).unwrap();
+        assert_eq!(
+            (report.cancelled, report.unmet),
+            (Cancelled::BadIndex, Some(requirement))
         );
     }
     // The first fault stays, and replaces a skip.

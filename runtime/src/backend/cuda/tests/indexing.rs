@@ -135,6 +135,16 @@ pub fn scatters() -> Vec<Case> {
             );
             cases.push(case.within(4.0).summing(lookup.picks));
         }
+        if lookup.per_element {
+            let base = random.value(I64, &[outer, len, inner]);
+            let part = random.value(I64, &[outer, lookup.picks, inner]);
+            let outputs = vec![base.arg()];
+            cases.push(Case::exact(
+                Kernel::ScatterMax(lookup),
+                vec![base, indices, part],
+                outputs,
+            ));
+        }
     }
     cases
 }

@@ -60,6 +60,9 @@ pub fn operations() -> Vec<Case> {
             exact.extend([Neg, Abs, Sign, Relu].map(unary));
             exact.extend([Add, Sub, Mul, Remainder, Max, Min].map(binary));
         }
+        if dtype == I64 {
+            exact.extend([IntDiv, IntPow].map(binary));
+        }
         if FLOATS.contains(&dtype) {
             exact.extend([Sqrt, Floor, Ceil, Round].map(unary));
             exact.push(binary(Div));
