@@ -93,6 +93,7 @@ impl Recorder {
         }
     }
 
+    #[inline]
     pub fn retain(&self, node: &Node) {
         self.graph.borrow_mut().retain(node.value, Claim::Hold);
         if let Some(id) = node.tape {
@@ -100,14 +101,11 @@ impl Recorder {
         }
     }
 
+    #[inline]
     pub fn release(&self, node: &Node) {
-        self.release_parts(node.value, node.tape);
-    }
-
-    fn release_parts(&self, value: ValueId, tape: Option<TapeId>) {
         let graph = &mut self.graph.borrow_mut();
-        graph.release(value, Claim::Hold);
-        if let Some(id) = tape {
+        graph.release(node.value, Claim::Hold);
+        if let Some(id) = node.tape {
             self.tape.borrow_mut().release(graph, id);
         }
     }
@@ -129,8 +127,10 @@ impl Recorder {
     }
 
     pub fn release_temporaries(&self) {
-        for (value, tape) in self.temporaries.borrow_mut().drain(..) {
-            self.release_parts(value, tape);
+        let (graph, tape) = (&mut self.graph.borrow_mut(), &mut self.tape.borrow_mut());
+        for (value, entry) in self.temporaries.borrow_mut().drain(..) {
+            graph.release(value, Claim::Hold);
+            entry.into_iter().for_each(|id| tape.release(graph, id));
         }
     }
 

@@ -3,7 +3,7 @@
 //! A custom op's gradient is the user's code, which must not run under the engine's lock. So a walk
 //! pauses there, and is taken up again with the answer.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{
     pullback::Pullback,
@@ -168,7 +168,8 @@ impl Walk {
     pub fn spend<'r>(&self, root: Expr<'r>) -> Vec<(u64, Expr<'r>)> {
         let recorder = root.recorder;
         // A parameter that was updated and used again has one leaf for each version.
-        let (mut gradients, mut positions) = (Vec::<(u64, Expr)>::new(), FxHashMap::default());
+        let mut gradients = Vec::<(u64, Expr)>::with_capacity(self.sums.len());
+        let mut positions = FxHashMap::with_capacity_and_hasher(self.sums.len(), FxBuildHasher);
         let leaves = self.path.iter().rev();
         for (param, sum) in leaves.filter_map(|id| recorder.param(*id).zip(self.sums.get(id))) {
             let position = *positions.entry(param).or_insert(gradients.len());
@@ -212,7 +213,11 @@ impl Recorder {
         let earliest =
             targets.and_then(|targets| targets.iter().map(|id| entries[*id].order).min());
         let mut path = Vec::from_iter(root.node.tape);
-        let mut seen = FxHashSet::from_iter(root.node.tape);
+        // `backward` usually crosses most of the history, and `grad` perhaps little of it.
+        let room = if targets.is_none() { entries.len() } else { 0 };
+        let mut seen = FxHashSet::with_capacity_and_hasher(room, FxBuildHasher);
+        seen.extend(root.node.tape);
+        path.reserve(room);
         let mut next = 0;
         while let Some(&id) = path.get(next) {
             let sources = entries[id]

@@ -131,12 +131,8 @@ impl Engine {
             }
         }
         for current in self.uses.unsaved() {
-            let value = Some(current.value).filter(|_| current.is_queued());
-            for slot in [value, current.mirror]
-                .iter()
-                .flatten()
-                .filter_map(|node| slot_of(graph, node.value))
-            {
+            let results = current.results().skip(usize::from(!current.is_queued()));
+            for slot in results.filter_map(|value| slot_of(graph, value)) {
                 if program.slots[slot].source != Source::Computed {
                     continue;
                 }

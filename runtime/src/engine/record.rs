@@ -182,28 +182,28 @@ impl Core {
 
     /// Records an op, and gives its results held once each.
     pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
-        let (mut session, operands) = self.enter(context, |engine| {
+        let (mut session, mut operands) = self.enter(context, |engine| {
             engine.bound_backlog();
-            let mut operands = engine.admit(inputs)?;
-            if let Some(cover) = context.cover {
-                engine.hide_history(cover, &mut operands);
-            } else {
-                engine.covers.clear();
-            }
-            Ok(operands)
+            engine.admit(inputs)
         });
+        match context.cover {
+            Some(cover) => session.0.hide_history(cover, &mut operands),
+            None => session.0.covers.clear(),
+        }
         session.0.recording(|recording| {
-            let operands: SmallVec<[Expr; 4]> = operands
-                .iter()
-                .map(|node| recording.recorder.expr(*node))
-                .collect();
-            let results = op(recording, &operands).into_iter().map(|result| Node {
-                weak: false,
-                ..result.node
-            });
-            results
-                .inspect(|node| recording.recorder.retain(node))
-                .collect()
+            // These are filled where they lie: collecting them would copy each several times.
+            let (mut exprs, mut nodes) = (SmallVec::<[Expr; 4]>::new(), SmallVec::new());
+            for node in &operands {
+                exprs.push(recording.recorder.expr(*node));
+            }
+            for result in &op(recording, &exprs) {
+                recording.recorder.retain(&result.node);
+                nodes.push(Node {
+                    weak: false,
+                    ..result.node
+                });
+            }
+            nodes
         })
     }
 

@@ -54,7 +54,7 @@ pub(super) enum Standing {
 }
 
 impl Standing {
-    fn held_base(self) -> Option<Node> {
+    fn held_base(&self) -> Option<&Node> {
         match self {
             Standing::Assigned { base, .. } => Some(base),
             Standing::Stored | Standing::Mirroring | Standing::Queued { .. } => None,
@@ -81,21 +81,20 @@ impl Use {
 
     /// The values that the store is to get.
     pub fn results(&self) -> impl Iterator<Item = ValueId> + use<> {
-        [Some(self.value), self.mirror]
+        [self.value.value]
             .into_iter()
-            .flatten()
-            .map(|node| node.value)
+            .chain(self.mirror.as_ref().map(|mirror| mirror.value))
     }
 
     pub fn release(&self, recorder: &Recorder) {
         let nodes = [
-            Some(self.value),
-            self.leaf,
-            self.mirror,
+            Some(&self.value),
+            self.leaf.as_ref(),
+            self.mirror.as_ref(),
             self.standing.held_base(),
         ];
         nodes
-            .iter()
+            .into_iter()
             .flatten()
             .for_each(|node| recorder.release(node));
     }
@@ -108,9 +107,9 @@ impl Use {
         mirror: Option<Node>,
         standing: Standing,
     ) {
-        let nodes = [Some(value), mirror, standing.held_base()];
+        let nodes = [Some(&value), mirror.as_ref(), standing.held_base()];
         nodes
-            .iter()
+            .into_iter()
             .flatten()
             .for_each(|node| recorder.retain(node));
         self.release(recorder);
@@ -177,10 +176,10 @@ impl Engine {
                 },
             )
         });
-        [Some(value), mirror]
+        self.recorder.retain(&value);
+        mirror
             .iter()
-            .flatten()
-            .for_each(|node| self.recorder.retain(node));
+            .for_each(|mirror| self.recorder.retain(mirror));
         let current = Use {
             cell: shared,
             version,
@@ -191,9 +190,8 @@ impl Engine {
             is_param: matches!(role, StoreRole::Param { .. }),
             overtaken,
         };
-        if let Some(stale) = self.uses.insert(store.id, current) {
-            stale.release(&self.recorder);
-        }
+        self.uses
+            .insert(store.id, current, |stale| stale.release(&self.recorder));
         Ok(())
     }
 

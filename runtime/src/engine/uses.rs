@@ -27,19 +27,20 @@ impl Uses {
         self.entries[*self.positions.get(&id)?].as_ref()
     }
 
-    /// Gives back the one that it replaces.
-    #[inline]
-    pub fn insert(&mut self, id: u64, stored: Use) -> Option<Use> {
+    /// Shows the one that it replaces to `release`.
+    #[inline(always)]
+    pub fn insert(&mut self, id: u64, stored: Use, release: impl FnOnce(&Use)) {
         let position = *self.positions.entry(id).or_insert(self.entries.len());
         if position == self.entries.len() {
-            self.entries.push(Some(stored));
-            return None;
+            self.entries.push(None);
         }
-        let stale = self.entries[position].replace(stored)?;
-        if !stale.is_saved() {
-            self.unsaved.retain(|listed| *listed != position);
+        if let Some(stale) = &self.entries[position] {
+            release(stale);
+            if !stale.is_saved() {
+                self.unsaved.retain(|listed| *listed != position);
+            }
         }
-        Some(stale)
+        self.entries[position] = Some(stored);
     }
 
     /// Lets `change` alter a use that is here. It may become unsaved, but not saved.

@@ -173,19 +173,29 @@ impl Graph {
         self.backlog
     }
 
+    #[inline]
     pub fn retain(&mut self, id: ValueId, claim: Claim) {
         *self.values[id].count(claim) += 1;
     }
 
+    #[inline]
     pub fn release(&mut self, id: ValueId, claim: Claim) {
         *self.values[id].count(claim) -= 1;
         self.collect(id);
     }
 
+    #[inline]
     fn collect(&mut self, id: ValueId) {
-        if !self.values[id].is_claimed() && !self.values[id].awaited {
-            self.values.remove(id);
+        let value = &self.values[id];
+        if !value.is_claimed() && !value.awaited {
+            self.free(id);
         }
+    }
+
+    /// Apart, so that the usual release, which frees nothing, is inlined.
+    #[inline(never)]
+    fn free(&mut self, id: ValueId) {
+        self.values.remove(id);
     }
 
     /// Queues work whose outputs are pending values. If an input has failed, so do they.
