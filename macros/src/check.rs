@@ -4,7 +4,7 @@
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::visit::{self, Visit};
-use syn::{Attribute, Block, Error, Expr, Ident, Item, ItemFn, Macro, Result};
+use syn::{Attribute, Block, Error, Expr, Ident, Item, ItemFn, Macro, Result, Stmt};
 
 use crate::find::{self, Handles, OwnStep};
 use crate::options::{Mode, Options};
@@ -22,6 +22,7 @@ pub fn function(function: &ItemFn, options: &Options, handles: &Handles) -> Resu
         && !matches!(own, Ok(OwnStep::Absent))
     {
         return Err(match takes_handle(function, handle) {
+            true if options.mode == Mode::Eval => Error::new(span, EVALUATES_IN_OWN_STEP),
             true => Error::new(span, WORKS_IN_CALLERS_STEP),
             false => name_taken(span, handle, options.mode),
         });
@@ -59,6 +60,9 @@ pub fn misplaced(mode: Mode) -> Error {
 
 const WORKS_IN_CALLERS_STEP: &str = "a function that is given a `&Step` works inside its caller's \
     step; remove the attribute, or remove this parameter to give the function a step of its own";
+
+const EVALUATES_IN_OWN_STEP: &str = "an eval step has a handle of its own; remove this parameter, \
+    or remove the attribute if the function is to work in its caller's step and mode";
 
 fn takes_handle(function: &ItemFn, handle: &Ident) -> bool {
     function.sig.inputs.iter().any(|input| {
@@ -159,13 +163,10 @@ impl Checker<'_> {
         let Some(repeater) = step.and_then(|step| step.repeated_by) else {
             return;
         };
-        let attribute = self.options.mode.attribute();
+        let mark = self.options.mark();
         let keep = match self.own {
-            OwnStep::Call => format!("write `#[{attribute}(call)]`"),
-            _ => format!(
-                "put `#[{attribute}]` on the loop that uses `{}`",
-                self.handle()
-            ),
+            OwnStep::Call => format!("write `{}`", self.options.whole_call()),
+            _ => format!("put `{mark}` on the loop that uses `{}`", self.handle()),
         };
         let split = match repeater {
             "loop" => "on the loop around this call",
@@ -173,7 +174,7 @@ impl Checker<'_> {
         };
         let message = format!(
             "`backward` is in a {repeater} inside the step, so one step would keep the graph of \
-             every pass; put `#[{attribute}]` {split} and bring its inputs in there, or {keep} if \
+             every pass; put `{mark}` {split} and bring its inputs in there, or {keep} if \
              one step is what you mean"
         );
         let span = match syntax::peel(call) {
@@ -223,6 +224,13 @@ impl Visit<'_> for Checker<'_> {
         }
     }
 
+    fn visit_block(&mut self, block: &Block) {
+        if let Some(error) = update_without_gradients(block) {
+            self.error.get_or_insert(error);
+        }
+        visit::visit_block(self, block);
+    }
+
     /// Marks on loops and blocks never get here.
     fn visit_attribute(&mut self, attribute: &Attribute) {
         if let Some(mode) = Mode::of(attribute) {
@@ -243,6 +251,25 @@ impl Visit<'_> for Checker<'_> {
     }
 
     fn visit_item(&mut self, _: &Item) {}
+}
+
+/// PyTorch's `loss.backward(); opt.step();`.
+fn update_without_gradients(block: &Block) -> Option<Error> {
+    let mut statements = block.stmts.iter().filter_map(|statement| match statement {
+        Stmt::Expr(Expr::Try(it), _) => Some(&*it.expr),
+        Stmt::Expr(expr, _) => Some(expr),
+        _ => None,
+    });
+    let backward = statements.find(|it| syntax::is_backward(it))?;
+    let is_update = |it: &Expr| {
+        matches!(it, Expr::MethodCall(it)
+        if it.method == "step" && it.args.is_empty() && syntax::show(&it.receiver).contains("opt"))
+    };
+    let message = "`backward` returns the gradients, and an optimizer's `step` takes them; write \
+                   `opt.step(loss.backward())?` in place of both calls, with no `zero_grad`";
+    statements
+        .any(is_update)
+        .then(|| Error::new_spanned(backward, message))
 }
 
 fn find_await(tokens: TokenStream) -> Option<Span> {

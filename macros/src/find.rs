@@ -4,8 +4,8 @@ use proc_macro2::Span;
 use syn::visit::{self, Visit};
 use syn::{Block, Error, Expr, Ident, Item, ItemFn, Macro, Pat, Result};
 
-use crate::options::Options;
-use crate::{invocation, names, syntax};
+use crate::options::{Mode, Options};
+use crate::{invocation, names, signature, syntax};
 
 /// The step that the function's own attribute stands for.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +50,12 @@ pub fn names_handle(body: &Block, handle: &Ident) -> bool {
     Bodies::of(body, handle, true).all[0].mention.is_some()
 }
 
+/// Where `body` itself first names the handle.
+pub fn first_mention(body: &Block, handle: &Ident) -> Span {
+    let mention = Bodies::of(body, handle, false).all[0].mention;
+    mention.unwrap_or(handle.span())
+}
+
 pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<OwnStep> {
     if options.call.is_some() {
         return Ok(OwnStep::Call);
@@ -60,8 +66,24 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
     if all_renamed && function_binding(function, handle).is_some() {
         return Ok(OwnStep::Absent);
     }
-    let attribute = options.mode.attribute();
-    let whole_call = format!("write `#[{attribute}(call)]` if the whole call is one step");
+    let mark = options.mark();
+    let whole_call = format!(
+        "write `{}` if the whole call is one step",
+        options.whole_call()
+    );
+    let trains = match options.mode {
+        Mode::Train => &mark,
+        Mode::Eval => "#[train_step]",
+    };
+    let own_block = match options.mode {
+        Mode::Train => format!(
+            "put `{mark} {{ .. }}` around what follows that loop to give it a step of its own \
+             (`#[eval_step] {{ .. }}` if it validates)"
+        ),
+        Mode::Eval => format!(
+            "put `{mark} {{ .. }}` around what follows that loop to give it a step of its own"
+        ),
+    };
     let named: Vec<_> = bodies.named().collect();
     let refuse = |span, message: String| Err(Error::new(span, message));
     if let Some(span) = bodies.loop_in_macro {
@@ -78,11 +100,14 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
             *span,
             format!(
                 "`{handle}` is used in a closure, which may run any number of times; make each run \
-                 a step with `|..| {{ #[{attribute}] {{ .. }} }}`, or {whole_call}"
+                 a step with `|..| {{ {mark} {{ .. }} }}`, or {whole_call}"
             ),
         );
     }
+    let serves_caller =
+        options.mode == Mode::Eval && signature::may_use_callers_vars(&function.sig);
     match named[..] {
+        [] if marks.is_empty() && serves_caller => Ok(OwnStep::Call),
         [] if marks.is_empty() => refuse(
             function.sig.ident.span(),
             format!(
@@ -93,6 +118,23 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
         [] => Ok(OwnStep::Absent),
         [(body, _)] if body.kind == Kind::Function => Ok(OwnStep::Call),
         [_] => Ok(OwnStep::Loop),
+        [(first, span), (second, _), ..] if first.mentions_after(second) => {
+            let one_step = match first.kind {
+                Kind::Function => whole_call,
+                _ => format!(
+                    "put `{mark}` on the loop `{}` if one pass of it is one step",
+                    first.header
+                ),
+            };
+            refuse(
+                span,
+                format!(
+                    "`{handle}` is used here and in the loop `{}` above, so the step is ambiguous; \
+                     {own_block}, or {one_step}",
+                    second.header
+                ),
+            )
+        }
         [(first, span), (second, _), ..] if first.kind == Kind::Function => refuse(
             span,
             format!(
@@ -105,7 +147,7 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
             first.keyword,
             format!(
                 "`{handle}` is used in this loop and in the loop `{}` inside it, so the step is \
-                 ambiguous; put `#[{attribute}]` on this loop if one pass of it is a step, and \
+                 ambiguous; put `{mark}` on this loop if one pass of it is a step, and \
                  mark the inner loop if it has steps of its own",
                 second.header
             ),
@@ -114,7 +156,7 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
             second.keyword,
             format!(
                 "`{handle}` is used in this loop and in the loop `{}` before it, so the step is \
-                 ambiguous; put `#[eval_step]` on this loop if it validates or `#[train_step]` if \
+                 ambiguous; put `#[eval_step]` on this loop if it validates or `{trains}` if \
                  it trains, or mark the loop or block around both",
                 first.header
             ),
@@ -134,9 +176,18 @@ struct Body {
     keyword: Span,
     header: String,
     mention: Option<Span>,
+    /// How many bodies had begun by then.
+    mentioned_at: usize,
     /// The bodies inside this one are those after `index` and before `end`.
     index: usize,
     end: usize,
+}
+
+impl Body {
+    /// Whether `inner` is inside this body, and comes before its first use of the handle.
+    fn mentions_after(&self, inner: &Body) -> bool {
+        inner.index < self.mentioned_at
+    }
 }
 
 /// The unmarked bodies under one block, in source order.
@@ -178,6 +229,7 @@ impl<'a> Bodies<'a> {
             keyword,
             header,
             mention: None,
+            mentioned_at: 0,
             index,
             end: index,
         });
@@ -189,8 +241,10 @@ impl<'a> Bodies<'a> {
     }
 
     fn note(&mut self, name: &Ident) {
-        if name == self.handle {
-            self.all[self.current].mention.get_or_insert(name.span());
+        let begun = self.all.len();
+        let body = &mut self.all[self.current];
+        if name == self.handle && body.mention.is_none() {
+            (body.mention, body.mentioned_at) = (Some(name.span()), begun);
         }
     }
 }

@@ -7,12 +7,15 @@ mod find;
 mod invocation;
 mod names;
 mod options;
+mod origin;
+mod place;
 mod probe;
 mod recover;
 mod rewrite;
 mod scope;
 mod signature;
 mod syntax;
+mod warn;
 mod wording;
 
 use proc_macro::TokenStream;
@@ -61,6 +64,7 @@ fn expand(options: &Options, mut function: ItemFn) -> Result<proc_macro2::TokenS
     invocation::open(&mut function.block);
     let handles = Handles::new(options, &function);
     let own = check::function(&function, options, &handles)?;
-    rewrite::function(&mut function, options, &handles, own);
+    let warnings = warn::marks(&function, options, &handles.of_function, own);
+    rewrite::function(&mut function, options, &handles, own, warnings)?;
     Ok(function.into_token_stream())
 }

@@ -5,6 +5,8 @@ use quote::{ToTokens, quote};
 use syn::parse::{ParseStream, Parser};
 use syn::{Attribute, Error, Expr, Ident, Meta, Result, Token, Type};
 
+use crate::syntax;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Train,
@@ -70,6 +72,26 @@ impl Options {
             None => result,
         };
         Some((options, result))
+    }
+
+    /// The mark that makes a loop or block a step of this kind, as advice spells it.
+    pub fn mark(&self) -> String {
+        self.spelt(Vec::new())
+    }
+
+    /// This attribute with `call` added.
+    pub fn whole_call(&self) -> String {
+        let name = self.name.iter().map(|name| format!("as {name}"));
+        self.spelt(["call".to_owned()].into_iter().chain(name).collect())
+    }
+
+    fn spelt(&self, mut options: Vec<String>) -> String {
+        let condition = self.condition.iter().map(syntax::show);
+        options.extend(condition.map(|it| format!("if {it}")));
+        match options.is_empty() {
+            true => format!("#[{}]", self.mode.attribute()),
+            false => format!("#[{}({})]", self.mode.attribute(), options.join(", ")),
+        }
     }
 
     /// The expression that is true when the step trains.

@@ -10,7 +10,7 @@ use syn::{Expr, ItemFn};
 
 use crate::names::{self, hidden, support, types_only};
 use crate::wording::Wording;
-use crate::{exit, syntax};
+use crate::{exit, invocation, syntax};
 
 /// The probes of one function or closure.
 #[derive(Default)]
@@ -18,6 +18,8 @@ pub struct Probes {
     slots: Vec<Ident>,
     /// The place of each store that has a probe.
     stores: Vec<String>,
+    /// The slots whose types are known as soon as they are tied.
+    pub settled: Vec<Ident>,
     /// The statements that may fail, grouped by what they would say.
     checks: Vec<(Wording, TokenStream)>,
 }
@@ -49,42 +51,67 @@ impl Probes {
     }
 
     /// The judgements, to follow a `return`.
-    ///
-    /// Each trait is local so that its message can name the user's variables.
     pub fn checks(&self) -> TokenStream {
-        let blocks = self.checks.iter().map(|(wording, checks)| {
-            let escape = |text: &String| text.replace('{', "{{").replace('}', "}}");
-            let (message, label) = (escape(&wording.message), escape(&wording.label));
-            let notes = wording.notes.iter().map(escape);
-            quote! {{
-                #[diagnostic::on_unimplemented(message = #message, label = #label #(, note = #notes)*)]
-                trait Detached {
-                    fn check(&self) {}
-                }
-                #[diagnostic::do_not_recommend]
-                impl Detached for () {}
-                #checks
-            }}
-        });
+        let blocks = self
+            .checks
+            .iter()
+            .map(|(wording, checks)| worded(wording, checks));
         quote!(#[allow(unreachable_code)] { #(#blocks)* };)
     }
 
     /// Reports one error over `extent` if any of the verdicts is a `Var`.
-    ///
-    /// The trait is called directly, so that no note names a function of ours. Identical errors
-    /// are printed once.
     pub fn refuse(&mut self, verdicts: Vec<TokenStream>, extent: (Span, Span), wording: Wording) {
-        let (first, last) = extent;
-        let method = Ident::new("check", last);
-        let checks = verdicts.into_iter().map(|verdict| {
-            let value = names::delimited(Delimiter::Parenthesis, quote!(#verdict.value()), last);
-            quote_spanned!(first=> Detached::#method(&#value);)
-        });
+        let checks = checks(verdicts, extent);
         match self.checks.iter_mut().find(|(known, _)| *known == wording) {
             Some((_, known)) => known.extend(checks),
-            None => self.checks.push((wording, checks.collect())),
+            None => self.checks.push((wording, checks)),
         }
     }
+}
+
+/// The trait is called directly, so that no note names a function of ours. Identical errors are
+/// printed once.
+fn checks(verdicts: Vec<TokenStream>, (first, last): (Span, Span)) -> TokenStream {
+    let method = Ident::new("check", last);
+    let checks = verdicts.into_iter().map(|verdict| {
+        let value = names::delimited(Delimiter::Parenthesis, quote!(#verdict.value()), last);
+        quote_spanned!(first=> Detached::#method(&#value);)
+    });
+    checks.collect()
+}
+
+/// The trait is local so that its message can name the user's variables.
+fn worded(wording: &Wording, checks: &TokenStream) -> TokenStream {
+    let escape = |text: &String| text.replace('{', "{{").replace('}', "}}");
+    let (message, label) = (escape(&wording.message), escape(&wording.label));
+    let notes = wording.notes.iter().map(escape);
+    quote! {{
+        #[diagnostic::on_unimplemented(message = #message, label = #label #(, note = #notes)*)]
+        trait Detached {
+            fn check(&self) {}
+        }
+        #[diagnostic::do_not_recommend]
+        impl Detached for () {}
+        #checks
+    }}
+}
+
+/// Judges what `store` has put into `destination` on the spot too. A container that it has given
+/// the wrong type would otherwise fail elsewhere first.
+pub fn judge_early(
+    store: &mut Expr,
+    destination: &TokenStream,
+    slots: &[TokenStream],
+    extent: (Span, Span),
+    wording: &Wording,
+) {
+    let first = store.to_token_stream().into_iter().next();
+    if slots.is_empty() || invocation::is_punct(first.as_ref(), '#') {
+        return;
+    }
+    let verdict = |slot| quote!((&&&#destination.receiving(#slot)).chosen_early_verdict());
+    let checks = checks(slots.iter().map(verdict).collect(), extent);
+    *store = observed(store, |_| worded(wording, &checks));
 }
 
 /// How far into a type a verdict looks.
@@ -165,13 +192,20 @@ pub fn leaving(expr: &Expr, slot: &Ident, other_ties: TokenStream) -> Expr {
             match #support::Slot::unknown() {
                 #expected if false => #expected.value(),
                 #expected => {
-                    let #fit = (&&#expected.given(&#value)).chosen_fit();
+                    let #fit = (&&&&&#expected.given(&#value)).chosen_fit();
                     #ties
                     #fit.pass(#value)
                 }
             }
         }
     }))
+}
+
+/// A generated argument that the compiler blames where the user wrote it, not on the attribute.
+pub fn reported_at((first, last): (Span, Span), value: &Expr) -> Expr {
+    let support = names::support_at(first);
+    let argument = names::delimited(Delimiter::Parenthesis, value.to_token_stream(), last);
+    Expr::Verbatim(quote_spanned!(first=> #support::same #argument))
 }
 
 /// `value`, after `statements` that are only type-checked.

@@ -8,6 +8,7 @@ use syn::{
     Signature, Stmt, Type, UnOp,
 };
 
+use crate::origin::Origin;
 use crate::signature::{may_hold_vars, returns_vars_of_self};
 use crate::{invocation, syntax};
 
@@ -55,7 +56,10 @@ const UNLOCKING: &[&str] = &["borrow_mut", "lock", "write"];
 pub struct Binding {
     /// As text, since comparing identifiers converts both each time.
     name: String,
-    depth: usize,
+    /// Unlike its position, this is never given to another.
+    pub id: usize,
+    pub depth: usize,
+    pub origin: Origin,
     /// The depth of what it points to, if it is a mutable borrow.
     target: Option<usize>,
     /// The depth of the innermost step that went into its value.
@@ -65,9 +69,9 @@ pub struct Binding {
     /// The depth of what it would point to if it were one.
     lender: usize,
     /// Whether values of the caller's step, or of two steps, may have gone into it.
-    is_mixed: bool,
+    pub is_mixed: bool,
     is_plain: bool,
-    /// Whether its type is known from the start, and is likely a `Tensor`.
+    /// Whether its type is known from the start, and owes nothing to a step.
     pub is_data: bool,
     is_mut: bool,
     /// Whether a `let` outside every step declares it.
@@ -82,6 +86,7 @@ pub struct Binding {
 
 pub struct Scope {
     bindings: Vec<Binding>,
+    declared: usize,
     handles: Vec<Ident>,
     /// Whether the caller may have passed in values of its own step.
     has_foreign_vars: bool,
@@ -94,6 +99,7 @@ impl Scope {
     pub fn new(signature: &Signature) -> Scope {
         let mut scope = Scope {
             bindings: Vec::new(),
+            declared: 0,
             handles: Vec::new(),
             has_foreign_vars: false,
             outer_loop: None,
@@ -167,6 +173,19 @@ impl Scope {
         Some(&self.bindings[self.resolve(name)?])
     }
 
+    /// The binding with this id and its position, while it is in scope.
+    pub fn with_id(&self, id: usize) -> Option<(usize, &Binding)> {
+        self.bindings
+            .iter()
+            .enumerate()
+            .rfind(|(_, it)| it.id == id)
+    }
+
+    pub fn origin_mut(&mut self, id: usize) -> Option<&mut Origin> {
+        let position = self.with_id(id)?.0;
+        Some(&mut self.bindings[position].origin)
+    }
+
     /// The bindings that matching `value` against `pattern` makes.
     pub fn bindings_of(&self, pattern: &Pat, value: Option<&Expr>) -> Vec<Binding> {
         if let Some(parts) = value.and_then(|value| split(pattern, value)) {
@@ -182,7 +201,8 @@ impl Scope {
         let is_plain = is_number(pattern) || value.is_some_and(|value| self.is_plain(value));
         let lender = value.map_or(self.depth(), |value| self.reach(value));
         let is_mixed = value.is_some_and(|value| self.is_mixed(value));
-        let bind = |it: &PatIdent| Binding {
+        let origin = |it| value.map(|value| self.origin(it, pattern, value));
+        let bind = |(it, origin): (&PatIdent, Option<Origin>)| Binding {
             target: match value {
                 Some(value) if it.by_ref.is_some() => target.or(Some(self.home(value))),
                 _ => target,
@@ -192,13 +212,20 @@ impl Scope {
             source,
             is_mixed,
             is_plain,
-            is_data: value.is_some_and(is_new_tensor),
+            is_data: origin
+                .as_ref()
+                .is_some_and(|it| it.is_tensor || (source == 0 && !is_mixed && !it.is_open)),
+            origin: origin.unwrap_or_default(),
             is_mut: it.mutability.is_some() && it.by_ref.is_none(),
             captures: value.map_or(Vec::new(), |value| self.captures(value)),
             fields: self.fields_from_steps(pattern, value),
             ..self.fresh(it.ident.clone())
         };
-        names.0.into_iter().map(bind).collect()
+        names
+            .0
+            .into_iter()
+            .map(|it| bind((it, origin(it))))
+            .collect()
     }
 
     fn captures(&self, value: &Expr) -> Vec<(Ident, usize)> {
@@ -227,7 +254,13 @@ impl Scope {
     }
 
     pub fn declare(&mut self, bindings: Vec<Binding>) {
-        self.bindings.extend(bindings);
+        for binding in bindings {
+            self.declared += 1;
+            self.bindings.push(Binding {
+                id: self.declared,
+                ..binding
+            });
+        }
     }
 
     /// A macro may declare any name that it is given. One that is already in scope is more likely
@@ -236,7 +269,7 @@ impl Scope {
         for (name, surely) in invocation::possible_bindings(invocation.tokens.clone()) {
             let is_variable = name.to_string().starts_with(char::is_lowercase);
             if is_variable && (surely || self.resolve(&name).is_none()) {
-                self.bindings.push(self.fresh(name));
+                self.declare(vec![self.fresh(name)]);
             }
         }
     }
@@ -244,6 +277,8 @@ impl Scope {
     fn fresh(&self, name: Ident) -> Binding {
         Binding {
             name: name.to_string(),
+            id: 0,
+            origin: Origin::default(),
             depth: self.depth(),
             target: None,
             source: 0,
@@ -407,7 +442,7 @@ impl Scope {
     }
 
     /// Whether `expr` names values of two steps, or of the caller's.
-    fn is_mixed(&self, expr: &Expr) -> bool {
+    pub fn is_mixed(&self, expr: &Expr) -> bool {
         if self.is_only_step() || self.starts_at_handle(expr) {
             return false;
         }
@@ -434,6 +469,10 @@ impl Scope {
 
 pub fn drops_history(call: &syn::ExprMethodCall) -> bool {
     call.args.is_empty() && syntax::is_one_of(&call.method, PLAIN)
+}
+
+pub fn cuts_gradient(call: &syn::ExprMethodCall) -> bool {
+    drops_history(call) || call.method == "stop_grad"
 }
 
 /// The bare names whose history may go into `expr`.
@@ -472,14 +511,14 @@ pub fn root(expr: &Expr) -> Option<&Ident> {
 }
 
 /// The `Tensor` in `Tensor::zeros(..)`.
-fn callee_owner(call: &ExprCall) -> Option<&Ident> {
+pub fn callee_owner(call: &ExprCall) -> Option<&Ident> {
     let Expr::Path(callee) = &*call.func else {
         return None;
     };
     Some(&callee.path.segments.iter().nth_back(1)?.ident)
 }
 
-fn is_new_tensor(value: &Expr) -> bool {
+pub fn is_new_tensor(value: &Expr) -> bool {
     matches!(value, Expr::Call(call) if callee_owner(call).is_some_and(|it| it == "Tensor"))
 }
 

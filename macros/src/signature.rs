@@ -1,7 +1,7 @@
 //! Whether a function may be given `Var`s of its caller's step, which it is free to keep.
 
 use syn::visit::{self, Visit};
-use syn::{GenericArgument, Ident, Lifetime, Signature, Type};
+use syn::{FnArg, GenericArgument, Ident, Lifetime, Signature, Type};
 
 use crate::syntax;
 
@@ -34,6 +34,21 @@ pub fn may_hold_vars(declared: &Type) -> bool {
     let mut parts = Parts::default();
     parts.visit_type(declared);
     parts.names_graph || !parts.lifetimes.is_empty()
+}
+
+/// Whether the caller could have the function work on its `Var`s, if only through a callback.
+pub fn may_use_callers_vars(signature: &Signature) -> bool {
+    let may_hold = |input: &FnArg| match input {
+        FnArg::Typed(it) => {
+            may_hold_vars(&it.ty) || syntax::has_word(&it.ty, &["Fn", "FnMut", "FnOnce"])
+        }
+        FnArg::Receiver(_) => false,
+    };
+    let generics = &signature.generics;
+    signature.inputs.iter().any(may_hold)
+        || syntax::has_word(&signature.output, &["Var"])
+        || syntax::has_word(generics, &["Fn", "FnMut", "FnOnce", "Var"])
+        || syntax::has_word(&generics.where_clause, &["Fn", "FnMut", "FnOnce", "Var"])
 }
 
 /// Whether the function returns a `Var` whose lifetime is that of its `impl`.

@@ -15,6 +15,26 @@ pub fn peel(expr: &Expr) -> &Expr {
     }
 }
 
+/// `expr` without casts and the operators that take one operand.
+pub fn bare(expr: &Expr) -> &Expr {
+    match peel(expr) {
+        Expr::Cast(it) => bare(&it.expr),
+        Expr::Reference(it) => bare(&it.expr),
+        Expr::Unary(it) if !matches!(it.op, UnOp::Not(_)) => bare(&it.expr),
+        other => other,
+    }
+}
+
+pub fn as_integer(expr: &Expr) -> Option<usize> {
+    match peel(expr) {
+        Expr::Lit(syn::ExprLit {
+            lit: syn::Lit::Int(it),
+            ..
+        }) => it.base10_parse().ok(),
+        _ => None,
+    }
+}
+
 pub fn as_name(expr: &Expr) -> Option<&Ident> {
     match peel(expr) {
         Expr::Path(path) if path.qself.is_none() => path.path.get_ident(),
@@ -215,6 +235,13 @@ pub fn show_place(expr: &Expr) -> String {
     }
 }
 
+/// `expr` as a message shows it.
+pub fn show(expr: &Expr) -> String {
+    tidy(expr.to_token_stream())
+        .replace(" :: ", "::")
+        .replace("! ", "!")
+}
+
 fn tidy(tokens: TokenStream) -> String {
     let text = tokens.to_string().replace('\n', " ");
     text.replace(" ,", ",").replace("& ", "&")
@@ -225,6 +252,10 @@ pub fn extent(node: &impl ToTokens) -> (Span, Span) {
     let mut spans = node.to_token_stream().into_iter().map(|token| token.span());
     let first = spans.next().unwrap_or_else(Span::call_site);
     (first, spans.last().unwrap_or(first))
+}
+
+pub fn has_word(node: &impl ToTokens, words: &[&str]) -> bool {
+    any_word(node.to_token_stream(), &|word| is_one_of(word, words))
 }
 
 /// Whether any identifier in `tokens`, however deep, passes `test`.

@@ -1,7 +1,7 @@
 //! What the compiler says when a probe finds a mistake.
 
 /// The parts of an error, as `#[diagnostic::on_unimplemented]` takes them.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Wording {
     pub message: String,
     pub label: String,
@@ -10,30 +10,14 @@ pub struct Wording {
 
 const DETACH: &str = "keep `.detach()` (the tensor) or `.item()?` (the number) instead";
 
-/// What the user may have meant to be the step, with the attribute to put on it.
-pub enum Wider<'a> {
-    Loop(&'a str, &'a str),
-    Call(&'a str),
-}
-
-/// A value of the step is stored in `place`.
-pub fn stored(place: &str, wider: Option<Wider>, is_sum: bool) -> Wording {
-    let mut notes = match wider {
+/// A value of the step is stored in `place`, which the user may mean to learn from.
+pub fn stored(place: &str, way_to_learn: Option<String>, is_sum: bool) -> Wording {
+    let mut notes = match way_to_learn {
         None => vec![DETACH.to_owned()],
-        Some(wider) => {
-            let widen = match wider {
-                Wider::Loop(attribute, header) => format!(
-                    "put `#[{attribute}]` on the loop `{header}`, so that one pass of it is one step"
-                ),
-                Wider::Call(attribute) => {
-                    format!("write `#[{attribute}(call)]`, so that the whole call is one step")
-                }
-            };
-            vec![
-                format!("to learn from what `{place}` holds, {widen}"),
-                format!("otherwise {DETACH}; nothing learns through those"),
-            ]
-        }
+        Some(way) => vec![
+            format!("to learn from what `{place}` holds, {way}"),
+            format!("otherwise {DETACH}; nothing learns through those"),
+        ],
     };
     if is_sum {
         notes.push(format!(
@@ -74,25 +58,70 @@ pub fn handed_out(way: Way) -> Wording {
     }
 }
 
-pub fn inner_sum(place: &str) -> Wording {
+pub fn inner_sum(place: &str, handle: &str) -> Wording {
     Wording {
         message: format!("adding a `Var` to `{place}` would drop its gradient"),
         label: format!("`{place}` is declared inside the step, but cannot hold history"),
         notes: vec![
-            "to train on the sum, start it from a `Var`, such as its first term".to_owned(),
-            "if the value is all you want, add `.item()?` or `.detach()`".to_owned(),
+            format!("to train on the sum, start it from a `Var`, such as `{handle}.scalar(0.0)`"),
+            "if the value is all you want, say so: add `(..).stop_grad()`".to_owned(),
         ],
     }
 }
 
-pub fn fed_back(place: &str) -> Wording {
+pub fn fed_back(place: &str, handle: &str) -> Wording {
     Wording {
         message: format!("`{place}` is a detached sum, so nothing would learn through it here"),
         label: format!("`{place}` is declared outside the step, so `+=` dropped its history"),
         notes: vec![
-            "to train on the sum, declare it inside the step and start it from a `Var`".to_owned(),
-            "if it is meant as a constant, add `.item()?` or `.detach()` where it is summed"
+            format!(
+                "to train on the sum, declare it inside this step, start it from \
+                 `{handle}.scalar(0.0)` and add its terms there"
+            ),
+            "if it is meant as a constant, such as a reward's baseline, say so where it is summed: \
+             add `(..).stop_grad()`, or `(..).item()?` to an `f32`, or `(..).detach()` to a `Tensor`"
                 .to_owned(),
         ],
+    }
+}
+
+/// A derivative is taken of a plain sum. If it is outside its step, `way_in` brings it inside.
+pub fn derivative_of_sum(place: &str, handle: &str, way_in: Option<String>) -> String {
+    let start = format!("start it from `{handle}.scalar(0.0)`");
+    match way_in {
+        Some(way) => format!(
+            "`{place}` is a detached sum, so nothing would learn through it; {way}, and {start}"
+        ),
+        None => format!("adding a `Var` to `{place}` would drop its gradient; {start}"),
+    }
+}
+
+pub fn detached_too_soon() -> Wording {
+    Wording {
+        message: "`.detach()` gives a `Tensor`, but a `Var` is needed here".to_owned(),
+        label: "this has been taken out of the step".to_owned(),
+        notes: vec![
+            "write `.stop_grad()` in place of `.detach()`: it cuts the history and stays a `Var`"
+                .to_owned(),
+        ],
+    }
+}
+
+pub fn not_brought_in(handle: &str) -> Wording {
+    Wording {
+        message: "this is a `Tensor`, but a `Var` is needed here".to_owned(),
+        label: "this is not yet in the step".to_owned(),
+        notes: vec![format!("bring it in with `&{handle}.input(..)`")],
+    }
+}
+
+pub fn closure(name: &proc_macro2::Ident) -> Wording {
+    Wording {
+        message: format!("the closure `{name}` cannot say which step its `Var`s belong to"),
+        label: "a `Var` passes through the closure here".to_owned(),
+        notes: vec![format!(
+            "make it a function, such as `fn {name}<'s>(x: &Var<'s>, ..) -> Var<'s>`, and pass in \
+             what it captures"
+        )],
     }
 }

@@ -57,7 +57,7 @@ mod tensor;
 mod tests;
 
 #[doc(hidden)]
-pub use __private::{Detached, DetachedFrom};
+pub use __private::bounds::*;
 pub use checkpoint::Checkpoint;
 pub use device::{Device, Precision};
 pub use distributed::World;
@@ -79,6 +79,8 @@ pub use tensor::{Buffer, Param, Tensor};
 
 /// All that a training program usually needs: `use stepscope::prelude::*;`.
 pub mod prelude {
+    #[doc(hidden)]
+    pub use crate::__private::{methods::*, step};
     pub use crate::{
         AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device, Error, ErrorKind,
         GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding,

@@ -1,14 +1,14 @@
 //! Probes on the ways a value leaves its step: assigned, put in a container, or handed out.
 
-use proc_macro2::{Delimiter, Ident, Span, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprCall, ExprMethodCall, Token};
 
 use super::{Rewriter, sums};
 use crate::names::{self, hidden};
-use crate::probe::preceded;
-use crate::wording::{self, Way, Wider, Wording};
+use crate::probe::{preceded, reported_at};
+use crate::wording::{self, Way, Wording};
 use crate::{invocation, probe, scope, syntax};
 
 /// Methods of the standard containers that keep their last argument.
@@ -48,6 +48,10 @@ const VISITING: &[&str] = &[
     "try_for_each",
 ];
 
+pub fn stores(call: &ExprMethodCall) -> bool {
+    syntax::is_one_of(&call.method, KEEPING) || syntax::is_one_of(&call.method, FILLING)
+}
+
 impl Rewriter<'_> {
     pub(super) fn assignment(&mut self, expr: &mut Expr) {
         let extent = syntax::extent(expr);
@@ -59,6 +63,7 @@ impl Rewriter<'_> {
         for place in &places {
             self.scope.stored(place, source);
         }
+        self.scope.copied(&it.right, &it.left);
         let first = escaping.iter().position(|it| *it).map(|i| places[i]);
         let Some(first) = first.filter(|place| self.frame.probes.admit_store(place)) else {
             return visit_mut::visit_expr_assign_mut(self, it);
@@ -71,6 +76,7 @@ impl Rewriter<'_> {
         let (mut slots, mut verdicts) = (Vec::new(), Vec::new());
         if let Expr::Tuple(places) = &*it.left {
             // The language defines this as a `let` followed by plain assignments.
+            let is_settled = self.scope.is_settled(&it.right);
             self.visit_expr_mut(&mut it.right);
             let (mut parts, mut assignments) = (Vec::new(), Vec::new());
             for (i, place) in places.elems.iter().enumerate() {
@@ -86,6 +92,10 @@ impl Rewriter<'_> {
                 parts.push(part);
                 assignments.push(quote!(#place = #value;));
             }
+            self.frame
+                .probes
+                .settled
+                .extend(slots.iter().filter(|_| is_settled).cloned());
             let right = &it.right;
             *expr = Expr::Verbatim(quote!({ let (#(#parts,)*) = #right; #(#assignments)* }));
         } else if is_update {
@@ -101,7 +111,16 @@ impl Rewriter<'_> {
             }
         }
         verdicts.extend(self.leaving_verdicts(&slots));
+        let (support, settled) = (names::support(), self.settled(&slots));
+        probe::judge_early(expr, &quote!(#support::OUTSIDE), &settled, extent, &wording);
         self.refuse(verdicts, extent, wording);
+    }
+
+    fn settled(&self, slots: &[Ident]) -> Vec<TokenStream> {
+        let settled = slots
+            .iter()
+            .filter(|it| self.frame.probes.settled.contains(it));
+        settled.map(ToTokens::to_token_stream).collect()
     }
 
     pub(super) fn function_call(&mut self, it: &mut ExprCall) {
@@ -118,9 +137,14 @@ impl Rewriter<'_> {
         it.args.iter_mut().for_each(|it| self.visit_expr_mut(it));
     }
 
-    pub(super) fn method_call(&mut self, it: &mut ExprMethodCall) {
+    pub(super) fn method_call(&mut self, expr: &mut Expr) {
+        let Expr::MethodCall(it) = expr else { return };
+        self.derivative_of_sum(it);
         let keeps = syntax::is_one_of(&it.method, KEEPING);
-        let stores = keeps || syntax::is_one_of(&it.method, FILLING);
+        let stores = stores(it);
+        if let Some(value) = it.args.last().filter(|_| keeps) {
+            self.scope.copied(value, &it.receiver);
+        }
         // A closure learns the types of its parameters only as a direct argument.
         let takes_hint = |it: &Expr| matches!(it, Expr::Closure(it) if !it.inputs.is_empty());
         let source = it.args.last().filter(|it| stores && !takes_hint(it));
@@ -140,6 +164,7 @@ impl Rewriter<'_> {
         let value = arguments.next_back().expect("the source is an argument");
         arguments.for_each(|it| self.visit_expr_mut(it));
         let written_at = syntax::extent(value);
+        let fills_with_known = !keeps && self.scope.is_settled(value);
         let is_borrow = matches!(value, Expr::Reference(it) if it.mutability.is_none());
         let (mut slots, is_leaf) = (Vec::new(), keeps && self.is_leaf(value, home));
         if is_leaf {
@@ -153,6 +178,8 @@ impl Rewriter<'_> {
         }
         *value = reported_at(written_at, value);
         let (sight, contents) = (self.sight, probe::contents(&container));
+        let mut settled = self.settled(&slots);
+        settled.extend(fills_with_known.then(|| contents.clone()));
         let mut verdicts: Vec<_> = slots
             .iter()
             .map(|it| sight.verdict(&container, it))
@@ -169,12 +196,13 @@ impl Rewriter<'_> {
         if is_borrow && in_loop && self.scope.is_only_step() {
             verdicts.push(sight.verdict_outside(&probe::referent(contents)));
         }
+        probe::judge_early(expr, &quote!(#container), &settled, extent, &wording);
         self.refuse(verdicts, extent, wording);
     }
 
     fn plain_method_call(&mut self, it: &mut ExprMethodCall) {
         let outer = self.without_history;
-        self.without_history |= scope::drops_history(it);
+        self.without_history |= scope::cuts_gradient(it);
         let visits = syntax::is_one_of(&it.method, VISITING);
         let handle = self.scope.handle();
         let stays = visits || handle.is_some_and(|handle| syntax::is_step_method(it, handle));
@@ -224,16 +252,6 @@ impl Rewriter<'_> {
         self.can_probe() && self.scope.proven_home(place) < source
     }
 
-    pub(super) fn stored_wording(&self, place: &Expr, is_sum: bool) -> Wording {
-        let binding = scope::root(place).and_then(|name| self.scope.binding(name));
-        let attribute = self.options.mode.attribute();
-        let wider = match binding.and_then(|it| it.declared_in.as_deref()) {
-            Some(header) => Some(Wider::Loop(attribute, header)),
-            None => self.learns_after_step.then_some(Wider::Call(attribute)),
-        };
-        wording::stored(&syntax::show_place(place), wider, is_sum)
-    }
-
     pub(super) fn refuse(&mut self, verdicts: Vec<TokenStream>, at: (Span, Span), why: Wording) {
         if !verdicts.is_empty() {
             self.frame.probes.refuse(verdicts, at, why);
@@ -259,7 +277,7 @@ impl Rewriter<'_> {
         // A probe would move a mutable borrow that the plain code only lends.
         self.scope.source(value) > depth
             && self.scope.lent_from(value).is_none()
-            && !(self.has_cfg && has_word(value, "cfg"))
+            && !(self.has_cfg && syntax::has_word(value, &["cfg"]))
     }
 
     fn is_leaf(&self, value: &Expr, depth: usize) -> bool {
@@ -315,8 +333,13 @@ impl Rewriter<'_> {
 
     fn visit_leaf(&mut self, value: &mut Expr, mut ties: TokenStream, slots: &mut Vec<Ident>) {
         ties.extend(self.field_probes(value, slots));
+        let is_settled = self.scope.is_settled(value);
         self.visit_expr_mut(value);
         *value = self.leaf(value, ties, slots);
+        self.frame
+            .probes
+            .settled
+            .extend(slots.last().filter(|_| is_settled).cloned());
     }
 
     fn leaf(&mut self, value: &Expr, ties: TokenStream, slots: &mut Vec<Ident>) -> Expr {
@@ -376,13 +399,6 @@ fn is_wrapper(call: &ExprCall) -> bool {
     syntax::is_constructor(&call.func) || ends_with("new") || ends_with("pin")
 }
 
-/// A generated argument that the compiler blames where the user wrote it, not on the attribute.
-fn reported_at((first, last): (Span, Span), value: &Expr) -> Expr {
-    let support = names::support_at(first);
-    let argument = names::delimited(Delimiter::Parenthesis, value.to_token_stream(), last);
-    Expr::Verbatim(quote_spanned!(first=> #support::same #argument))
-}
-
 /// What is on the left of `=`: one place, or a tuple of them. Other patterns get no probe.
 fn assigned_places(left: &Expr) -> Vec<&Expr> {
     let is_part = |it: &Expr| is_place(it) || matches!(it, Expr::Infer(_));
@@ -395,10 +411,6 @@ fn assigned_places(left: &Expr) -> Vec<&Expr> {
 fn is_place(expr: &Expr) -> bool {
     use Expr::{Field, Index, Path, Unary};
     matches!(expr, Field(_) | Index(_) | Path(_) | Unary(_))
-}
-
-fn has_word(expr: &Expr, wanted: &str) -> bool {
-    syntax::any_word(expr.to_token_stream(), &|word| word == wanted)
 }
 
 /// Whether `value` is `place + ..`.

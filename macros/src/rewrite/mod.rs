@@ -1,26 +1,40 @@
 //! One walk over the function, which opens its steps and rewrites what is inside them.
 
+mod batches;
 mod escapes;
+mod feedback;
 mod holders;
+mod slips;
 mod steps;
 mod sums;
+mod surroundings;
 
 use proc_macro2::{Ident, TokenStream, TokenTree};
-use quote::ToTokens;
+use quote::{ToTokens, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Arm, Block, Expr, ExprMatch, FieldValue, Item, ItemFn, Lit, Local, Macro, Pat, Stmt};
 
 use crate::exit::{Failure, OpenStep};
 use crate::find::{Handles, OwnStep};
 use crate::options::Options;
+use crate::place::Place;
 use crate::probe::{Probes, Sight};
 use crate::scope::Scope;
+use crate::warn::Warning;
 use crate::{invocation, syntax};
+use feedback::Feedback;
 use holders::Suspects;
+use slips::Slip;
 use steps::Target;
-use sums::DetachedSum;
+use surroundings::{OpenLoop, StepBody};
 
-pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own: OwnStep) {
+pub fn function(
+    function: &mut ItemFn,
+    options: &Options,
+    handles: &Handles,
+    own: OwnStep,
+    warnings: Vec<Warning>,
+) -> syn::Result<()> {
     let failure = Failure::of_function(&function.sig.output, syntax::has_try(&function.block));
     let mut rewriter = Rewriter {
         options,
@@ -30,17 +44,28 @@ pub fn function(function: &mut ItemFn, options: &Options, handles: &Handles, own
         sight: Sight::of(function),
         suspects: Suspects::default(),
         steps: Vec::new(),
+        bodies: Vec::new(),
+        loops: Vec::new(),
+        loops_so_far: 0,
+        summed: feedback::summed_places(&function.block),
+        plain_sums: Vec::new(),
+        used: Vec::new(),
+        slips: Vec::new(),
+        warnings,
+        error: None,
         called: syntax::called_names(&function.block),
         frame: Frame::new(failure, 0),
         has_cfg: syntax::any_word(function.block.to_token_stream(), &|word| word == "cfg"),
         learns_after_step: false,
         may_vanish: false,
         in_text: false,
+        is_quoted: false,
         without_history: false,
         edits: 0,
         hidden_exits: 0,
     };
     rewriter.function_body(function);
+    rewriter.error.map_or(Ok(()), Err)
 }
 
 /// The function, or a closure, async block or unknown macro in it: what `return` may leave.
@@ -50,7 +75,7 @@ struct Frame {
     outer_steps: usize,
     targets: Vec<Target>,
     probes: Probes,
-    sums: Vec<DetachedSum>,
+    feedback: Feedback,
     is_function: bool,
     /// Whether its probes and sums are those of the frame around it.
     borrows_probes: bool,
@@ -63,7 +88,7 @@ impl Frame {
             outer_steps,
             targets: Vec::new(),
             probes: Probes::default(),
-            sums: Vec::new(),
+            feedback: Feedback::default(),
             is_function: true,
             borrows_probes: false,
         }
@@ -71,7 +96,7 @@ impl Frame {
 
     fn swap_probes(&mut self, other: &mut Frame) {
         std::mem::swap(&mut self.probes, &mut other.probes);
-        std::mem::swap(&mut self.sums, &mut other.sums);
+        std::mem::swap(&mut self.feedback, &mut other.feedback);
     }
 }
 
@@ -83,15 +108,31 @@ struct Rewriter<'a> {
     sight: Sight,
     suspects: Suspects,
     steps: Vec<OpenStep>,
+    /// One for each open step.
+    bodies: Vec<StepBody>,
+    loops: Vec<OpenLoop>,
+    loops_so_far: usize,
+    /// Every place that the function adds to, as it is spelt.
+    summed: Vec<Place>,
+    /// The sums that are certainly no `Var`, with the error for a derivative of each.
+    plain_sums: Vec<(Place, String)>,
+    /// The operands of the open expressions that have a probe for a sum, by address.
+    used: Vec<*const Expr>,
+    /// The parts of the open expressions that are yet to get a probe, by address.
+    slips: Vec<(*const Expr, Slip)>,
+    warnings: Vec<Warning>,
+    error: Option<syn::Error>,
     called: Vec<Ident>,
     frame: Frame,
     has_cfg: bool,
-    /// Whether a loop is the function's step, but `backward` is called outside it.
+    /// Whether `backward` is called outside every step and loop.
     learns_after_step: bool,
     /// Under `#[cfg]` or in an unknown macro, where a slot might be left with no type.
     may_vanish: bool,
     /// In a macro, which may print its tokens or give a jump another meaning.
     in_text: bool,
+    /// In a macro that may print its tokens, and cannot be given the user's to print.
+    is_quoted: bool,
     /// In an expression whose history is dropped anyway.
     without_history: bool,
     /// Counts the rewrites that a macro's tokens must be rebuilt for.
@@ -187,8 +228,10 @@ impl Rewriter<'_> {
     }
 
     fn opened_macro(&mut self, expr: &mut Expr, invocation: &Macro) {
-        let (edits, outer) = (self.edits, (self.in_text, self.may_vanish));
+        let (edits, outer) = (self.edits, (self.in_text, self.may_vanish, self.is_quoted));
         self.in_text = true;
+        self.is_quoted |=
+            !invocation::is_standard(invocation) || invocation::is_named(invocation, &["dbg"]);
         if invocation::is_standard(invocation) {
             let is_jump = |word: &Ident| syntax::is_one_of(word, &["break", "continue"]);
             if syntax::any_word(invocation.tokens.clone(), &is_jump) {
@@ -200,7 +243,15 @@ impl Rewriter<'_> {
             self.may_vanish = true;
             self.in_frame(false, false, |this| visit_mut::visit_expr_mut(this, expr));
         }
-        (self.in_text, self.may_vanish) = outer;
+        (self.in_text, self.may_vanish, self.is_quoted) = outer;
+        if let Expr::Call(call) = expr
+            && call.args.len() == 1
+            && invocation::is_named(invocation, &["assert", "debug_assert"])
+        {
+            let written = &invocation.tokens;
+            let message = quote!("assertion failed: {}", ::core::stringify!(#written));
+            call.args.push(Expr::Verbatim(message));
+        }
         invocation::close(expr, self.edits != edits);
     }
 
@@ -222,13 +273,28 @@ impl Rewriter<'_> {
     }
 
     fn expression(&mut self, expr: &mut Expr) {
+        let (used, slips) = (self.used.len(), self.slips.len());
+        self.foresee_slips(expr);
+        let address = std::ptr::from_ref(&*expr);
+        let may_slip = self.slips.iter().any(|it| it.0 == address);
+        let extent = may_slip.then(|| syntax::extent(expr));
+        self.note_keeping(expr);
+        self.rewrite(expr);
+        if let Some(extent) = extent {
+            self.probe_slips(expr, extent);
+        }
+        self.used.truncate(used);
+        self.slips.truncate(slips);
+    }
+
+    fn rewrite(&mut self, expr: &mut Expr) {
         self.suspect(expr, false);
         if let Expr::Call(_) = expr
             && let Some(invocation) = invocation::of(expr)
         {
             return self.opened_macro(expr, &invocation);
         }
-        let fed_back = self.sum_fed_into(expr);
+        let fed_back = self.sums_fed_into(expr);
         match expr {
             Expr::ForLoop(_) | Expr::While(_) | Expr::Loop(_) => self.any_loop(expr),
             Expr::Block(_) => self.block_expression(expr),
@@ -240,7 +306,7 @@ impl Rewriter<'_> {
             Expr::Lit(it) if self.in_text => self.format_string(&it.lit),
             Expr::Assign(_) => self.assignment(expr),
             Expr::Binary(it) if syntax::is_arithmetic_assignment(it.op) => self.compound(expr),
-            Expr::MethodCall(it) => self.method_call(it),
+            Expr::MethodCall(_) => self.method_call(expr),
             Expr::Let(it) => self.visit_and_bind(&it.pat, &mut it.expr),
             Expr::If(it) => {
                 self.scoped(|this| {

@@ -6,6 +6,7 @@ use syn::token::Brace;
 use syn::visit_mut::VisitMut;
 use syn::{Block, Expr, ExprBlock, ExprClosure, ItemFn, Label, Lifetime, ReturnType, Stmt, Type};
 
+use super::surroundings::{OpenLoop, StepBody, learns_at_once};
 use super::{Rewriter, block_like, starts_with_cfg};
 use crate::exit::{self, Failure, OpenStep};
 use crate::find::{self, OwnStep};
@@ -13,8 +14,8 @@ use crate::names::{self, hidden, support};
 use crate::options::{Mode, Options};
 use crate::probe::Probes;
 use crate::scope::Binding;
-use crate::syntax;
 use crate::wording::Way;
+use crate::{signature, syntax};
 
 /// A loop or labelled block that `break` can leave.
 pub struct Target {
@@ -27,7 +28,7 @@ pub struct Target {
 /// A step that is about to be opened.
 struct Opening {
     handle: Ident,
-    mode: Mode,
+    body: StepBody,
     training: TokenStream,
     /// Evaluates `if condition`, once, where the attribute stands.
     condition: TokenStream,
@@ -37,7 +38,7 @@ struct Opening {
 }
 
 impl Opening {
-    fn new(options: &Options, handle: Ident, at: Span) -> Opening {
+    fn new(options: &Options, handle: Ident, body: &Block, at: Span) -> Opening {
         let (name, value) = (hidden("training"), options.training());
         let (training, condition) = match options.condition {
             Some(_) => (name.to_token_stream(), quote!(let #name: bool = #value;)),
@@ -45,7 +46,7 @@ impl Opening {
         };
         Opening {
             handle,
-            mode: options.mode,
+            body: StepBody::new(options, body),
             training,
             condition,
             import: TokenStream::new(),
@@ -57,13 +58,23 @@ impl Opening {
 impl Rewriter<'_> {
     pub(super) fn function_body(&mut self, function: &mut ItemFn) {
         let at = function.sig.ident.span();
-        let plan = Opening::new(self.options, self.handles.of_function.clone(), at);
+        let plan = Opening::new(
+            self.options,
+            self.handles.of_function.clone(),
+            &function.block,
+            at,
+        );
         let output = &function.sig.output;
         let is_never = matches!(output, ReturnType::Type(_, it) if matches!(**it, Type::Never(_)));
         let is_opaque = is_never || exit::is_opaque(output);
         let is_unit = matches!(function.sig.output, ReturnType::Default);
+        // The code between the steps of an eval function must not train its caller's values either.
+        let has_gaps = self.own != OwnStep::Call
+            && self.options.mode == Mode::Eval
+            && function.sig.asyncness.is_none()
+            && signature::may_use_callers_vars(&function.sig);
         let body = &mut *function.block;
-        self.learns_after_step = self.own == OwnStep::Loop && body.stmts.iter().any(learns_at_once);
+        self.learns_after_step = self.own != OwnStep::Call && learns_at_once(body);
         let mut statements = if self.own == OwnStep::Call {
             self.returned_step(&plan, 0, body, is_opaque, is_unit)
         } else {
@@ -77,7 +88,11 @@ impl Rewriter<'_> {
         let (condition, declarations) = (plan.condition, self.frame.failure.declarations(at));
         let support = support();
         let choices = quote!(use #support::choices::*;);
-        *body = block_like(body, quote!(#choices #condition #declarations #statements));
+        let (warnings, around, exits) = (&self.warnings, hidden("around"), names::exits());
+        let begin = names::method_at("begin", quote!(false), at);
+        let around = has_gaps.then(|| quote!(let #around = #exits #begin;));
+        let before = quote!(#choices #(#warnings)* #condition #declarations #around);
+        *body = block_like(body, quote!(#before #statements));
     }
 
     /// Rewrites a closure, whose last parameter may be known to bind `item`. One that `stays` in
@@ -215,12 +230,17 @@ impl Rewriter<'_> {
         let is_function_name = self.called.contains(&plan.handle);
         let step = OpenStep::new(plan.handle.clone(), self.scope.depth(), is_function_name);
         self.steps.push(step);
-        let sums = self.frame.sums.len();
+        self.bodies.push(plan.body.clone());
+        let first_sum = self.frame.feedback.sums.len();
         walk(self);
+        self.bodies.pop();
         self.scope.leave_step();
         // No one expects to learn through an eval step, so its sums are constants after it.
-        if self.scope.depth() == 0 || plan.mode == Mode::Eval {
-            self.frame.sums.truncate(sums);
+        let sums = &mut self.frame.feedback.sums;
+        if plan.body.mode == Mode::Eval {
+            sums.truncate(first_sum);
+        } else if self.scope.depth() == 0 {
+            sums.retain(|sum| sum.lasts);
         }
         let mut step = self.steps.pop().expect("the step that was pushed above");
         let before = if !self.frame.is_function {
@@ -244,7 +264,8 @@ impl Rewriter<'_> {
         let enclosing = self.scope.handle().unwrap_or(&self.handles.of_function);
         let handle = self.handles.of_mark(&options, body, enclosing);
         let at = syntax::loop_header(expr).map_or(mark.pound_token.span, |header| header.0);
-        let mut plan = Opening::new(&options, handle, at);
+        let mut plan = Opening::new(&options, handle, body, at);
+        plan.body.is_mark = true;
         if options.mode != self.options.mode {
             plan.import = mark.path().get_ident().map(use_import).unwrap_or_default();
         }
@@ -259,15 +280,34 @@ impl Rewriter<'_> {
         if !is_candidate || !find::names_handle(body, handle) {
             return None;
         }
-        let mut plan = Opening::new(self.options, handle.clone(), syntax::loop_header(expr)?.0);
+        let mut plan = Opening::new(
+            self.options,
+            handle.clone(),
+            body,
+            syntax::loop_header(expr)?.0,
+        );
         plan.condition = TokenStream::new();
         Some(plan)
     }
 
     pub(super) fn any_loop(&mut self, expr: &mut Expr) {
-        let plan = self.take_mark(expr).or_else(|| self.own_loop(expr));
-        let text = syntax::loop_header(expr).map(|header| header.1);
+        let mut plan = self.take_mark(expr).or_else(|| self.own_loop(expr));
+        let Some((keyword, text)) = syntax::loop_header(expr) else {
+            return;
+        };
+        if let Some(plan) = &mut plan {
+            plan.body.header = Some(text.clone());
+        }
         let header = self.scope.position();
+        self.loops_so_far += 1;
+        let open = OpenLoop {
+            id: self.loops_so_far,
+            position: header,
+            depth: self.steps.len(),
+            header: text.clone(),
+            learns: syntax::loop_body(expr).is_some_and(learns_at_once),
+            batches: self.batches(expr).filter(|_| plan.is_none()),
+        };
         let (label, body) = match expr {
             Expr::ForLoop(it) => {
                 self.visit_and_bind(&it.pat, &mut it.expr);
@@ -281,14 +321,18 @@ impl Rewriter<'_> {
             _ => return,
         };
         self.enter_target(label, true);
+        self.loops.push(open);
         if let Some(plan) = &plan {
             let (begin, step) = self.step(plan, header, |this| this.visit_block_mut(body));
             let (finish, unit) = (self.frame.failure.finish(&step), hidden("_unit"));
             *body = block_like(body, quote!(#begin let #unit: () = #body; #finish));
         } else {
-            let outer_loop = std::mem::replace(&mut self.scope.outer_loop, text);
+            let outer_loop = self.scope.outer_loop.replace(text);
             self.visit_block_mut(body);
             self.scope.outer_loop = outer_loop;
+        }
+        if let Some(batches) = self.loops.pop().and_then(|it| it.batches) {
+            self.judge_batches(batches, keyword);
         }
         self.frame.targets.pop();
         self.scope.forget_since(header);
@@ -410,16 +454,6 @@ fn use_import(attribute: &Ident) -> TokenStream {
         }
         use marks::#attribute as _;
     }}
-}
-
-/// Whether `statement` calls `backward`, and has no loop.
-fn learns_at_once(statement: &Stmt) -> bool {
-    let has = |words| {
-        syntax::any_word(statement.to_token_stream(), &|it| {
-            syntax::is_one_of(it, words)
-        })
-    };
-    has(&["backward"]) && !has(&["for", "loop", "while"])
 }
 
 fn has_value(block: &Block) -> bool {

@@ -1,30 +1,18 @@
-//! `outer += var`, which detaches, and the two mistakes that could hide behind it.
+//! `sum += var`, which detaches unless the sum is a `Var`.
 
-use proc_macro2::{Ident, Span, TokenStream};
+use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::visit_mut::VisitMut;
-use syn::{Expr, ExprBinary, UnOp};
+use syn::{Expr, ExprBinary};
 
 use super::Rewriter;
+use super::feedback::DetachedSum;
 use crate::names::{self, support, types_only};
+use crate::options::Mode;
+use crate::origin::History;
 use crate::probe::preceded;
+use crate::syntax::bare;
 use crate::{probe, scope, syntax, wording};
-
-/// An outer sum that has been added to in this step.
-pub struct DetachedSum {
-    place: String,
-    /// The binding that the place starts from, which tells it from another of the same name.
-    binding: Option<usize>,
-    /// The slot for the types of both sides.
-    added: Ident,
-}
-
-/// A use of a sum in an expression that may be a `Var`.
-pub struct Feedback {
-    place: String,
-    added: Vec<Ident>,
-    extent: (Span, Span),
-}
 
 impl Rewriter<'_> {
     /// Rewrites `+=`, `-=`, `*=` or `/=`.
@@ -33,31 +21,49 @@ impl Rewriter<'_> {
         let Expr::Binary(it) = expr else { return };
         let is_outer = self.scope.home(&it.left) < self.scope.depth();
         let may_be_var = syntax::is_sum(it.op) && !self.scope.is_plain(&it.right);
-        let root = syntax::place_root(&it.left).and_then(|name| self.scope.binding(name));
-        let is_data = root.is_some_and(|it| it.is_data) || self.scope.is_plain(&it.left);
-        let is_inner_data = !is_outer && is_data && self.can_probe();
+        let history = self.scope.history(&it.right);
+        let step = self.bodies.last();
+        let is_eval = step.is_some_and(|it| it.mode == Mode::Eval);
+        let may_lose = step.is_some_and(|it| it.has_gradients) && history != History::Constant;
+        let is_inner_data = !is_outer
+            && step.is_some()
+            && self.is_data(&it.left)
+            && (self.can_probe() || !may_lose);
         let source = self.scope.source(&it.right);
         let may_store = self.scope.home(&it.left) > 0 && self.outlives(&it.left, source);
-        let fed_back = self.sum_in(&it.right).filter(|_| !is_outer);
-        let (place, binding) = self.identify(&it.left);
-        let shown = syntax::show_place(&it.left);
+        let fed_back = match is_outer {
+            true => Vec::new(),
+            false => self.sums_in(&it.right, &it.left),
+        };
+        let (place, shown) = (self.scope.place(&it.left), syntax::show_place(&it.left));
         let stored = may_store.then(|| self.stored_wording(&it.left, false));
         let reads_itself = scope::root(&it.left)
             .is_some_and(|root| syntax::any_word(it.right.to_token_stream(), &|word| word == root));
-        self.scope.stored(&it.left, source);
+        // A sum that feeds its own terms is a moving average, which no one learns through.
+        let is_average = place.as_ref().is_some_and(|place| {
+            let operands = crate::place::operands(&it.right).into_iter();
+            operands
+                .filter_map(|it| self.scope.place(it))
+                .any(|it| it.reads(place))
+        });
+        if may_be_var && source > 0 {
+            self.note_plain_sum(&it.left, is_outer);
+        }
+        self.scope.copied(&it.right, &it.left);
+        if !self.scope.is_plain(&it.left) {
+            self.scope.stored(&it.left, source);
+        }
 
         let outer = self.without_history;
-        self.without_history |= is_outer || fed_back.is_some();
+        self.without_history |= is_outer || (is_inner_data && is_eval);
         self.visit_expr_mut(&mut it.left);
         self.visit_expr_mut(&mut it.right);
         self.without_history = outer;
 
-        if fed_back.is_some() || stored.is_some() {
+        if !fed_back.is_empty() || stored.is_some() {
             let (slot, left) = (self.frame.probes.slot(), &it.left);
             *it.right = preceded(quote!(#slot.tie(&raw const #left);), &it.right);
-            if let Some(feedback) = fed_back {
-                self.judge_feedback(feedback, &slot);
-            }
+            self.judge_uses(fed_back, &slot);
             if let Some(wording) = stored {
                 let verdict = self.sight.verdict_outside(&slot);
                 self.refuse(vec![verdict], extent, wording);
@@ -69,18 +75,46 @@ impl Rewriter<'_> {
         let added = self.can_probe().then(|| self.frame.probes.slot());
         self.edits += 1;
         *expr = routed(it, added.as_ref(), reads_itself);
-        match added {
-            Some(added) if is_outer => self.frame.sums.push(DetachedSum {
+        let Some(added) = added.filter(|_| may_lose) else {
+            return;
+        };
+        if !is_outer && !is_eval {
+            let wording = wording::inner_sum(&shown, &self.handle());
+            self.refuse(vec![lost_gradient(&added)], extent, wording);
+        } else if let Some(place) = place {
+            self.detached(DetachedSum {
                 place,
-                binding,
+                shown,
                 added,
-            }),
-            Some(added) => {
-                let (was_var, route) = (was_var(&added), route(&added));
-                let verdict = quote!(#was_var.and(#route.verdict_inside()));
-                self.refuse(vec![verdict], extent, wording::inner_sum(&shown));
+                lasts: !is_eval && !is_average && history == History::Possible,
+                inside: (!is_outer).then_some(extent),
+            });
+        }
+    }
+
+    /// Whether the type of `place` is known by now, and may well be no `Var`.
+    fn is_data(&self, place: &Expr) -> bool {
+        let root = scope::root(place).and_then(|name| self.scope.binding(name));
+        let has_start = match bare(place) {
+            Expr::MethodCall(it) if it.method == "or_default" => true,
+            Expr::MethodCall(it) if it.method == "or_insert" => {
+                it.args.iter().all(|it| self.scope.is_plain(it))
             }
-            None => {}
+            _ => false,
+        };
+        root.is_some_and(|it| it.is_data) || has_start || self.scope.is_plain(place)
+    }
+
+    /// Notes what to say if a derivative is taken of `sum`, should syntax show that it is no `Var`.
+    fn note_plain_sum(&mut self, sum: &Expr, is_outer: bool) {
+        let is_tensor = self.scope.origin_of(sum).is_some_and(|it| it.is_tensor);
+        let place = self.scope.place(sum);
+        if let Some(place) = place.filter(|_| is_tensor || self.scope.is_plain(sum)) {
+            let inside = || "declare it inside the step that learns from it".to_owned();
+            let way_in = is_outer.then(|| self.way_to_learn(sum).unwrap_or_else(inside));
+            let words =
+                wording::derivative_of_sum(&syntax::show_place(sum), &self.handle(), way_in);
+            self.plain_sums.push((place, words));
         }
     }
 
@@ -110,80 +144,12 @@ impl Rewriter<'_> {
             _ => self.visit_expr_mut(expr),
         }
     }
+}
 
-    fn identify(&self, place: &Expr) -> (String, Option<usize>) {
-        let binding = scope::root(place).and_then(|name| self.scope.resolve(name));
-        (bare(place).to_token_stream().to_string(), binding)
-    }
-
-    /// The sum that `expr` computes with, if `expr` is an operator or a method of a step's value.
-    /// The operands are then rewritten as having no history, so that the use is reported once.
-    pub(super) fn sum_fed_into(&mut self, expr: &Expr) -> Option<Feedback> {
-        if self.frame.sums.is_empty() {
-            return None;
-        }
-        let feedback = match expr {
-            Expr::Binary(it) if syntax::is_arithmetic(it.op) => self.sum_in(expr),
-            Expr::MethodCall(it) if it.attrs.is_empty() && self.scope.source(&it.receiver) > 0 => {
-                let name = syntax::as_name(&it.receiver);
-                let is_handle = name.is_some_and(|name| self.scope.step_of(name).is_some());
-                let mut arguments = it
-                    .args
-                    .iter()
-                    .filter(|_| !is_handle || it.method == "input");
-                arguments.find_map(|argument| self.sum_in(argument))
-            }
-            _ => None,
-        };
-        self.without_history |= feedback.is_some();
-        feedback
-    }
-
-    pub(super) fn refuse_feedback(&mut self, expr: &mut Expr, feedback: Option<Feedback>) {
-        let Some(feedback) = feedback else { return };
-        self.without_history = false;
-        let slot = self.frame.probes.slot();
-        *expr = probe::observed(expr, |value| quote!(#slot.tie(&raw const #value);));
-        self.judge_feedback(feedback, &slot);
-    }
-
-    fn judge_feedback(&mut self, feedback: Feedback, result: &Ident) {
-        let verdict = self.sight.verdict_outside(result);
-        let verdicts = feedback
-            .added
-            .iter()
-            .map(was_var)
-            .map(|added| quote!(#added.and(#verdict)));
-        let wording = wording::fed_back(&feedback.place);
-        self.refuse(verdicts.collect(), feedback.extent, wording);
-    }
-
-    /// The first sum among the operands of `expr`.
-    fn sum_in(&self, expr: &Expr) -> Option<Feedback> {
-        if self.without_history || !self.can_probe() || self.frame.sums.is_empty() {
-            return None;
-        }
-        let operand = bare(expr);
-        if let Expr::Binary(it) = operand {
-            let operands = [&it.left, &it.right].into_iter();
-            let mut operands = operands.filter(|_| syntax::is_arithmetic(it.op));
-            return operands.find_map(|operand| self.sum_in(operand));
-        }
-        let (place, binding) = self.identify(operand);
-        let sums = self.frame.sums.iter();
-        let same = sums.filter(|sum| sum.place == place && sum.binding == binding);
-        let added: Vec<_> = same.map(|sum| sum.added.clone()).collect();
-        match operand {
-            _ if !added.is_empty() => Some(Feedback {
-                place: syntax::show_place(operand),
-                added,
-                extent: syntax::extent(operand),
-            }),
-            // Such as `total.clone()` or `total.sqrt()`.
-            Expr::MethodCall(it) if !scope::drops_history(it) => self.sum_in(&it.receiver),
-            _ => None,
-        }
-    }
+/// The verdict on whether a sum has dropped a gradient.
+pub fn lost_gradient(added: &Ident) -> TokenStream {
+    let (was_var, route) = (was_var(added), route(added));
+    quote!(#was_var.and(#route.verdict_lost()))
 }
 
 /// The verdict on what a sum added: a `Var` if it detached one.
@@ -216,16 +182,6 @@ fn passed(value: &Ident, method: &str, total: &Expr, added: Option<&Ident>) -> T
         #ties
         (&#slot.given(&#value)).chosen_route().#method(#value)
     }}
-}
-
-/// `expr` without the operators that take one operand.
-fn bare(expr: &Expr) -> &Expr {
-    match syntax::peel(expr) {
-        Expr::Cast(it) => bare(&it.expr),
-        Expr::Reference(it) => bare(&it.expr),
-        Expr::Unary(it) if !matches!(it.op, UnOp::Not(_)) => bare(&it.expr),
-        other => other,
-    }
 }
 
 /// The sum, with a `Var` on its right detached if its left is a number, `Tensor` or `Mean`.

@@ -3,23 +3,37 @@
 //! Several choices depend on types that the macros cannot see. They are made by method lookup:
 //! of two traits with the same method, the one that needs fewer `&` wins if its bounds can hold.
 
+mod compare;
+mod count;
 mod exit;
+mod habits;
 mod probe;
 mod refusal;
 mod slot;
 mod sum;
 
+pub use compare::Compared;
 pub use exit::{Exits, Policy, handle};
+pub use habits::{methods, step};
 pub use probe::OUTSIDE;
-pub use refusal::{Detached, DetachedFrom};
 pub use slot::{Slot, same, second, unreached};
+
+/// The bounds that word an error. The crate's root has them too, so that they print briefly.
+pub mod bounds {
+    pub use super::compare::OneNumber;
+    pub use super::habits::{HasGradFlag, HasHistory, HasMode, InStep, StoresGradients};
+    pub use super::refusal::{Detached, DetachedFrom};
+}
 
 /// The traits that make those choices. They have no names here, so they shadow nothing.
 pub mod choices {
+    pub use super::compare::{Comparable as _, Incomparable as _, Other as _};
     pub use super::exit::{Converting as _, Foreign as _, Infallible as _};
     pub use super::probe::{Awaitable as _, Known as _, LikeVar as _, Movable as _};
     pub use super::probe::{Coerced as _, Misfitting as _, Same as _};
+    pub use super::probe::{Coercible as _, EarlyKnown as _, EarlyMovable as _, EarlyUnknown as _};
     pub use super::probe::{Inspected as _, Sendable as _, Uninspected as _, Unknown as _};
+    pub use super::probe::{IsMisfit as _, MisfittingLikeVar as _, NoMisfit as _};
     pub use super::probe::{
         Lent as _, NoReference as _, Reference as _, Standard as _, Whole as _,
     };

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockWriteGuard, mpsc};
 
 use super::slot::{Pair, Slot, unreached};
+use crate::nn::LstmState;
 use crate::{Grads, Tensor, Var};
 
 /// The verdict on a type that holds a graph. The compiler prints it.
@@ -54,7 +55,7 @@ pub trait Inspect<Destination: ?Sized> {
     type Verdict: Verdict;
 }
 
-/// Stands for a `Var` that was given where another type is expected.
+/// Stands for a `Var` that was given where another type is expected, or a `Tensor` for a `Var`.
 pub struct Misfit;
 
 impl<D: ?Sized> Inspect<D> for Misfit {
@@ -107,6 +108,7 @@ containers! {
     [K,] hash_map::Entry<'_, K, T>,
     [K,] BTreeMap<K, T>,
     [K,] btree_map::Entry<'_, K, T>,
+    [] LstmState<T>,
     [] Option<T>,
     [E,] Result<T, E>,
     [] Cell<T>,
@@ -183,6 +185,18 @@ candidates! {
     Unknown::chosen_deep_verdict [D: ?Sized, T: ?Sized] Pair<D, T> => ();
 }
 
+// For a verdict in mid-function, where a type that is not yet known must be left nearly free.
+candidates! {
+    EarlyMovable::chosen_early_verdict [D: ?Sized, T: Unpin + ?Sized] &&Pair<D, T> => ();
+    EarlyKnown::chosen_early_verdict [D: ?Sized, T: Inspect<D> + ?Sized] &Pair<D, T> => T::Verdict;
+    EarlyUnknown::chosen_early_verdict [D: ?Sized, T: ?Sized] Pair<D, T> => ();
+}
+
+candidates! {
+    IsMisfit::chosen_misfit [] Slot<Misfit> => Kept;
+    NoMisfit::chosen_misfit [T: ?Sized] &Slot<T> => ();
+}
+
 candidates! {
     Standard::chosen_contents [D: Container + ?Sized] &&Slot<D> => D::Item;
     Lent::chosen_contents [D: ?Sized] &Slot<&mut D> => D;
@@ -224,7 +238,7 @@ pub trait Same {
     }
 }
 
-impl<T> Same for &Pair<T, T> {}
+impl<T> Same for &&&&Pair<T, T> {}
 
 /// A type that holds a graph and that no coercion applies to.
 pub trait Rigid {}
@@ -240,7 +254,29 @@ pub trait Misfitting<Wanted> {
     }
 }
 
-impl<Wanted, Given: Rigid> Misfitting<Wanted> for &&Pair<Wanted, Given> {}
+impl<Wanted, Given: Rigid> Misfitting<Wanted> for &&&Pair<Wanted, Given> {}
+impl<'s> Misfitting<Var<'s>> for &&&Pair<Var<'s>, Tensor> {}
+impl<'s> Misfitting<Var<'s>> for &&&Pair<Var<'s>, &Tensor> {}
+impl<'a, 's> Misfitting<&'a Var<'s>> for &&&Pair<&'a Var<'s>, Tensor> {}
+impl<'a, 's> Misfitting<&'a Var<'s>> for &&&Pair<&'a Var<'s>, &Tensor> {}
+
+/// Every type that a coercion applies to is `Unpin`.
+pub trait Coercible {
+    fn chosen_fit(&self) -> Fits {
+        Fits
+    }
+}
+
+impl<Wanted, Given: Unpin> Coercible for &&Pair<Wanted, Given> {}
+
+/// A type of any other shape that holds a `Var`, such as `State<Var>` for `State<Tensor>`.
+pub trait MisfittingLikeVar<Wanted> {
+    fn chosen_fit(&self) -> Misfits<Wanted> {
+        Misfits(Slot::unknown())
+    }
+}
+
+impl<Wanted, Given: UnwindSafe + RefUnwindSafe> MisfittingLikeVar<Wanted> for &Pair<Wanted, Given> {}
 
 pub trait Coerced {
     fn chosen_fit(&self) -> Fits {

@@ -10,7 +10,7 @@ use crate::{Tensor, Var};
     message = "updating a plain value with a `Var` would drop its gradient",
     label = "the left side cannot hold history",
     note = "to train on the result, start it from a `Var`, such as its first term",
-    note = "if the value is all you want, add `.item()?` or `.detach()`"
+    note = "if the value is all you want, add `.item()?`"
 )]
 pub trait Detached {}
 

@@ -8,16 +8,16 @@ use crate::{Mean, Tensor, Var};
 
 /// What a `Var` is detached into.
 pub trait Sum {
-    /// Whether adding a `Var` is a mistake where the sum is inside the step.
-    type Inside: Verdict;
+    /// Whether it could pass for a value that a gradient flows through.
+    type Lost: Verdict;
     /// What can be added to it with `+`.
     type Addend;
 }
 
 macro_rules! sums {
-    ($($sum:ty: $inside:ty, $addend:ty;)*) => {$(
+    ($($sum:ty: $lost:ty, $addend:ty;)*) => {$(
         impl Sum for $sum {
-            type Inside = $inside;
+            type Lost = $lost;
             type Addend = $addend;
         }
     )*};
@@ -51,7 +51,7 @@ pub trait Summand<Total> {
 }
 
 /// A `Var` whose value, but not history, is about to be added.
-pub struct Term<'s>(Var<'s>);
+pub struct Term<'s>(pub(super) Var<'s>);
 
 macro_rules! var_summands {
     ($($var:ty),*) => {$(
@@ -99,10 +99,20 @@ plain_summands! {
     Mean: f32, &f32, f64, &f64, Tensor, &Tensor;
 }
 
+macro_rules! counts {
+    ($($count:ty),*) => {$(
+        sums!($count: (), $count;);
+        plain_summands!($count: $count, &$count; Tensor: $count, &$count; Mean: $count, &$count;);
+    )*};
+}
+counts!(
+    i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize
+);
+
 pub struct Detach<Total>(Slot<Total>);
 
 impl<Total: Sum> Detach<Total> {
-    pub fn verdict_inside(self) -> Slot<Total::Inside> {
+    pub fn verdict_lost(self) -> Slot<Total::Lost> {
         Slot::unknown()
     }
 
@@ -133,7 +143,7 @@ impl<Total: Sum, T: Summand<Total>> Detaching<Total> for Pair<Total, T> {}
 pub struct Keep;
 
 impl Keep {
-    pub fn verdict_inside(self) -> Slot<()> {
+    pub fn verdict_lost(self) -> Slot<()> {
         Slot::unknown()
     }
 
@@ -166,7 +176,7 @@ macro_rules! detached_sums {
         impl $assign<Term<'_>> for f64 {
             #[track_caller]
             fn $method(&mut self, term: Term<'_>) {
-                self.$method(term.0.read_for_sum());
+                self.$method(term.0.read_for_sum::<f64>());
             }
         }
 
@@ -174,7 +184,7 @@ macro_rules! detached_sums {
         impl $assign<Term<'_>> for f32 {
             #[track_caller]
             fn $method(&mut self, term: Term<'_>) {
-                self.$method(term.0.read_for_sum() as f32);
+                self.$method(term.0.read_for_sum::<f64>() as f32);
             }
         }
 

@@ -49,7 +49,8 @@ pub(crate) trait ToArgument {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an operand of an op on a `{T}`",
     note = "a `Var` combines with a `Var`, `Tensor`, `Param`, `Buffer` or number, and a `Tensor` with a `Tensor` or number",
-    note = "to combine a `Tensor` with a `Var` or `Param`, bring it into the step first: `step.input(&tensor)`"
+    note = "to combine a `Tensor` with a `Var` or `Param`, bring it into the step first: `step.input(&tensor)`",
+    note = "if that `Tensor` comes from `.detach()`, write `.stop_grad()` there, which gives a `Var` with no history"
 )]
 #[allow(private_bounds)]
 pub trait Operand<T>: ToArgument {}

@@ -122,9 +122,9 @@ impl<'s> Var<'s> {
 
     /// The only element, for `number += var`. A failure adds nothing, and is the step's to report.
     #[track_caller]
-    pub(crate) fn read_for_sum(&self) -> f64 {
+    pub(crate) fn read_for_sum<T: Element>(&self) -> T {
         tensor::single(self.node.meta);
-        self.read().map_or(0.0, |values| values[0])
+        self.read().map_or(T::default(), |values| values[0])
     }
 
     /// For `tensor += var` and `tensor -= var`.

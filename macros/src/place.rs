@@ -1,0 +1,155 @@
+//! Which part of which variable an expression reads or writes.
+
+use quote::ToTokens;
+use syn::{Expr, Ident, Member};
+
+use crate::{scope, syntax};
+
+/// Standard methods that give the entry for their argument.
+const KEYED: &[&str] = &["entry", "get", "get_mut", "remove"];
+
+/// Standard methods that give what they are called on, or its entries.
+const TRANSPARENT: &[&str] = &[
+    "as_mut",
+    "as_ref",
+    "borrow",
+    "borrow_mut",
+    "clone",
+    "cloned",
+    "copied",
+    "expect",
+    "first",
+    "first_mut",
+    "get_or_insert",
+    "into_iter",
+    "iter",
+    "iter_mut",
+    "last",
+    "last_mut",
+    "lock",
+    "or_default",
+    "or_insert",
+    "or_insert_with",
+    "unwrap",
+    "values",
+    "values_mut",
+];
+
+/// Methods that tell nothing of the values in what they are called on.
+const COUNTING: &[&str] = &["contains_key", "count", "is_empty", "keys", "size"];
+
+#[derive(Clone, PartialEq)]
+pub enum Part {
+    /// A field, or a method that may give one.
+    Member(String),
+    /// A literal index or key. Any other could be each of them, and so is left out.
+    Key(String),
+}
+
+impl Part {
+    pub fn field(member: &Member) -> Part {
+        Part::Member(member.to_token_stream().to_string())
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Place {
+    pub root: Ident,
+    /// The id of the binding, which tells it from another of the same name.
+    pub binding: Option<usize>,
+    pub parts: Vec<Part>,
+}
+
+impl Place {
+    /// The place as it is spelt, with no binding.
+    pub fn spelt(expr: &Expr) -> Option<Place> {
+        let (base, part) = match syntax::bare(expr) {
+            Expr::Field(it) => (&it.base, Some(Part::field(&it.member))),
+            Expr::Index(it) => (&it.expr, key(&it.index)),
+            Expr::Try(it) => (&it.expr, None),
+            Expr::MethodCall(it) if scope::cuts_gradient(it) => return None,
+            Expr::MethodCall(it) => match &it.method {
+                name if syntax::is_one_of(name, COUNTING) => return None,
+                name if syntax::is_one_of(name, TRANSPARENT) => (&it.receiver, None),
+                name if syntax::is_one_of(name, KEYED) => {
+                    (&it.receiver, it.args.first().and_then(key))
+                }
+                name => (&it.receiver, Some(Part::Member(format!("{name}()")))),
+            },
+            other => {
+                return Some(Place {
+                    root: syntax::as_name(other)?.clone(),
+                    binding: None,
+                    parts: Vec::new(),
+                });
+            }
+        };
+        let mut place = Place::spelt(base)?;
+        place.parts.extend(part);
+        Some(place)
+    }
+
+    /// Whether reading this place may give what was put in `written`.
+    pub fn reads(&self, written: &Place) -> bool {
+        self.binding == written.binding && self.is_spelt_to_read(written)
+    }
+
+    pub fn is_spelt_to_read(&self, written: &Place) -> bool {
+        self.root == written.root && reads(&self.parts, &written.parts)
+    }
+}
+
+/// The same, for two paths into one variable. A whole struct does not count as its field.
+pub fn reads(read: &[Part], written: &[Part]) -> bool {
+    match (read, written) {
+        (_, []) => true,
+        ([a, read @ ..], [b, written @ ..]) if a == b => reads(read, written),
+        ([Part::Key(_), ..], [Part::Key(_), ..]) => false,
+        ([Part::Key(_), read @ ..], _) => reads(read, written),
+        (_, [Part::Key(_), written @ ..]) => reads(read, written),
+        _ => false,
+    }
+}
+
+fn key(index: &Expr) -> Option<Part> {
+    match syntax::bare(index) {
+        Expr::Lit(it) => Some(Part::Key(match &it.lit {
+            syn::Lit::Int(number) => number.base10_digits().to_owned(),
+            other => other.to_token_stream().to_string(),
+        })),
+        _ => None,
+    }
+}
+
+/// What arithmetic, conversions and standard wrappers compute `expr` from.
+pub fn operands(expr: &Expr) -> Vec<&Expr> {
+    fn all<'a>(parts: impl IntoIterator<Item = &'a Expr>) -> Vec<&'a Expr> {
+        parts.into_iter().flat_map(operands).collect()
+    }
+    fn tail(block: &syn::Block) -> Option<&Expr> {
+        match &block.stmts[..] {
+            [syn::Stmt::Expr(value, None)] => Some(value),
+            _ => None,
+        }
+    }
+    let is_conversion = |callee: &Expr| {
+        let owners = ["Tensor", "f32", "f64"];
+        matches!(callee, Expr::Path(it) if it.path.segments.len() == 2
+            && syntax::is_one_of(&it.path.segments[0].ident, &owners))
+    };
+    match syntax::bare(expr) {
+        Expr::Binary(it) if syntax::is_arithmetic(it.op) => all([&*it.left, &*it.right]),
+        Expr::Array(it) => all(&it.elems),
+        Expr::Call(it) if syntax::is_constructor(&it.func) || is_conversion(&it.func) => {
+            all(&it.args)
+        }
+        Expr::If(it) => {
+            let otherwise = it.else_branch.as_ref().map(|it| &*it.1);
+            all(tail(&it.then_branch).into_iter().chain(otherwise))
+        }
+        Expr::Block(it) if it.attrs.is_empty() => all(tail(&it.block)),
+        Expr::MethodCall(it) if scope::cuts_gradient(it) => Vec::new(),
+        Expr::MethodCall(it) if scope::root(&it.receiver).is_none() => operands(&it.receiver),
+        other => vec![other],
+    }
+}
