@@ -416,6 +416,7 @@ fn a_nested_step_sees_the_updates_so_far_in_its_own_mode() -> Result<()> {
 
 #[test]
 fn a_condition_is_evaluated_once_where_its_attribute_stands() {
+    #[expect(deprecated, reason = "the first loop has no mark and no update")]
     #[train_step(as handle, if flag)]
     fn modes(mut flag: bool) -> Vec<bool> {
         let mut seen = Vec::new();
@@ -485,4 +486,91 @@ fn outer_sums_detach_and_inner_ones_keep_their_history() -> Result<()> {
     let sums = sums(&Param::new(Tensor::scalar(2.0)))?;
     assert_eq!(sums, [12.0, -12.0, -12.0, 6.0, 5.0, 6.0]);
     Ok(())
+}
+
+#[test]
+fn integer_counts_are_exact() {
+    #[train_step]
+    fn counts(terms: &[i64]) -> (i64, u64, i128, u128, usize, i8) {
+        let (mut signed, mut unsigned, mut wide, mut top) = (0, 1 << 63, 0, u128::MAX);
+        let (mut by_key, mut small) = (std::collections::HashMap::new(), -100);
+        for term in terms {
+            let term = step.input(Tensor::from_vec(vec![*term], [1]));
+            signed += &term;
+            unsigned += &term;
+            wide -= &term;
+            top -= &term;
+            let mut local = [0_usize];
+            local[0] += term.gt(0);
+            *by_key.entry(0).or_default() += term.gt(0).sum() * local[0];
+            small += term.gt(1 << 30).sum() * 200;
+        }
+        (signed, unsigned, wide, top, by_key[&0], small)
+    }
+
+    let _bench = Bench::new();
+    let total = (1 << 53) + (1 << 24) + 3_u64;
+    let (wide, top) = (-i128::from(total), u128::MAX - u128::from(total));
+    assert_eq!(
+        counts(&[(1 << 53) + 1, (1 << 24) + 1, 1]),
+        (total as i64, (1 << 63) + total, wide, top, 3, 100)
+    );
+}
+
+#[test]
+fn a_count_refuses_what_it_cannot_hold() {
+    #[eval_step]
+    fn add(count: &mut u8, term: &Tensor) {
+        *count += step.input(term);
+    }
+
+    let _bench = Bench::new();
+    for (term, words) in [
+        (Tensor::scalar(1.0), "would drop its fraction"),
+        (Tensor::from_vec(vec![250_i64], [1]), "`u8` cannot hold"),
+        (Tensor::from_vec(vec![-8_i32], [1]), "`u8` cannot hold"),
+    ] {
+        let mut count = 7;
+        let panic = catch_unwind(AssertUnwindSafe(|| add(&mut count, &term))).unwrap_err();
+        let message = panic.downcast_ref::<String>().unwrap();
+        assert!(
+            message.contains(words) && message.contains(file!()),
+            "{message}"
+        );
+        assert_eq!(count, 7);
+    }
+}
+
+#[test]
+fn an_eval_step_sums_into_its_own_numbers_and_tensors() -> Result<()> {
+    #[eval_step]
+    fn sums(w: &Param) -> Result<(f32, f64, f32)> {
+        let (w, mut number, mut tensor) = (step.param(w), 0.0, Tensor::scalar(0.0));
+        let mut by_key = std::collections::BTreeMap::new();
+        for x in [1.0, 3.0] {
+            number += &w * x;
+            tensor += &w * number;
+            *by_key.entry("w").or_insert(0.0) -= &w;
+        }
+        Ok((number, by_key["w"], tensor.item()?))
+    }
+
+    let _bench = Bench::new();
+    assert_eq!(sums(&Param::new(Tensor::scalar(2.0)))?, (8.0, -4.0, 20.0));
+    Ok(())
+}
+
+#[test]
+fn a_failed_assertion_quotes_the_users_words() {
+    #[eval_step]
+    fn check(x: &Tensor) {
+        let y = step.input(x);
+        assert!(y.size(0) > 1);
+    }
+
+    let _bench = Bench::new();
+    let panic = catch_unwind(|| check(&Tensor::ones([1]))).unwrap_err();
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied());
+    assert_eq!(text, Some("assertion failed: y.size(0) > 1"));
 }

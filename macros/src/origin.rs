@@ -40,7 +40,8 @@ pub struct Origin {
     /// Whether it is, or comes from, a container with no word on what it will hold.
     pub is_open: bool,
     pub is_tensor: bool,
-    /// Whether it is the `detach()` of a step's value.
+    pub is_reference: bool,
+    /// Whether it is made from the `detach()` of a step's value.
     pub is_detached: bool,
     /// Whether it is data that `step.input` or `step.watch` has brought in.
     is_input: bool,
@@ -54,7 +55,7 @@ impl Scope {
     pub fn origin(&self, name: &PatIdent, pattern: &Pat, value: &Expr) -> Origin {
         let is_mut = name.mutability.is_some() && name.by_ref.is_none();
         let is_typed = matches!(pattern, Pat::Type(_));
-        let is_outside = self.source(value) == 0;
+        let is_outside = !self.may_be_from_step(value);
         let is_alias = is_outside && (!is_mut || self.lent_from(value).is_some());
         let mut alias = self.place(value).filter(|_| is_alias);
         if let Some(alias) = &mut alias {
@@ -73,6 +74,7 @@ impl Scope {
             is_settled: self.is_settled(value),
             is_open: !is_typed && self.is_open(value),
             is_tensor: scope::is_new_tensor(value),
+            is_reference: matches!((pattern, value), (Pat::Ident(_), Expr::Reference(_))),
             is_detached: self.is_detached(value),
             is_input: self.is_input(value),
             batches_of: self.batches_of(value),
@@ -139,9 +141,10 @@ impl Scope {
         copies
     }
 
-    /// Notes that `value` goes into `place`, unless it may be a `Var`.
+    /// Notes that `value` goes into `place`, unless either may be a `Var`.
     pub fn copied(&mut self, value: &Expr, place: &Expr) {
-        let Some(place) = self.place(place).filter(|_| self.source(value) == 0) else {
+        let may_be_var = self.may_be_from_step(value) || self.may_be_from_step(place);
+        let Some(place) = self.place(place).filter(|_| !may_be_var) else {
             return;
         };
         let copies = self.copies(value);
@@ -182,18 +185,33 @@ impl Scope {
         most.unwrap_or(History::Constant)
     }
 
+    /// Whether `expr` names a value of an open step, or of the caller's.
+    pub fn may_be_from_step(&self, expr: &Expr) -> bool {
+        self.source(expr) > 0 || self.is_mixed(expr)
+    }
+
     pub fn is_handle(&self, expr: &Expr) -> bool {
         syntax::as_name(expr).is_some_and(|name| self.step_of(name).is_some())
     }
 
-    /// Whether the compiler knows the type of `expr` as soon as it has read it.
+    /// Whether the compiler knows the type of `expr` as soon as it has read it, or else will find
+    /// an ordinary one: no type parameter, closure or future.
     pub fn is_settled(&self, expr: &Expr) -> bool {
+        let captures = |it: &Expr| matches!(syntax::bare(it), Expr::Closure(_) | Expr::Async(_));
         match syntax::bare(expr) {
             Expr::Binary(it) => self.is_settled(&it.left) || self.is_settled(&it.right),
             Expr::Field(it) => self.is_settled(&it.base),
             Expr::Index(it) => self.is_settled(&it.expr),
+            Expr::Try(it) => self.is_settled(&it.expr),
+            Expr::MethodCall(it) if it.args.iter().any(captures) => false,
             Expr::MethodCall(it) => !syntax::is_one_of(&it.method, INFERRED),
-            Expr::Call(it) => scope::callee_owner(it).is_some_and(|it| it == "Var"),
+            Expr::Call(it) if it.args.iter().any(captures) => false,
+            Expr::Call(it) => {
+                let is_function =
+                    matches!(*it.func, Expr::Path(_)) && !syntax::is_constructor(&it.func);
+                scope::callee_owner(it).is_some_and(|it| it == "Var")
+                    || (is_function && !self.is_generic)
+            }
             other => self.origin_of(other).is_some_and(|it| it.is_settled),
         }
     }
@@ -218,7 +236,13 @@ impl Scope {
     pub fn is_detached(&self, expr: &Expr) -> bool {
         match syntax::peel(expr) {
             Expr::Reference(it) => it.mutability.is_none() && self.is_detached(&it.expr),
-            Expr::MethodCall(it) if it.method == "clone" => self.is_detached(&it.receiver),
+            _ if self.source(expr) > 0 => false,
+            Expr::Binary(it) if syntax::is_arithmetic(it.op) => {
+                self.is_detached(&it.left) || self.is_detached(&it.right)
+            }
+            Expr::MethodCall(it) if !scope::drops_history(it) => {
+                !syntax::is_one_of(&it.method, INFERRED) && self.is_detached(&it.receiver)
+            }
             Expr::MethodCall(it) => {
                 it.method == "detach" && it.args.is_empty() && self.source(&it.receiver) > 0
             }

@@ -89,6 +89,15 @@ impl Place {
         Some(place)
     }
 
+    /// The variable and its fields, as a message shows them.
+    pub fn show(&self) -> String {
+        let fields = self.parts.iter().map_while(|part| match part {
+            Part::Member(name) if !name.ends_with(')') => Some(format!(".{name}")),
+            _ => None,
+        });
+        format!("{}{}", self.root, fields.collect::<String>())
+    }
+
     /// Whether reading this place may give what was put in `written`.
     pub fn reads(&self, written: &Place) -> bool {
         self.binding == written.binding && self.is_spelt_to_read(written)
@@ -149,6 +158,9 @@ pub fn operands(expr: &Expr) -> Vec<&Expr> {
         }
         Expr::Block(it) if it.attrs.is_empty() => all(tail(&it.block)),
         Expr::MethodCall(it) if scope::cuts_gradient(it) => Vec::new(),
+        Expr::MethodCall(it) if syntax::is_one_of(&it.method, &["clamp", "max", "min", "powf"]) => {
+            all([&*it.receiver].into_iter().chain(&it.args))
+        }
         Expr::MethodCall(it) if scope::root(&it.receiver).is_none() => operands(&it.receiver),
         other => vec![other],
     }

@@ -10,7 +10,7 @@ use syn::{Expr, ItemFn};
 
 use crate::names::{self, hidden, support, types_only};
 use crate::wording::Wording;
-use crate::{exit, invocation, syntax};
+use crate::{exit, syntax};
 
 /// The probes of one function or closure.
 #[derive(Default)]
@@ -96,22 +96,18 @@ fn worded(wording: &Wording, checks: &TokenStream) -> TokenStream {
     }}
 }
 
-/// Judges what `store` has put into `destination` on the spot too. A container that it has given
-/// the wrong type would otherwise fail elsewhere first.
-pub fn judge_early(
-    store: &mut Expr,
+/// The judgements on what is in `slots`, to stand in mid-function.
+pub fn early_checks(
     destination: &TokenStream,
     slots: &[TokenStream],
     extent: (Span, Span),
     wording: &Wording,
-) {
-    let first = store.to_token_stream().into_iter().next();
-    if slots.is_empty() || invocation::is_punct(first.as_ref(), '#') {
-        return;
-    }
+) -> TokenStream {
     let verdict = |slot| quote!((&&&#destination.receiving(#slot)).chosen_early_verdict());
-    let checks = checks(slots.iter().map(verdict).collect(), extent);
-    *store = observed(store, |_| worded(wording, &checks));
+    worded(
+        wording,
+        &checks(slots.iter().map(verdict).collect(), extent),
+    )
 }
 
 /// How far into a type a verdict looks.

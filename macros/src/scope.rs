@@ -69,7 +69,7 @@ pub struct Binding {
     /// The depth of what it would point to if it were one.
     lender: usize,
     /// Whether values of the caller's step, or of two steps, may have gone into it.
-    pub is_mixed: bool,
+    is_mixed: bool,
     is_plain: bool,
     /// Whether its type is known from the start, and owes nothing to a step.
     pub is_data: bool,
@@ -90,6 +90,8 @@ pub struct Scope {
     handles: Vec<Ident>,
     /// Whether the caller may have passed in values of its own step.
     has_foreign_vars: bool,
+    /// Whether the function has a type parameter, or returns an opaque type.
+    pub is_generic: bool,
     /// The header of the innermost loop around here that is in no step.
     pub outer_loop: Option<String>,
 }
@@ -102,6 +104,8 @@ impl Scope {
             declared: 0,
             handles: Vec::new(),
             has_foreign_vars: false,
+            is_generic: signature.generics.type_params().next().is_some()
+                || syntax::has_word(signature, &["async", "impl"]),
             outer_loop: None,
         };
         for input in &signature.inputs {
@@ -112,7 +116,16 @@ impl Scope {
                     (vec![scope.fresh(name)], returns_vars_of_self(signature))
                 }
             };
-            bindings.iter_mut().for_each(|it| it.is_mixed = is_foreign);
+            let is_reference = match input {
+                FnArg::Typed(it) => {
+                    matches!((&*it.pat, &*it.ty), (Pat::Ident(_), Type::Reference(_)))
+                }
+                FnArg::Receiver(it) => it.reference.is_some(),
+            };
+            for binding in &mut bindings {
+                binding.is_mixed = is_foreign;
+                binding.origin.is_reference = is_reference;
+            }
             scope.has_foreign_vars |= is_foreign;
             scope.declare(bindings);
         }

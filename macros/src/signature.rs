@@ -36,6 +36,17 @@ pub fn may_hold_vars(declared: &Type) -> bool {
     parts.names_graph || !parts.lifetimes.is_empty()
 }
 
+/// Whether the function plainly takes or returns `Var`s.
+pub fn names_vars(signature: &Signature) -> bool {
+    let mut parts = Parts::default();
+    signature
+        .inputs
+        .iter()
+        .for_each(|it| parts.visit_fn_arg(it));
+    parts.visit_return_type(&signature.output);
+    parts.names_graph
+}
+
 /// Whether the caller could have the function work on its `Var`s, if only through a callback.
 pub fn may_use_callers_vars(signature: &Signature) -> bool {
     let may_hold = |input: &FnArg| match input {

@@ -110,6 +110,10 @@ pub fn is_backward(expr: &Expr) -> bool {
     }
 }
 
+pub fn is_derivative(call: &ExprMethodCall) -> bool {
+    is_one_of(&call.method, &["backward", "grad", "grads"])
+}
+
 pub fn path_ends_with(expr: &Expr, names: &[&str]) -> bool {
     let Expr::Path(path) = expr else { return false };
     let segments = path.path.segments.iter().rev();

@@ -8,6 +8,13 @@ pub struct Wording {
     pub notes: Vec<String>,
 }
 
+impl Wording {
+    /// For an error that the macro reports itself, which can have no notes.
+    pub fn in_one_line(&self) -> String {
+        format!("{}; {}", self.message, self.notes.join("; "))
+    }
+}
+
 const DETACH: &str = "keep `.detach()` (the tensor) or `.item()?` (the number) instead";
 
 /// A value of the step is stored in `place`, which the user may mean to learn from.

@@ -3,7 +3,7 @@ use stepscope::prelude::*;
 #[train_step]
 pub fn fit(w: &Param, opt: &mut AdamW, data: &[Tensor]) -> Result<()> {
     for x in data {
-        let mut penalty = step.input(Tensor::scalar(0.0));
+        let mut penalty = step.scalar(0.0);
         penalty += step.param(w).sqr().sum();
         opt.step((step.input(x).matmul(w).sum() + penalty).backward())?;
     }

@@ -1,4 +1,5 @@
 //! Each program in `refused/` gets exactly its recorded error, and `docs/errors.md` tells the truth.
+//! One that gets only a warning denies it.
 //!
 //! After changing a message, record it with `TRYBUILD=overwrite cargo test -p stepscope-ui-tests`.
 
@@ -23,6 +24,9 @@ fn refused_programs_get_their_recorded_errors() {
     trybuild::TestCases::new().compile_fail("refused/*.rs");
 }
 
+/// The programs for which the compiler adds an error of its own after ours.
+const WITH_SECOND_ERROR: [&str; 2] = ["missing_attribute", "predictions_joined"];
+
 #[test]
 fn each_refused_program_has_one_error_and_a_twin() {
     let (programs, twins) = (refused_programs(), read("fixed/mod.rs"));
@@ -34,7 +38,8 @@ fn each_refused_program_has_one_error_and_a_twin() {
         );
         let output = read(&format!("refused/{name}.stderr"));
         let errors = output.lines().filter(|line| line.starts_with("error"));
-        assert_eq!(errors.count(), 1, "{name}");
+        let expected = 1 + usize::from(WITH_SECOND_ERROR.contains(&&*name));
+        assert_eq!(errors.count(), expected, "{name}");
         let place = output.lines().nth(1).unwrap();
         assert!(
             place.ends_with(char::is_numeric) && place.contains(&name),

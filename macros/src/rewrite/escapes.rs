@@ -48,6 +48,13 @@ const VISITING: &[&str] = &[
     "try_for_each",
 ];
 
+/// Whether `body` plainly puts something into a variable or a container.
+pub fn may_store(body: &Expr) -> bool {
+    matches!(body, Expr::Assign(_))
+        || syntax::has_word(body, KEEPING)
+        || syntax::has_word(body, FILLING)
+}
+
 pub fn stores(call: &ExprMethodCall) -> bool {
     syntax::is_one_of(&call.method, KEEPING) || syntax::is_one_of(&call.method, FILLING)
 }
@@ -112,8 +119,27 @@ impl Rewriter<'_> {
         }
         verdicts.extend(self.leaving_verdicts(&slots));
         let (support, settled) = (names::support(), self.settled(&slots));
-        probe::judge_early(expr, &quote!(#support::OUTSIDE), &settled, extent, &wording);
+        self.judge_early(expr, &quote!(#support::OUTSIDE), &settled, extent, &wording);
         self.refuse(verdicts, extent, wording);
+    }
+
+    /// Judges what `store` has put into `destination` on the spot too. A container that it has
+    /// given the wrong type would otherwise fail elsewhere first.
+    fn judge_early(
+        &self,
+        store: &mut Expr,
+        destination: &TokenStream,
+        slots: &[TokenStream],
+        extent: (Span, Span),
+        wording: &Wording,
+    ) {
+        let first = store.to_token_stream().into_iter().next();
+        // In a closure the error would name another trait, and so be printed twice.
+        if self.frame.is_function && !slots.is_empty() && !invocation::is_punct(first.as_ref(), '#')
+        {
+            let checks = probe::early_checks(destination, slots, extent, wording);
+            *store = probe::observed(store, |_| checks);
+        }
     }
 
     fn settled(&self, slots: &[Ident]) -> Vec<TokenStream> {
@@ -196,13 +222,13 @@ impl Rewriter<'_> {
         if is_borrow && in_loop && self.scope.is_only_step() {
             verdicts.push(sight.verdict_outside(&probe::referent(contents)));
         }
-        probe::judge_early(expr, &quote!(#container), &settled, extent, &wording);
+        self.judge_early(expr, &quote!(#container), &settled, extent, &wording);
         self.refuse(verdicts, extent, wording);
     }
 
     fn plain_method_call(&mut self, it: &mut ExprMethodCall) {
         let outer = self.without_history;
-        self.without_history |= scope::cuts_gradient(it);
+        self.without_history = scope::cuts_gradient(it) || (outer && !syntax::is_derivative(it));
         let visits = syntax::is_one_of(&it.method, VISITING);
         let handle = self.scope.handle();
         let stays = visits || handle.is_some_and(|handle| syntax::is_step_method(it, handle));

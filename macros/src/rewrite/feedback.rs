@@ -20,7 +20,6 @@ pub struct Feedback {
 
 pub struct DetachedSum {
     pub place: Place,
-    pub shown: String,
     /// The slot for the types of both sides.
     pub added: Ident,
     /// Whether it is a mistake to learn from it in another step too.
@@ -65,7 +64,9 @@ impl Rewriter<'_> {
     pub(super) fn sums_fed_into(&mut self, expr: &Expr) -> Vec<Use> {
         match expr {
             Expr::Binary(it) if syntax::is_arithmetic(it.op) => self.sums_in(expr, expr),
-            Expr::MethodCall(it) if it.attrs.is_empty() && self.may_be_from_step(&it.receiver) => {
+            Expr::MethodCall(it)
+                if it.attrs.is_empty() && self.scope.may_be_from_step(&it.receiver) =>
+            {
                 let is_handle = self.scope.is_handle(&it.receiver);
                 let makes_value = syntax::is_one_of(&it.method, &["full", "input", "scalar"]);
                 let arguments = it.args.iter().filter(|_| !is_handle || makes_value);
@@ -103,7 +104,7 @@ impl Rewriter<'_> {
             let may_be = || {
                 !self.loops.is_empty()
                     && found.places.iter().any(will_be)
-                    && self.may_be_from_step(whole)
+                    && self.scope.may_be_from_step(whole)
             };
             let address = std::ptr::from_ref(operand);
             if (is_sum || may_be()) && !self.used.contains(&address) {
@@ -159,13 +160,15 @@ impl Rewriter<'_> {
         );
         let (verdicts, handle) = (vec![quote!(#lost.and(#is_var))], self.handle());
         match sum.inside {
-            Some(added_at) => {
-                self.refuse(verdicts, added_at, wording::inner_sum(&sum.shown, &handle))
-            }
+            Some(added_at) => self.refuse(
+                verdicts,
+                added_at,
+                wording::inner_sum(&sum.place.show(), &handle),
+            ),
             None => self.refuse(
                 verdicts,
                 found.extent,
-                wording::fed_back(&sum.shown, &handle),
+                wording::fed_back(&sum.place.show(), &handle),
             ),
         }
     }
@@ -173,16 +176,18 @@ impl Rewriter<'_> {
     /// Refuses a derivative of a sum that was started from a number or a `Tensor`. The compiler
     /// would find no such method before any probe could speak.
     pub(super) fn derivative_of_sum(&mut self, call: &ExprMethodCall) {
-        if !syntax::is_one_of(&call.method, &["backward", "grad", "grads"]) {
+        if !syntax::is_derivative(call) {
             return;
         }
         let mut why = None;
         for operand in place::operands(&call.receiver) {
             let places = self.scope.places_behind(operand);
             let mut sums = self.plain_sums.iter();
-            match sums.find(|(sum, _)| places.iter().any(|it| it.reads(sum))) {
+            let is_from_step = self.scope.may_be_from_step(operand);
+            let is_itself = !is_from_step || syntax::as_name(operand).is_some();
+            match sums.find(|(sum, _)| is_itself && places.iter().any(|it| it.reads(sum))) {
                 Some((_, words)) => why = Some(words),
-                None if self.may_be_from_step(operand) => return,
+                None if is_from_step => return,
                 None => {}
             }
         }

@@ -355,6 +355,9 @@ impl VisitMut for Rewriter<'_> {
             .iter_mut()
             .for_each(|it| it.is_outer_local = is_outer_local);
         if let Some(init) = &mut local.init {
+            if matches!(&local.pat, Pat::Type(it) if syntax::has_word(&it.ty, &["Var"])) {
+                self.wants_var(&init.expr);
+            }
             self.visit_local_init_mut(init);
         }
         self.scope.declare(bindings);

@@ -13,10 +13,15 @@ const TESTING: &[&str] = &[
     "all", "any", "eq", "ge", "gt", "is_nan", "isnan", "le", "lt", "ne",
 ];
 
+/// Methods of PyTorch's that the runtime has a stand-in for, to word the error.
+const HABITS: &[&str] = &["eval", "train", "zero_grad"];
+
 /// What to do to an expression once it has been rewritten.
 pub enum Slip {
     /// It is compared, or is a condition, and may be a `Var` or `Tensor`.
     Compared,
+    /// It is a reference, and the receiver of one of the [`HABITS`].
+    Habit,
     /// It may be a `Tensor` where a `Var` is expected.
     Tensor(Wording),
     /// It may be a `Var` that goes into or comes out of the closure of this name.
@@ -39,6 +44,11 @@ impl Rewriter<'_> {
                 self.condition(cond);
             }
             Expr::MethodCall(it) if self.scope.is_handle(&it.receiver) => {}
+            Expr::MethodCall(it) if syntax::is_one_of(&it.method, HABITS) && it.args.is_empty() => {
+                let origin = self.scope.origin_of(&it.receiver);
+                let is_reference = origin.is_some_and(|it| it.is_reference);
+                is_reference.then(|| self.expect(&it.receiver, Slip::Habit));
+            }
             Expr::MethodCall(it) if super::escapes::stores(it) && self.is_outer(&it.receiver) => {}
             Expr::MethodCall(it) => {
                 it.args.iter().for_each(|it| self.wants_var(it));
@@ -50,6 +60,7 @@ impl Rewriter<'_> {
                 if !syntax::is_constructor(&it.func) {
                     it.args.iter().for_each(|it| self.wants_var(it));
                 }
+                self.joined(it);
                 self.closure_call(expr, it);
             }
             Expr::Array(it) => it.elems.iter().for_each(|it| self.wants_var(it)),
@@ -68,7 +79,7 @@ impl Rewriter<'_> {
                 .scope
                 .origin_of(syntax::bare(side))
                 .is_some_and(|it| it.is_tensor);
-        let may_be_var = !self.scope.is_plain(side) && self.may_be_from_step(side);
+        let may_be_var = !self.scope.is_plain(side) && self.scope.may_be_from_step(side);
         if (is_tensor || may_be_var) && !self.is_quoted {
             self.expect(side, Slip::Compared);
         }
@@ -88,7 +99,18 @@ impl Rewriter<'_> {
         }
     }
 
-    fn wants_var(&mut self, value: &Expr) {
+    /// The first part gives an array its type, so no probe on it could tell that a `Var` is needed.
+    fn joined(&mut self, call: &syn::ExprCall) {
+        if scope::callee_owner(call).is_some_and(|it| it == "Var")
+            && let Some(Expr::Array(parts)) = call.args.first().map(syntax::bare)
+            && let Some(first) = parts.elems.first().filter(|it| self.scope.is_detached(it))
+        {
+            let error = Error::new_spanned(first, wording::detached_too_soon().in_one_line());
+            self.error.get_or_insert(error);
+        }
+    }
+
+    pub(super) fn wants_var(&mut self, value: &Expr) {
         if self.can_probe() && self.scope.is_detached(value) {
             self.expect(value, Slip::Tensor(wording::detached_too_soon()));
         }
@@ -97,7 +119,7 @@ impl Rewriter<'_> {
     fn wants_input(&mut self, value: &Expr) {
         let is_borrowed = matches!(value, Expr::Reference(it)
             if it.mutability.is_none() && syntax::place_root(&it.expr).is_some());
-        let is_outside = !self.may_be_from_step(value) && !self.scope.is_detached(value);
+        let is_outside = !self.scope.may_be_from_step(value) && !self.scope.is_detached(value);
         if is_borrowed && is_outside && self.can_probe() {
             self.expect(value, Slip::Tensor(wording::not_brought_in(&self.handle())));
         }
@@ -114,7 +136,11 @@ impl Rewriter<'_> {
         }) else {
             return;
         };
-        if !self.can_probe() || !self.scope.is_only_step() {
+        // One that keeps its argument is an escape, and has that error.
+        if !self.can_probe()
+            || !self.scope.is_only_step()
+            || super::escapes::may_store(&closure.body)
+        {
             return;
         }
         let position = self.scope.resolve(&name);
@@ -139,8 +165,7 @@ impl Rewriter<'_> {
                     may_return |= serves_many || (is_elided && starts(&it.pat));
                 }
                 _ if starts(parameter) && start.is_some_and(|it| it.1) => {
-                    let wording = wording::closure(&name);
-                    let message = format!("{}; {}", wording.message, wording.notes[0]);
+                    let message = wording::closure(&name).in_one_line();
                     self.error.get_or_insert(Error::new_spanned(expr, message));
                 }
                 _ if serves_many => self.expect(argument, Slip::InClosure(name.clone(), extent)),
@@ -165,6 +190,11 @@ impl Rewriter<'_> {
                     *expr = Expr::Verbatim(
                         quote_spanned!(at=> (*(&&&#support::Compared(&#side)).#method())),
                     );
+                }
+                // The compiler gives a stand-in's words only for a type with no lifetime.
+                Slip::Habit => {
+                    let at = names::generated_at(extent.0);
+                    *expr = Expr::Verbatim(quote_spanned!(at=> (*#expr)));
                 }
                 Slip::Tensor(wording) => {
                     let slot = self.frame.probes.slot();

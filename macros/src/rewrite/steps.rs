@@ -72,7 +72,7 @@ impl Rewriter<'_> {
         let has_gaps = self.own != OwnStep::Call
             && self.options.mode == Mode::Eval
             && function.sig.asyncness.is_none()
-            && signature::may_use_callers_vars(&function.sig);
+            && signature::names_vars(&function.sig);
         let body = &mut *function.block;
         self.learns_after_step = self.own != OwnStep::Call && learns_at_once(body);
         let mut statements = if self.own == OwnStep::Call {

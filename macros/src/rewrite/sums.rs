@@ -84,7 +84,6 @@ impl Rewriter<'_> {
         } else if let Some(place) = place {
             self.detached(DetachedSum {
                 place,
-                shown,
                 added,
                 lasts: !is_eval && !is_average && history == History::Possible,
                 inside: (!is_outer).then_some(extent),

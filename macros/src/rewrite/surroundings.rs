@@ -68,13 +68,6 @@ impl Rewriter<'_> {
         handle.unwrap_or(&self.handles.of_function).to_string()
     }
 
-    pub(super) fn may_be_from_step(&self, expr: &Expr) -> bool {
-        self.scope.source(expr) > 0 || self.scope.is_mixed(expr) || {
-            let binding = scope::root(expr).and_then(|name| self.scope.binding(name));
-            binding.is_some_and(|it| it.is_mixed)
-        }
-    }
-
     pub(super) fn stored_wording(&self, place: &Expr, is_sum: bool) -> Wording {
         wording::stored(&syntax::show_place(place), self.way_to_learn(place), is_sum)
     }

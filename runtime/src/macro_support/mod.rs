@@ -20,8 +20,13 @@ pub use slot::{Slot, same, second, unreached};
 
 /// The bounds that word an error. The crate's root has them too, so that they print briefly.
 pub mod bounds {
-    pub use super::compare::OneNumber;
-    pub use super::habits::{HasGradFlag, HasHistory, HasMode, InStep, StoresGradients};
+    pub use super::compare::{Incomparable, OneNumber};
+    pub use super::habits::{
+        Backward, InStep, RequiresGrad, SetMode, ZeroGrad,
+        call_backward_on_the_var_before_item_or_detach,
+        remove_this_call_and_use_eval_step_or_train_step,
+        remove_this_call_as_no_gradient_outlives_its_step, use_step_watch_or_set_frozen,
+    };
     pub use super::refusal::{Detached, DetachedFrom};
 }
 

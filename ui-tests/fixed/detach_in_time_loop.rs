@@ -1,0 +1,11 @@
+use stepscope::prelude::*;
+
+#[train_step(call)]
+pub fn fit(w: &Param, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    let mut state = step.scalar(1.0);
+    for x in data {
+        state = state.stop_grad();
+        state = state * x * w;
+    }
+    opt.step(state.sum().backward())
+}

@@ -1,0 +1,19 @@
+//! The same with a type of the user's.
+use stepscope::prelude::*;
+
+pub struct Memory<T>(T);
+
+fn advance<'s>(x: Var<'s>, memory: &Memory<Tensor>) -> Memory<Var<'s>> {
+    Memory(x + &memory.0)
+}
+
+#[eval_step]
+pub fn last(data: &[Tensor]) -> Tensor {
+    let mut memory = Memory(Tensor::scalar(0.0));
+    for x in data {
+        memory = advance(step.input(x), &memory);
+    }
+    memory.0
+}
+
+fn main() {}

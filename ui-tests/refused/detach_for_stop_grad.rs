@@ -1,0 +1,10 @@
+//! A generator's output is detached for the critic.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(generator: &Param, critic: &nn::Linear, opt: &mut Sgd, x: &Tensor) -> Result<()> {
+    let fake = (step.input(x) * generator).detach();
+    opt.step(critic.forward(&fake).sum().backward())
+}
+
+fn main() {}

@@ -1,0 +1,13 @@
+//! A batch is not brought in.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(model: &nn::Linear, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    for x in data {
+        let half = x / 2.0;
+        opt.step(model.forward(&half).mse(step.input(x)).backward())?;
+    }
+    Ok(())
+}
+
+fn main() {}

@@ -1,0 +1,13 @@
+//! Summed gradients are applied after the loop.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    let mut sum = GradSum::new();
+    for x in data {
+        sum.add((step.input(x) * w).sum().backward(), 1)?;
+    }
+    opt.step(sum.take(step))
+}
+
+fn main() {}
