@@ -8,7 +8,7 @@ use std::{env, process::Command};
 
 use stepscope::{Cause, prelude::*};
 
-const UPDATES: usize = 40;
+const UPDATES: usize = 80;
 
 #[derive(Module)]
 struct Pair {
@@ -94,13 +94,32 @@ fn a_layer_outside_the_optimizer_is_named_with_the_one_that_it_replaced() -> Res
 }
 
 #[test]
+fn a_layer_that_was_trained_before_can_be_neglected_afterwards() -> Result<()> {
+    let (_alone, [cut, left_out]) = (common::alone(), [pair(), pair()]);
+    for net in [&cut, &left_out] {
+        train(net, &mut Sgd::new(net, 0.01), 1, WHOLE)?;
+    }
+    train(&cut, &mut Sgd::new(&cut, 0.01), UPDATES, CUT)?;
+    train(
+        &left_out,
+        &mut Sgd::new(&left_out.second, 0.01),
+        UPDATES,
+        WHOLE,
+    )?;
+    for cause in [Cause::NoGradient, Cause::NoOptimizer] {
+        assert!(found(cause).contains("`first.weight`"), "{cause:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn an_optimizer_that_never_steps_is_named_much_later() -> Result<()> {
     let (_alone, net) = (common::alone(), pair());
     let (mut opt, _forgotten) = (Sgd::new(&net.first, 0.01), Sgd::new(&net.second, 0.01));
-    train(&net, &mut opt, 400, WHOLE)?;
+    train(&net, &mut opt, 140, WHOLE)?;
     assert_silent();
-    train(&net, &mut opt, 200, WHOLE)?;
-    assert!(found(Cause::NoOptimizer).contains("never been called"));
+    train(&net, &mut opt, 20, WHOLE)?;
+    assert!(found(Cause::NoOptimizer).contains("not being called"));
     Ok(())
 }
 
@@ -113,6 +132,10 @@ fn gans_teachers_and_experts_are_left_alone() -> Result<()> {
         train(&gan, &mut critic, 100, WHOLE)?;
         train(&gan, &mut generator, 1, WHOLE)?;
     }
+    let shared = pair();
+    let by_turns: Forward =
+        |net, x, number| [CUT, WHOLE][usize::from(number % 26 == 25)](net, x, 0);
+    train(&shared, &mut Sgd::new(&shared, 0.01), 200, by_turns)?;
     let teachers: [Forward; 3] = [
         CUT,
         |net, x, _| {

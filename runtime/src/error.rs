@@ -144,7 +144,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// Tells the user what must not go unseen: through `log`, or on stderr if there is no logger.
+/// Tells the user what must not go unseen: through `log`, or on stderr if no logger takes warnings.
 pub(crate) fn warn(message: impl fmt::Display) {
     match has_logger() {
         true => log::warn!("{message}"),
@@ -153,7 +153,7 @@ pub(crate) fn warn(message: impl fmt::Display) {
 }
 
 pub(crate) fn has_logger() -> bool {
-    log::max_level() != log::LevelFilter::Off
+    log::max_level() >= log::LevelFilter::Warn
 }
 
 /// Something that tells where in a model a mistake is, when one line runs many layers.

@@ -7,6 +7,8 @@ use crate::common::{assert_close, panic_message};
 on_both_devices!(
     taps_have_the_statistics_of_the_finite_values,
     a_summary_has_each_gradient_or_why_there_is_none,
+    a_step_that_fails_for_a_nan_can_still_be_looked_at,
+    many_taps_do_not_cut_a_step,
     errors_name_the_nearest_parameter,
 );
 
@@ -85,6 +87,54 @@ fn a_summary_has_each_gradient_or_why_there_is_none(device: &Device) -> Result<(
             .ends_with("1     frozen\n2     no gradient"),
         "{summary}"
     );
+    Ok(())
+}
+
+fn a_step_that_fails_for_a_nan_can_still_be_looked_at(device: &Device) -> Result<()> {
+    #[train_step]
+    fn train(weight: &Param, seen: &mut Option<Summary>) -> Result<()> {
+        let grads = step.param(weight).sqrt().sum().backward();
+        *seen = Some(grads.summary(weight));
+        Sgd::new(weight, 1.0).step(grads)
+    }
+    let (weight, mut seen) = (
+        Param::new(Tensor::from_vec(vec![-1.0_f32, 4.0], [2]).to(device)?),
+        None,
+    );
+    assert!(train(&weight, &mut seen).and(device.synchronize()).is_err());
+    assert_eq!(
+        numbers(&seen.unwrap(), "param", 1.0),
+        [0.25, 0.0, 0.25, 0.5]
+    );
+    Ok(())
+}
+
+fn many_taps_do_not_cut_a_step(device: &Device) -> Result<()> {
+    const COUNT: usize = 100_000;
+    #[eval_step(call)]
+    fn look(start: &Tensor) -> (Summary, bool) {
+        let (mut x, before) = (
+            step.input(start) + step.arange(COUNT),
+            start.device().memory().allocated,
+        );
+        for _ in 0..400 {
+            x = (x + 1).tap("x");
+        }
+        (step.taps(), start.device().memory().allocated == before)
+    }
+    let (taps, nothing_ran) = look(&Tensor::scalar(0.0).to(device)?);
+    let (count, spread) = (COUNT as f64, (COUNT as f64).powi(2) - 1.0);
+    assert_close(
+        &numbers(&taps, "x[399]", 1.0),
+        &[
+            400.0 + (count - 1.0) / 2.0,
+            (spread / 12.0).sqrt(),
+            count + 399.0,
+            0.0,
+        ],
+        1e-9,
+    );
+    assert!(nothing_ran);
     Ok(())
 }
 

@@ -2,22 +2,22 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
-use parking_lot::Mutex;
-
+/// It serves advice alone, so threads that race on it at worst miscount.
 #[derive(Default)]
 pub(crate) struct Career {
     /// Whether a train step has used it in training mode: ever, and since it was last passed over.
     has_run: AtomicBool,
     has_run_lately: AtomicBool,
-    /// Whether anything has changed it while training went on.
+    /// Whether training has changed it since an optimizer last took it on.
     has_learned: AtomicBool,
     /// Each optimizer that holds it shares this.
     optimizers: Arc<()>,
-    /// How many updates have passed it over, and its version at the first.
-    passed_over: Mutex<(u32, u64)>,
+    /// How many updates in a row have passed it over, and its version at the last.
+    passed_over: AtomicU32,
+    version: AtomicU64,
 }
 
 impl Career {
@@ -28,6 +28,7 @@ impl Career {
 
     pub fn note_update(&self) {
         self.has_learned.store(true, Relaxed);
+        self.passed_over.store(0, Relaxed);
     }
 
     pub fn has_run(&self) -> bool {
@@ -38,8 +39,13 @@ impl Career {
         self.has_learned.load(Relaxed)
     }
 
+    pub fn passed_over(&self) -> u32 {
+        self.passed_over.load(Relaxed)
+    }
+
     /// It counts as in an optimizer while the token lives.
     pub fn enrol(&self) -> Arc<()> {
+        self.has_learned.store(false, Relaxed);
         self.optimizers.clone()
     }
 
@@ -47,18 +53,18 @@ impl Career {
         Arc::strong_count(&self.optimizers) > 1
     }
 
-    /// Notes an update that has left it out. Gives how many have so far, if it has run since the last
-    /// and nothing else has changed it, as an assignment or a moving average would.
+    /// Notes an update that has left it out, if it has run since the last, and gives the new count.
+    /// Any other change, such as an assignment or a moving average, counts as learning.
     pub fn pass_over(&self, version: impl FnOnce() -> u64) -> Option<u32> {
-        if self.has_learned() || !self.has_run_lately.swap(false, Relaxed) {
+        if !self.has_run_lately.swap(false, Relaxed) {
             return None;
         }
-        let (version, (count, first)) = (version(), &mut *self.passed_over.lock());
-        if *count > 0 && version != *first {
+        let version = version();
+        if self.version.swap(version, Relaxed) != version && self.passed_over() > 0 {
             self.note_update();
-            return None;
         }
-        (*count, *first) = (count.saturating_add(1), version);
-        Some(*count)
+        let count = self.passed_over().saturating_add(1);
+        self.passed_over.store(count, Relaxed);
+        Some(count)
     }
 }

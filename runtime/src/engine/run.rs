@@ -77,6 +77,7 @@ impl Engine {
                 graph.values[*id].data = data;
             }
         }
+        let has_run = outcome.is_ok();
         let failure = match outcome {
             Ok(Done {
                 results,
@@ -107,7 +108,9 @@ impl Engine {
             .zip(&sources)
             .filter(|(_, source)| **source == Source::Computed)
             .map(|(id, _)| *id);
-        self.settle(computed, failure.as_ref(), &values);
+        // Gradients that are not finite leave every value as it should be, and worth looking at.
+        let spoils = |error: &&Error| !has_run || error.kind() != ErrorKind::Nan;
+        self.settle(computed, failure.as_ref().filter(spoils), &values);
         if let Some(error) = failure {
             self.abandon(error);
         }

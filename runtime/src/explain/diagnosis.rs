@@ -1,6 +1,6 @@
 //! Saying why a device's memory is high or climbing.
 
-use std::fmt;
+use std::{fmt, sync::Once};
 
 use rustc_hash::FxHashMap;
 
@@ -166,6 +166,15 @@ fn workspace(allocator: &Allocator) -> Option<Finding> {
     })
 }
 
+fn note_build() {
+    static NOTED: Once = Once::new();
+    if cfg!(unoptimised) {
+        let sentence = "stepscope was built without optimisation, which makes it dozens of times slower; run with \
+             `--release`, or put `opt-level = 3` under `[profile.dev.package.stepscope]` in Cargo.toml.";
+        NOTED.call_once(|| notices::notice(Cause::Unoptimised, None, sentence.to_owned(), || true));
+    }
+}
+
 impl Device {
     /// What is wrong with this process's training, such as a layer that never learns, and why memory
     /// is high or climbing here. It is empty for a healthy loop.
@@ -203,7 +212,7 @@ impl Device {
 
     /// Notes a step's end in the history, and warns if tensors have begun to pile up.
     pub(crate) fn observe_step(&self) {
-        notices::note_build();
+        note_build();
         let Some(open) = self.if_open() else { return };
         let mut allocator = open.pool.allocator();
         let warning = allocator

@@ -1,7 +1,5 @@
 //! Findings that are told once when they arise, and stay in every diagnosis while they hold.
 
-use std::sync::Once;
-
 use parking_lot::Mutex;
 
 use super::{Cause, Finding};
@@ -15,7 +13,10 @@ struct Notice {
     holds: Box<dyn Fn() -> bool + Send>,
 }
 
-/// One for each cause and line, so a sweep over many models repeats nothing.
+/// Past this many, those that no longer hold are forgotten.
+const REMEMBERED: usize = 256;
+
+/// One for each sentence, so a sweep over many models repeats nothing.
 static NOTICES: Mutex<Vec<Notice>> = Mutex::new(Vec::new());
 
 /// No engine may be locked.
@@ -33,11 +34,13 @@ pub(crate) fn notice(
         Box::new(holds),
     );
     let mut notices = NOTICES.lock();
-    let is_same =
-        |known: &&mut Notice| (known.finding.cause, known.finding.location) == (cause, site);
+    let is_same = |known: &&mut Notice| known.finding.sentence == sentence;
     match notices.iter_mut().find(is_same) {
         Some(known) => *known = Notice { finding, holds },
         None => {
+            if notices.len() >= REMEMBERED {
+                notices.retain(|known| (known.holds)());
+            }
             notices.push(Notice { finding, holds });
             drop(notices);
             warn(sentence);
@@ -49,13 +52,4 @@ pub(super) fn standing() -> Vec<Finding> {
     let notices = NOTICES.lock();
     let standing = notices.iter().filter(|notice| (notice.holds)());
     standing.map(|notice| notice.finding.clone()).collect()
-}
-
-pub(super) fn note_build() {
-    static NOTED: Once = Once::new();
-    if cfg!(unoptimised) {
-        let sentence = "stepscope was built without optimisation, which makes it dozens of times slower; run with \
-             `--release`, or put `opt-level = 3` under `[profile.dev.package.stepscope]` in Cargo.toml.";
-        NOTED.call_once(|| notice(Cause::Unoptimised, None, sentence.to_owned(), || true));
-    }
 }

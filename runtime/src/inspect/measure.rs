@@ -1,43 +1,63 @@
-//! Reducing a value to a few numbers, on its device.
+//! Reducing values to a few numbers on their device, and those to statistics on the host.
+
+use smallvec::smallvec;
 
 use super::Statistics;
-use crate::{dtype::DType, ops::Ops, step::Var};
+use crate::{
+    autodiff::Expr,
+    dtype::DType,
+    kernel::Kernel,
+    shape::Meta,
+    step::{ToArgument, Var},
+    tensor::Tensor,
+};
 
-pub(super) const MEASURES: usize = 5;
+/// A row of [`Kernel::Measure`].
+pub(super) type Piece = [f64; 4];
 
-/// f64 numbers for [`statistics`]. The sums are of the finite elements over the largest of them, so
-/// neither an exploding nor a vanishing gradient leaves the range of its type.
-#[track_caller]
-pub(super) fn measure<'s>(value: &Var<'s>) -> Var<'s> {
-    let (step, count) = (value.step(), value.numel());
-    if count == 0 {
-        return step.zeros([MEASURES]).to_dtype(DType::F64);
-    }
-    let wide = if value.dtype() == DType::F64 {
-        DType::F64
-    } else {
-        DType::F32
-    };
-    let x = value.stop_grad().to_dtype(wide);
-    let is_finite = x.isfinite();
-    let finite = is_finite.sum().to_dtype(DType::F64);
-    let largest = x.where_(&is_finite, 0).abs().max();
-    let scaled = (&x / largest.where_(largest.gt(0), 1)).where_(&is_finite, 0);
-    let mean = scaled.sum() / finite.clamp_min(1).to_dtype(wide);
-    let squares = (&scaled - &mean).where_(&is_finite, 0).sqr().sum();
-    let (largest, mean, squares) = (
-        largest.to_dtype(DType::F64),
-        mean.to_dtype(DType::F64),
-        squares.to_dtype(DType::F64),
-    );
-    Var::stack(&[&finite * 0 + count, finite, largest, mean, squares], 0)
+/// How many pieces a value of so many elements is measured in.
+pub(super) fn pieces(count: usize) -> usize {
+    (count >> 14).clamp(1, 512)
 }
 
-pub(super) fn statistics([count, finite, largest, mean, squares]: [f64; MEASURES]) -> Statistics {
+/// The pieces of all the values, in order, if there are any.
+#[track_caller]
+pub(super) fn measure(values: &[&Var]) -> Option<Tensor> {
+    let arguments = Vec::from_iter(values.iter().map(|value| value.argument()));
+    let all = values
+        .first()?
+        .step()
+        .record("measure", &arguments, &mut |recording, values| {
+            let rows = Vec::from_iter(values.iter().map(|value| {
+                let (value, pieces) = (value.untracked(), pieces(value.numel()));
+                let value = if value.dtype().is_float() {
+                    value
+                } else {
+                    value.cast(DType::F64)
+                };
+                let rows = Meta::new(&[pieces, 4], DType::F64);
+                recording
+                    .recorder
+                    .launch(Kernel::Measure { pieces }, &[value], &[rows])[0]
+            }));
+            smallvec![Expr::cat(&rows, 0)]
+        });
+    Some(all[0].detach())
+}
+
+/// Of a value with `count` elements.
+pub(super) fn statistics(count: usize, pieces: &[Piece]) -> Statistics {
+    let total = |term: &dyn Fn(&Piece) -> f64| pieces.iter().map(term).sum::<f64>();
+    let finite = total(&|[finite, ..]| *finite);
+    let mean = total(&|[finite, mean, ..]| finite * mean) / finite.max(1.0);
+    let squares = total(&|[finite, own, squares, _]| squares + finite * (own - mean).powi(2));
     Statistics {
-        mean: mean * largest,
-        std: (squares / finite.max(1.0)).sqrt() * largest,
-        largest,
-        non_finite: (count - finite) / count.max(1.0),
+        mean,
+        std: (squares / finite.max(1.0)).sqrt(),
+        largest: pieces
+            .iter()
+            .map(|[.., largest]| *largest)
+            .fold(0.0, f64::max),
+        non_finite: (count as f64 - finite) / count.max(1) as f64,
     }
 }

@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 
 pub use summary::{Statistics, Summary};
 
-use self::{measure::measure, summary::Entry};
 use crate::{
     nn::Module,
     step::{Grads, Step, Var},
@@ -15,10 +14,10 @@ use crate::{
 
 impl Var<'_> {
     /// This same value, whose statistics [`Step::taps`] then has under `name`. They are computed only
-    /// if that is called, or the step is flushed.
+    /// if that is called.
     #[track_caller]
     pub fn tap(&self, name: impl AsRef<str>) -> Self {
-        self.step().keep_tap(name.as_ref(), &measure(self));
+        self.step().keep_tap(name.as_ref(), &self.stop_grad());
         self.clone()
     }
 }
@@ -29,7 +28,7 @@ impl Step {
     #[track_caller]
     pub fn taps(&self) -> Summary {
         let mut repeats = FxHashMap::default();
-        let entries = self.kept_taps().into_iter().map(|(name, measures)| {
+        let entries = self.kept_taps().into_iter().map(|(name, value)| {
             let name = match repeats
                 .entry(name.clone())
                 .and_modify(|seen| *seen += 1)
@@ -38,7 +37,7 @@ impl Step {
                 0 => name,
                 number => format!("{name}[{number}]"),
             };
-            (name, Entry::Measured(measures))
+            (name, Ok(value))
         });
         Summary::new(entries.collect())
     }
@@ -52,9 +51,9 @@ impl Grads<'_> {
         let mut entries = Vec::new();
         for (name, param) in model.named_params() {
             let entry = match self.get(&param) {
-                Some(gradient) => Entry::Measured(measure(gradient)),
-                None if param.is_frozen() => Entry::Absent("frozen"),
-                None => Entry::Absent("no gradient"),
+                Some(gradient) => Ok(gradient.clone()),
+                None if param.is_frozen() => Err("frozen"),
+                None => Err("no gradient"),
             };
             entries.push((name, entry));
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::measure::{MEASURES, statistics};
+use super::measure::{measure, pieces, statistics};
 use crate::{error::Result, io::TensorBoard, ops::Ops, step::Var, tensor::Tensor};
 
 /// Of one value or gradient. All but the last are of its finite elements, and zero if it has none.
@@ -23,7 +23,7 @@ pub struct Statistics {
 /// [`Grads::summary`](crate::Grads::summary). It prints as a table.
 ///
 /// Like a detached tensor it is computed when its step ends, so read it after that to keep the step
-/// in one piece.
+/// in one piece. It can be read even if the step has failed for gradients that are not finite.
 ///
 /// ```
 /// use stepscope::{Summary, prelude::*};
@@ -42,35 +42,22 @@ pub struct Statistics {
 #[derive(Clone)]
 #[must_use]
 pub struct Summary {
-    /// Each name, with the reason if it has no statistics.
-    names: Vec<(String, Option<&'static str>)>,
-    /// A row for each of the others.
+    /// Each name with its number of elements, or the reason why it has no statistics.
+    names: Vec<(String, Result<usize, &'static str>)>,
     measures: Option<Tensor>,
-}
-
-pub(super) enum Entry<'s> {
-    Measured(Var<'s>),
-    Absent(&'static str),
 }
 
 impl Summary {
     #[track_caller]
-    pub(super) fn new(entries: Vec<(String, Entry)>) -> Self {
-        let (mut names, mut rows) = (Vec::new(), Vec::new());
-        for (name, entry) in entries {
-            match entry {
-                Entry::Measured(row) => {
-                    rows.push(row);
-                    names.push((name, None));
-                }
-                Entry::Absent(reason) => names.push((name, Some(reason))),
-            }
+    pub(super) fn new(entries: Vec<(String, Result<Var, &'static str>)>) -> Self {
+        let measures = measure(&Vec::from_iter(entries.iter().flat_map(|(_, value)| value)));
+        let names = entries
+            .into_iter()
+            .map(|(name, value)| (name, value.map(|value| value.numel())));
+        Summary {
+            names: names.collect(),
+            measures,
         }
-        let measures = match rows.is_empty() {
-            true => None,
-            false => Some(Var::stack(&rows, 0).detach()),
-        };
-        Summary { names, measures }
     }
 
     /// Each name in order, with its statistics unless it is a parameter with no gradient. This waits
@@ -80,15 +67,12 @@ impl Summary {
             .measures
             .as_ref()
             .map_or(Ok(Vec::new()), Tensor::to_vec)?;
-        let mut measured = numbers
-            .as_chunks::<MEASURES>()
-            .0
-            .iter()
-            .copied()
-            .map(statistics);
-        let rows = self.names.iter().map(|(name, reason)| match reason {
-            None => (name.as_str(), measured.next()),
-            Some(_) => (name.as_str(), None),
+        let mut rest = numbers.as_chunks().0;
+        let rows = self.names.iter().map(|(name, count)| {
+            let row = count
+                .ok()
+                .and_then(|count| Some(statistics(count, rest.split_off(..pieces(count))?)));
+            (name.as_str(), row)
         });
         Ok(rows.collect())
     }
@@ -137,7 +121,7 @@ impl fmt::Display for Summary {
                         "\n{name:width$}  {mean:>10.3e}  {std:>10.3e}  {largest:>10.3e}  {percent:>9.2}%"
                     )?
                 }
-                None => write!(f, "\n{name:width$}  {}", reason.unwrap_or_default())?,
+                None => write!(f, "\n{name:width$}  {}", reason.err().unwrap_or_default())?,
             }
         }
         Ok(())

@@ -82,6 +82,11 @@ pub(crate) enum Kernel {
     AttentionKeep(Arc<Attention>),
     /// Any number of f32 or f64 values give the f64 sum of all their squares.
     SquareSum,
+    /// A float value, cut into so many pieces of `len.div_ceil(pieces)`, gives f64 `[pieces, 4]`. Of each
+    /// piece's finite elements: their count, mean, sum of squared deviations and largest magnitude.
+    Measure {
+        pieces: usize,
+    },
     /// f64 numbers stay as they are, in place. If the first fails the check, changes are cancelled.
     Check(Check),
     /// f64 numbers stay as they are, in place, unless changes are cancelled. The first then says

@@ -374,6 +374,7 @@ impl Kernel {
             Kernel::AttentionKeep(spec) => {
                 s.reads(RandomKey, 1).gives(Main, rows_of(spec) * spec.keys)
             }
+            Kernel::Measure { pieces } => s.reads(Main, None).gives(Main, 4 * pieces),
             Kernel::SquareSum => s.variadic().gives(Main, 1),
             Kernel::Check(_) | Kernel::Cancellation => s.rewrites(Main, None),
             Kernel::Update(update) => s.updates(update),
@@ -414,6 +415,7 @@ impl Kernel {
             | AttentionGrad(_)
             | AttentionKeep(_)
             | SquareSum
+            | Measure { .. }
             | Foreign(_) => Effect::None,
         }
     }
@@ -438,6 +440,7 @@ impl Kernel {
             Kernel::AttentionGrad(_) => "attention_grad",
             Kernel::AttentionKeep(_) => "attention_keep",
             Kernel::SquareSum => "square_sum",
+            Kernel::Measure { .. } => "measure",
             Kernel::Check(_) => "check",
             Kernel::Cancellation => "cancellation",
             Kernel::Update(_) => "update",

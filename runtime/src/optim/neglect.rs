@@ -2,10 +2,12 @@
 
 use std::{
     panic::Location,
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, Weak, atomic::Ordering},
 };
 
-use super::updater::Updater;
+use rustc_hash::FxHashSet;
+
+use super::updater::{Trained, Updater};
 use crate::{
     engine::Store,
     explain::{Cause, notice},
@@ -13,30 +15,33 @@ use crate::{
     step::Grads,
 };
 
-/// So many updates in a row are more than any turn-taking of networks that share an optimizer.
-const PATIENCE: u32 = 16;
+/// So many updates in a row are more than networks take turns for.
+const PATIENCE: u32 = 64;
 
-/// Another optimizer may start late, as a discriminator's does.
-const PATIENCE_WITH_OPTIMIZER: u32 = 500;
+/// For one that has learned before, and so is known to be wired up.
+const LONG_PATIENCE: u32 = 2000;
 
-fn is_neglected(param: &Store) -> bool {
-    !param.frozen.load(Ordering::Relaxed) && !param.career.has_learned()
-}
+/// For one whose own optimizer has yet to start. A WGAN's critic begins with a hundred updates.
+const STARTING_PATIENCE: u32 = 150;
 
-/// How many updates have left it out, if this one is to count.
-fn pass_over(param: &Store) -> Option<u32> {
-    is_neglected(param).then(|| param.career.pass_over(|| param.version()))?
+/// Notes an update that has left it out, and says whether that is one too many.
+fn is_overdue(param: &Store, is_own: bool) -> bool {
+    let patience = match (param.career.has_optimizer(), param.career.has_learned()) {
+        (true, true) => LONG_PATIENCE,
+        (true, false) if !is_own => STARTING_PATIENCE,
+        _ => PATIENCE,
+    };
+    !param.frozen.load(Ordering::Relaxed)
+        && param.career.pass_over(|| param.version()) == Some(patience)
 }
 
 #[track_caller]
 fn report(cause: Cause, params: &[&Arc<Store>], sentence: String) {
     let params = Vec::from_iter(params.iter().map(|param| Arc::downgrade(param)));
-    let holds = move || {
-        params
-            .iter()
-            .filter_map(|param| param.upgrade())
-            .any(|param| is_neglected(&param))
+    let is_neglected = |param: Arc<Store>| {
+        !param.frozen.load(Ordering::Relaxed) && param.career.passed_over() >= PATIENCE
     };
+    let holds = move || params.iter().filter_map(Weak::upgrade).any(is_neglected);
     notice(cause, Some(Location::caller()), sentence, holds);
 }
 
@@ -49,51 +54,52 @@ impl Updater {
             self.trained[*position].param.0.career.note_update();
         }
         if chosen.len() < self.trained.len() {
-            self.notice_no_gradient();
+            self.notice_no_gradient(chosen);
         }
         if chosen.len() < grads.len() {
-            self.notice_no_optimizer(grads);
+            self.notice_no_optimizer(chosen, grads);
         }
     }
 
     #[track_caller]
-    fn notice_no_gradient(&self) {
-        let idle = self
-            .trained
-            .iter()
-            .filter(|one| pass_over(&one.param.0) == Some(PATIENCE));
-        let (names, params): (Vec<_>, Vec<_>) = idle
-            .map(|one| (format!("`{}`", one.name), &one.param.0))
-            .unzip();
-        if !params.is_empty() {
+    fn notice_no_gradient(&self, chosen: &[usize]) {
+        let (mut names, mut params) = (Vec::new(), Vec::new());
+        for (position, Trained { name, param, .. }) in self.trained.iter().enumerate() {
+            if chosen.binary_search(&position).is_err() && is_overdue(&param.0, true) {
+                names.push(format!("`{name}`"));
+                params.push(&param.0);
+            }
+        }
+        if let Some(first) = params.first() {
             let sentence = format!(
-                "The optimizer at {} has had no gradient for {} in {PATIENCE} updates, though the model runs them, so \
-                 they do not learn; look for a `detach()`, a `stop_grad()`, a `+=` into an outer sum or a step's end \
-                 between them and the loss, or `freeze` them if that is meant.",
+                "The optimizer at {} has had no gradient for {} in {} updates, though the model runs them, so they do \
+                 not learn; look for a `detach()`, a `stop_grad()`, a `+=` into an outer sum or a step's end between \
+                 them and the loss. If that is meant, leave them out of this optimizer or `freeze` them.",
                 Location::caller(),
                 listed(&names),
+                first.career.passed_over(),
             );
             report(Cause::NoGradient, &params, sentence);
         }
     }
 
     #[track_caller]
-    fn notice_no_optimizer(&self, grads: &Grads) {
-        let patience = |param: &Store| match param.career.has_optimizer() {
-            true => PATIENCE_WITH_OPTIMIZER,
-            false => PATIENCE,
-        };
-        let params = grads.params().map(|param| &param.0);
-        let params =
-            Vec::from_iter(params.filter(|param| pass_over(param) == Some(patience(param))));
-        let Some(first) = params.first() else { return };
-        let names = Vec::from_iter(
-            params
+    fn notice_no_optimizer(&self, chosen: &[usize], grads: &Grads) {
+        let own = FxHashSet::from_iter(
+            chosen
                 .iter()
-                .map(|param| format!("{} of shape {:?}", param.describe(), param.meta.shape)),
+                .map(|position| self.trained[*position].param.0.id),
         );
+        let others = grads
+            .params()
+            .map(|param| &param.0)
+            .filter(|param| !own.contains(&param.id));
+        let params = Vec::from_iter(others.filter(|param| is_overdue(param, false)));
+        let Some(first) = params.first() else { return };
+        let describe =
+            |param: &&Arc<Store>| format!("{} of shape {:?}", param.describe(), param.meta.shape);
         let advice = match first.career.has_optimizer() {
-            true => "another optimizer holds them, but its `step` has never been called",
+            true => "another optimizer holds them, but its `step` is not being called",
             false => {
                 "no optimizer holds them. Make the optimizer from the whole, finished model, or `freeze` them if that is meant"
             }
@@ -101,12 +107,12 @@ impl Updater {
         let mut sentence = format!(
             "The gradients at {} reach {}, which do not learn: {advice}.",
             Location::caller(),
-            listed(&names),
+            listed(&Vec::from_iter(params.iter().map(describe))),
         );
         let unused = self
             .trained
             .iter()
-            .filter(|one| is_neglected(&one.param.0) && !one.param.0.career.has_run());
+            .filter(|one| !one.param.is_frozen() && !one.param.0.career.has_run());
         let unused = Vec::from_iter(unused.map(|one| format!("`{}`", one.name)));
         if !unused.is_empty() {
             sentence += &format!(

@@ -76,7 +76,7 @@ struct Scratch {
     checkpoints_so_far: u32,
     /// The custom ops that history refers to by number.
     customs: Vec<custom::Custom>,
-    /// The measures of the values that have been tapped. Each node is held once.
+    /// The values that have been tapped. Each node is held once.
     taps: Vec<(String, Node)>,
     /// How often a value has been read, and the length of the history at an early read.
     reads: usize,
@@ -279,13 +279,12 @@ impl Step {
             .in_force(|mode| mode.training.load(Ordering::Relaxed))
     }
 
-    /// Keeps a value's measures until the step ends.
-    pub(crate) fn keep_tap(&self, name: &str, measures: &Var) {
-        self.core.retain(&measures.node);
+    pub(crate) fn keep_tap(&self, name: &str, value: &Var) {
+        self.core.retain(&value.node);
         self.scratch
             .borrow_mut()
             .taps
-            .push((name.to_owned(), measures.node));
+            .push((name.to_owned(), value.node));
     }
 
     pub(crate) fn kept_taps(&self) -> Vec<(String, Var<'_>)> {

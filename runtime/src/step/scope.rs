@@ -105,9 +105,9 @@ impl Step {
     pub fn checkpoint<T>(&self, body: impl FnOnce() -> T) -> T {
         let outer = self.scratch.borrow().checkpoint;
         if outer == 0 {
-            let mut modes = self.scratch.borrow_mut();
-            modes.checkpoints_so_far += 1;
-            modes.checkpoint = modes.checkpoints_so_far;
+            let mut scratch = self.scratch.borrow_mut();
+            scratch.checkpoints_so_far += 1;
+            scratch.checkpoint = scratch.checkpoints_so_far;
         }
         let _undo = Undo(|| self.scratch.borrow_mut().checkpoint = outer);
         body()

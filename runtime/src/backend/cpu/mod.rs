@@ -10,6 +10,7 @@ mod lookup;
 mod map;
 mod math;
 mod matmul;
+mod measure;
 mod norm;
 mod philox;
 mod reduce;
@@ -171,6 +172,9 @@ impl Cpu {
                 }
                 Kernel::AttentionKeep(spec) => attention::keep(team, spec, call),
                 Kernel::Foreign(_) => unreachable!("`launch` refuses it"),
+                Kernel::Measure { pieces } => {
+                    with_float!(first(), measure::run(team, *pieces, call))
+                }
                 Kernel::SquareSum => update::square_sum(team, call),
                 Kernel::Check(check) => self.check(
                     *check,
@@ -222,6 +226,7 @@ impl Backend for Cpu {
             | Kernel::CrossEntropyGrad(_)
             | Kernel::AttentionKeep(_)
             | Kernel::SquareSum
+            | Kernel::Measure { .. }
             | Kernel::Check(_)
             | Kernel::Cancellation
             | Kernel::Update(_)

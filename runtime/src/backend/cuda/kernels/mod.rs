@@ -14,6 +14,7 @@ mod geometry;
 mod lookup;
 mod map;
 pub(super) mod matmul;
+mod measure;
 mod norm;
 mod reduce;
 mod softmax;
@@ -49,6 +50,7 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::Norm(norm) => norm::forward(plan, norm, call),
         Kernel::NormGrad { norm, .. } => norm::backward(plan, norm, call),
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),
+        Kernel::Measure { pieces } => measure::plan(plan, *pieces, call),
         Kernel::SquareSum => update::square_sum(plan, call),
         Kernel::Check(check) => cancel::check(plan, *check, call),
         Kernel::Cancellation => cancel::cancellation(plan, call),

@@ -233,6 +233,7 @@ suites! {
     gpu_products_match: matmul::products,
     gpu_checks_match: cancel::checks,
     gpu_updates_match: update::updates,
+    gpu_measures_match: update::measures,
     gpu_square_sums_match: update::square_sums,
 }
 

@@ -36,6 +36,28 @@ pub fn square_sums() -> Vec<Case> {
     cases
 }
 
+pub fn measures() -> Vec<Case> {
+    let (mut random, mut cases) = (Random(13), Vec::new());
+    for dtype in [Bf16, F32, F64] {
+        let spoilt = Value::new(dtype, &[700], &[1.5, f64::NAN, -3.0, f64::INFINITY, 0.25]);
+        let values = [
+            (spoilt, 2),
+            (random.value(dtype, &[0]), 1),
+            (random.value(dtype, &[5]), 4),
+            (random.value(dtype, &[70_001]), 9),
+        ];
+        for (value, pieces) in values {
+            let case = Case::exact(
+                Kernel::Measure { pieces },
+                vec![value],
+                vec![arg(F64, &[pieces, 4])],
+            );
+            cases.push(case.within(1e4));
+        }
+    }
+    cases
+}
+
 pub fn update(rule: UpdateRule, count: usize, square_sum: f64) -> Case {
     let mut random = Random(12);
     let hyper = [
