@@ -211,6 +211,72 @@ fn an_eval_step_that_keeps_every_batchs_history_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_loss_that_is_given_the_wrong_scores_says_what_to_change() {
+    type Loss = for<'s> fn(Var<'s>, &Tensor) -> Var<'s>;
+    #[train_step(call)]
+    fn complaint(layer: &nn::Linear, loss: Loss) -> String {
+        let before = found(Cause::WrongScores);
+        let _ = loss(layer.forward(&step.ones([3, 2, 2])), &Tensor::arange(2));
+        found(Cause::WrongScores)[before.len()..].to_owned()
+    }
+    let (_alone, layer) = (common::alone(), nn::Linear::new(2, 2));
+    let cases: [(Loss, &str, Loss); 5] = [
+        (
+            |x, y| x.softmax(-1).i(0).cross_entropy(y),
+            "remove the `softmax`",
+            |x, y| x.i(0).cross_entropy(y),
+        ),
+        (
+            |x, _| x.sigmoid().bce_with_logits(1),
+            "remove the `sigmoid`",
+            |x, _| x.bce_with_logits(1),
+        ),
+        (
+            |x, y| x.i(0).nll(y),
+            "put `log_softmax(-1)`",
+            |x, y| x.i(0).log_softmax(-1).nll(y),
+        ),
+        (
+            |x, _| x.softmax(-1).kl_div(x.softmax(-1)),
+            "write `log_softmax`",
+            |x, _| x.log_softmax(-1).kl_div(x.softmax(-1)),
+        ),
+        (
+            |x, y| x.i(0).softmax(-1).nll(y),
+            "write `log_softmax`",
+            |x, y| x.i(0).softmax(-1).ln().nll(y),
+        ),
+    ];
+    for (wrong, advice, right) in cases {
+        assert_eq!(complaint(&layer, right), "");
+        assert!(complaint(&layer, wrong).contains(advice), "{advice}");
+    }
+}
+
+#[test]
+fn a_train_step_that_only_validates_is_named() -> Result<()> {
+    #[train_step]
+    fn act_or_learn(net: &Pair, opt: &mut Sgd, learns: bool) -> Result<()> {
+        let loss = WHOLE(net, step.ones([1, 2]).dropout(0.5), 0).sqr().mean();
+        if learns {
+            opt.step(loss.backward())?;
+        }
+        Ok(())
+    }
+    #[train_step]
+    fn validate(net: &Pair) -> Result<f32> {
+        WHOLE(net, step.ones([1, 2]).dropout(0.5), 0).sum().item()
+    }
+    let (_alone, net) = (common::alone(), pair());
+    let mut opt = Sgd::new(&net, 0.01);
+    (1..60).try_for_each(|number| act_or_learn(&net, &mut opt, number % 20 == 0))?;
+    assert_eq!(found(Cause::NeverTrains), "");
+    (0..4).try_for_each(|_| validate(&net).map(drop))?;
+    assert!(found(Cause::NeverTrains).contains("make it an `#[eval_step]`"));
+    Ok(())
+}
+
+#[test]
 fn with_no_logger_each_finding_is_on_stderr_once() -> Result<()> {
     #[eval_step]
     fn keep(size: usize) -> Vec<Tensor> {

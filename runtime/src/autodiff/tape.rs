@@ -6,6 +6,7 @@ use super::{pullback::Pullback, sliding::Sweep};
 use crate::{
     error::Site,
     graph::{Claim, Graph, Primitive, Slab, ValueId},
+    kernel::{Kernel, Scalar},
     shape::Meta,
 };
 
@@ -83,6 +84,22 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    /// Whether its elements are those of its first input, moved, picked or converted.
+    pub fn only_moves(&self) -> bool {
+        use {
+            Kernel::{Gather, Slice},
+            Primitive as P,
+        };
+        match &self.origin {
+            Origin::Op(_, Detail::None) => self.inputs == 1,
+            Origin::Op(_, Detail::Primitive(op)) => matches!(
+                op,
+                P::Scalar(Scalar::Cast) | P::Kernel(Slice(_) | Gather(_))
+            ),
+            _ => false,
+        }
+    }
+
     pub fn sources(&self) -> impl Iterator<Item = TapeId> + '_ {
         self.links[..self.inputs]
             .iter()

@@ -10,7 +10,11 @@ use super::{
     recorder::{Expr, Node, Recorder},
     tape::{Detail, Leaf, Link, Origin, Rule, TapeId},
 };
-use crate::{dtype::Literal, error::mistake, graph::Phase};
+use crate::{
+    dtype::Literal,
+    error::mistake,
+    graph::{Phase, Primitive},
+};
 
 pub(crate) struct Walk {
     /// The entries to cross, latest first, and how many have been.
@@ -253,6 +257,18 @@ impl<'r> Expr<'r> {
             );
         }
         self.recorder.full(Literal::Float(1.0), self.meta())
+    }
+
+    /// The op that computed its elements, if its history shows that within a few moves.
+    pub fn made_by(self) -> Option<Primitive> {
+        const MOVES: usize = 8;
+        let entries = &self.recorder.tape.borrow().entries;
+        let chain = std::iter::successors(self.node.tape, |id| entries[*id].links.first()?.tape);
+        let maker = chain.take(MOVES).find(|id| !entries[*id].only_moves())?;
+        match &entries[maker].origin {
+            Origin::Op(_, Detail::Primitive(primitive)) => Some(primitive.clone()),
+            _ => None,
+        }
     }
 
     /// For each of `inputs`, whether this value's history leads to it.

@@ -67,7 +67,7 @@ fn describe(label: &Label) -> String {
     let name = label.name.lock();
     let name = name
         .as_ref()
-        .map_or("the one".to_owned(), |name| format!("`{name}`"));
+        .map_or("the unnamed one".to_owned(), |name| format!("`{name}`"));
     format!("{name} made at {}", label.site)
 }
 

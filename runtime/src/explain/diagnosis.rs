@@ -42,7 +42,8 @@ fn kept_tensors(allocator: &Allocator) -> Vec<Finding> {
             .map(|origin| format!(" (made at {origin})"));
         let sentence = format!(
             "The program keeps tensors from {site}{}: {} a step, {} in {blocks} so far, and memory will \
-             be full in {steps} steps; keep numbers (`item`, `to_vec`, `Mean`) instead, or drop them.",
+             be full in {steps} steps; keep numbers (`item`, `to_vec`, `Mean`) instead, or drop them, \
+             unless they fill a buffer of bounded size.",
             origin.unwrap_or_default(),
             Exact(bytes_per_step),
             Bytes(bytes),

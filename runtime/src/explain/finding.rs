@@ -21,6 +21,10 @@ pub enum Cause {
     Cache,
     /// Scratch memory of kernels and libraries.
     Workspace,
+    /// A loss is given probabilities for logits, or the like.
+    WrongScores,
+    /// A train step applies dropout to a model that learns elsewhere, and never differentiates.
+    NeverTrains,
     /// An eval step reads batch after batch, and keeps the history of them all.
     KeptHistory,
     /// A trainable parameter runs, but its optimizer never gets a gradient for it.

@@ -15,7 +15,6 @@ use crate::{
 impl Var<'_> {
     /// This same value, whose statistics [`Step::taps`] then has under `name`. They are computed only
     /// if that is called.
-    #[track_caller]
     pub fn tap(&self, name: impl AsRef<str>) -> Self {
         self.step().keep_tap(name.as_ref(), &self.stop_grad());
         self.clone()

@@ -27,7 +27,7 @@ impl Requirement {
         match self {
             Self::Predictions => format!(
                 "`bce` at {site} takes probabilities, but a prediction is outside 0 to 1. For logits, use \
-                 `bce_with_logits`"
+                 `bce_with_logits`, or `Loss::BceWithLogits` in a call of `loss`"
             ),
             Self::Targets => format!(
                 "the binary cross-entropy at {site} has a target outside 0 to 1. Scale the targets to that \

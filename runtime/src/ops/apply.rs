@@ -30,8 +30,8 @@ impl Value for Var<'_> {
         &self.node.meta
     }
 
-    fn in_training(&self, _: f64) -> bool {
-        self.step().is_training()
+    fn in_training(&self, rate: f64) -> bool {
+        rate > 0.0 && self.step().drops()
     }
 
     fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]> {

@@ -20,6 +20,7 @@ mod pad;
 mod pointwise;
 mod pool;
 mod random;
+mod scores;
 mod spatial;
 mod subscript;
 

@@ -105,7 +105,7 @@ impl Updater {
             }
         };
         let mut sentence = format!(
-            "The gradients at {} reach {}, which do not learn: {advice}.",
+            "The gradients at {} reach parameters that do not learn ({}): {advice}.",
             Location::caller(),
             listed(&Vec::from_iter(params.iter().map(describe))),
         );

@@ -7,6 +7,7 @@ mod differentiate;
 mod ending;
 mod grads;
 mod hoard;
+mod idle;
 mod mean;
 mod mode;
 mod param_name;
@@ -81,6 +82,7 @@ struct Scratch {
     /// How often a value has been read, and the length of the history at an early read.
     reads: usize,
     early_history: usize,
+    conduct: idle::Conduct,
 }
 
 // Scoped changes are undone on unwinding, so a caught panic leaves the step whole.
@@ -125,6 +127,7 @@ impl Step {
             _ => None,
         });
         if let Some(first) = params.next() {
+            self.scratch.borrow_mut().conduct.has_run_trained |= first.career.has_learned();
             error::set_landmark(Some(Arc::<Label>::downgrade(&first.label)));
             if self
                 .mode
@@ -237,6 +240,7 @@ impl Step {
         if let (StoreRole::Param { .. }, Err(error)) = (role, self.require_training("assign")) {
             return self.core.refuse(error);
         }
+        self.scratch.borrow_mut().conduct.has_trained |= role != StoreRole::Buffer;
         let context = self.context();
         // A value that has failed changes nothing, and the step has already reported why.
         let _ = blame("assign", || {
@@ -271,6 +275,15 @@ impl Step {
     /// Whether this is a train step, whatever mode its layers are in.
     pub(crate) fn trains(&self) -> bool {
         self.mode.in_force(|mode| mode.trains)
+    }
+
+    /// Whether dropout applies, for an op that is about to apply it.
+    pub(crate) fn drops(&self) -> bool {
+        let conduct = &mut self.scratch.borrow_mut().conduct;
+        if conduct.dropout_in.is_none() && self.is_training() && self.trains() {
+            conduct.dropout_in = Some(self.core.began_at());
+        }
+        self.is_training()
     }
 
     /// Whether layers are in training mode.

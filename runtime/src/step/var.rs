@@ -176,6 +176,7 @@ impl<'s> Var<'s> {
         let arguments = Vec::from_iter(
             std::iter::once(self.argument()).chain(params.iter().map(Param::argument)),
         );
+        self.step.scratch.borrow_mut().conduct.has_trained = true;
         let mut reached = Vec::new();
         self.step.record("grads", &arguments, &mut |_, x| {
             reached = x[0].reaches(&x[1..]);
@@ -207,6 +208,7 @@ impl<'s> Var<'s> {
     /// If this is not a single float, or an earlier `backward` has spent part of its history.
     #[track_caller]
     pub fn backward(&self) -> Grads<'s> {
+        self.step.scratch.borrow_mut().conduct.has_trained = true;
         let (start, mut ids) = (&mut |x: &[Expr]| Walk::to_params(x[0]), Vec::new());
         let gradients =
             self.step

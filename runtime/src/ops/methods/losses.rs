@@ -16,7 +16,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn cross_entropy_with(&self, targets: impl Operand<Self>, options: CrossEntropy) -> Self {
-            op(
+            Scores::Logits.loss(
                 self,
                 "cross_entropy",
                 &[self.argument(), targets.argument()],
@@ -28,7 +28,7 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn nll(&self, targets: impl Operand<Self>) -> Self {
-            op(
+            Scores::LogProbabilities.loss(
                 self,
                 "nll",
                 &[self.argument(), targets.argument()],
@@ -47,7 +47,7 @@ macro_rules! methods {
             options: CrossEntropy,
         ) -> Self {
             let arguments = [self.argument(), targets.argument(), weights.argument()];
-            op(self, "cross_entropy", &arguments, |recording, x| {
+            Scores::Logits.loss(self, "cross_entropy", &arguments, |recording, x| {
                 options.weighted(recording, x[0], x[1], x[2])
             })
         }
@@ -57,7 +57,12 @@ macro_rules! methods {
         #[track_caller]
         fn loss(&self, target: impl Operand<Self>, loss: Loss, reduction: Reduction) -> Self {
             let arguments = [self.argument(), target.argument()];
-            op(self, loss.name(), &arguments, |recording, x| {
+            let scores = match loss {
+                Loss::BceWithLogits => Scores::Logits,
+                Loss::KlDiv => Scores::LogProbabilities,
+                _ => Scores::Any,
+            };
+            scores.loss(self, loss.name(), &arguments, |recording, x| {
                 reduction.apply(loss.each(recording, x[0], x[1]))
             })
         }
@@ -119,7 +124,7 @@ macro_rules! methods {
         fn kl_div(&self, target: impl Operand<Self>) -> Self {
             let batch = self.shape().first().copied().unwrap_or(1);
             let arguments = [self.argument(), target.argument()];
-            op(self, "kl_div", &arguments, |recording, x| {
+            Scores::LogProbabilities.loss(self, "kl_div", &arguments, |recording, x| {
                 Loss::KlDiv.each(recording, x[0], x[1]).sum_all() / batch as f64
             })
         }

@@ -21,7 +21,9 @@ use super::{
     apply::{Value, join, op, op1, op2, pair, parts},
     division, einsum,
     fill::{self, Side},
-    index, layout, loss, math, norm, order, pad, pool, random, subscript,
+    index, layout, loss, math, norm, order, pad, pool, random,
+    scores::Scores,
+    subscript,
 };
 use crate::{
     autodiff::Expr,
