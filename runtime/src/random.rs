@@ -9,7 +9,10 @@ use std::{
     fmt,
     hash::{BuildHasher, RandomState},
     str::FromStr,
-    sync::{Arc, LazyLock},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use parking_lot::Mutex;
@@ -99,7 +102,15 @@ impl Stream {
     }
 }
 
+static RESTARTS: AtomicU64 = AtomicU64::new(0);
+
+/// How often the program has asked for numbers to repeat, with a seed or a checkpoint.
+pub(crate) fn restarts() -> u64 {
+    RESTARTS.load(Ordering::Relaxed)
+}
+
 pub(crate) fn seed(seed: u64) {
+    RESTARTS.fetch_add(1, Ordering::Relaxed);
     let stream = current();
     let mut stream = stream.lock();
     *stream = Stream {
@@ -168,6 +179,7 @@ pub(crate) fn state() -> (Position, Ranks) {
 }
 
 pub(crate) fn restore(first: Position, ranks: &Ranks) {
+    RESTARTS.fetch_add(1, Ordering::Relaxed);
     let mut stream = PROCESS.lock();
     let all = std::iter::once(first).chain(ranks.later.iter().copied());
     let own = all.clone().nth(stream.rank).unwrap_or(first);

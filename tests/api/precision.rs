@@ -130,6 +130,11 @@ fn an_f64_batch_takes_the_type_of_the_weights(device: &Device) -> Result<()> {
     fn product(weight: &Param, x: &Tensor) -> DType {
         step.input(x).matmul(step.param(weight).t()).dtype()
     }
+    #[train_step]
+    fn beside_a_layer(layer: &nn::Linear, wide: &Tensor, x: &Tensor) -> [DType; 2] {
+        let (output, wide) = (layer.forward(&step.input(x)).tanh(), step.input(wide));
+        [step.input(x) * 2.0, output].map(|narrow| wide.matmul(narrow).dtype())
+    }
     let (x, first) = (Tensor::randn([2, 4, 4]), nn::Sequential::new);
     let wide = x.to_dtype(DType::F64);
     for layer in [
@@ -146,6 +151,9 @@ fn an_f64_batch_takes_the_type_of_the_weights(device: &Device) -> Result<()> {
         assert_eq!(y.dtype(), DType::F32);
         assert_close(&values(&y), &values(&forward(&layer, &x)), 1e-6);
     }
+    let layer = nn::Linear::new(4, 4);
+    layer.to(device)?;
+    assert_eq!(beside_a_layer(&layer, &wide, &x), [DType::F64, DType::F32]);
     assert_eq!(product(&Param::new(x.to(device)?), &wide), DType::F32);
     assert_eq!(product(&Param::new(wide.to(device)?), &x), DType::F64);
     Ok(())

@@ -103,7 +103,10 @@ fn a_number_on_the_left_is_as_written(device: &Device) -> Result<()> {
     assert_eq!(values(&(1e-12 + &x)), [1e-12 + 3.0]);
     assert_eq!(values(&(0.999_999 - &x)), [0.999_999 - 3.0]);
     assert_eq!(values(&((1.0 / 1024.0) / &x)), [1.0 / 1024.0 / 3.0]);
-    assert!(panic_message(|| (1.0 / 3.0) * &x).contains("full_like"));
+    assert_eq!(
+        values(&((1.0 / 3.0) * &x)),
+        [f64::from(1.0_f32 / 3.0) * 3.0]
+    );
     assert_eq!(values(&(x.full_like(1.0 / 3.0) * &x)), [1.0]);
     Ok(())
 }

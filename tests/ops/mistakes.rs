@@ -49,7 +49,9 @@ fn misuse_ops() {
         ids.to_dtype(DType::U8).full_like(-1) => "full_like", "-1", "u8";
         ids.to_dtype(DType::I32).pad([1, 1], i64::MAX) => "pad", "i32";
         x.select(0, usize::MAX) => "select", "out of range";
-        0.12345678 * x.to_dtype(DType::F64) => "mul", "on the right";
+        ids.to_dtype(DType::U8) + 300 => "add", "300", "u8";
+        -1 * ids.to_dtype(DType::U8) => "mul", "-1", "u8";
+        ids.to_dtype(DType::I32) - (1_i64 << 40) => "sub", "i32";
         x.nll(&ids) => "nll", "[2, 3]", "[4]";
         x.reshape([4, 5]) => "reshape", "[2, 3]", "[4, 5]";
         x.expand([4, 3]) => "expand", "[2, 3]", "[4, 3]";

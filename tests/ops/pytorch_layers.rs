@@ -116,6 +116,7 @@ fn layers_match() {
         nn::RmsNorm::new(7) => "nn.RMSNorm(7)", each(&[&[2, 3, 7], &[7]]);
         nn::GroupNorm::new(2, 6) => "nn.GroupNorm(2, 6)", each(&[&[2, 6, 3, 5], &[3, 6]]);
         nn::BatchNorm::new(3) => "nn.BatchNorm1d(3)", each(&[&[5, 3], &[1, 3, 7]]);
+        nn::BatchNorm::new(3).without_affine() => "nn.BatchNorm1d(3, affine=False)", each(&[&[5, 3]]);
         nn::BatchNorm::new(3).momentum(0.3).eps(0.01) => "nn.BatchNorm2d(3, 0.01, 0.3)", each(&[&[2, 3, 5, 1]]);
         nn::Conv1d::new(3, 5, 3).dilation(2) => "nn.Conv1d(3, 5, 3, dilation=2)", each(&[&[2, 3, 9], &[3, 5], &[0, 3, 7]]);
         nn::Conv2d::new(4, 6, [3, 2]).groups(2).stride(2).padding(1)

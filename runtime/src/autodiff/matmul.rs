@@ -2,7 +2,7 @@
 
 use super::{
     pullback::Pullback,
-    recorder::{Expr, Recorder},
+    recorder::Expr,
     tape::{Rule, input},
 };
 use crate::{
@@ -14,15 +14,6 @@ use crate::{
 
 /// A stored matrix, and whether the product reads it transposed.
 type Factor<'r> = (Expr<'r>, bool);
-
-impl Recorder {
-    /// Whether `own` is f64, and both `other` and the step's weights are narrower. Products and norms
-    /// then take it as f32, or one f64 batch would make every layer after it run in f64.
-    fn narrows(&self, own: DType, other: DType) -> bool {
-        let is_narrow = |dtype| matches!(dtype, DType::Bf16 | DType::F32);
-        own == DType::F64 && is_narrow(other) && is_narrow(self.widest_weight.get())
-    }
-}
 
 impl<'r> Expr<'r> {
     /// This value as the precision setting has products take it. The bf16 copy shares the f32
@@ -36,9 +27,20 @@ impl<'r> Expr<'r> {
         low
     }
 
-    /// This value as f32, if it is an f64 that [yields](Recorder::narrows) to `weight`.
+    /// Whether `other` is f64, while this value comes from weights and is narrower, as all of the
+    /// step's are. Products and norms then take `other` as f32, or one f64 batch would make every
+    /// layer after it run in f64.
+    fn narrows(self, other: DType) -> bool {
+        let is_narrow = |dtype| matches!(dtype, DType::Bf16 | DType::F32);
+        other == DType::F64
+            && is_narrow(self.dtype())
+            && is_narrow(self.recorder.widest_weight.get())
+            && self.recorder.graph.borrow().values[self.node.value].is_from_state()
+    }
+
+    /// This value as f32, if it is an f64 that [yields](Expr::narrows) to `weight`.
     pub fn narrowed_for(self, weight: Self) -> Self {
-        match self.recorder.narrows(self.dtype(), weight.dtype()) {
+        match weight.narrows(self.dtype()) {
             true => self.cast(DType::F32),
             false => self,
         }
@@ -54,9 +56,7 @@ impl<'r> Expr<'r> {
         }
         let widest =
             (operands.iter()).fold(DType::Bf16, |dtype, operand| dtype.promote(operand.dtype()));
-        let yields = operands
-            .iter()
-            .any(|operand| operands[0].recorder.narrows(widest, operand.dtype()));
+        let yields = operands.iter().any(|operand| operand.narrows(widest));
         match if yields { DType::F32 } else { widest } {
             DType::F32 if operands[0].recorder.takes_bf16() => DType::Bf16,
             dtype => dtype,

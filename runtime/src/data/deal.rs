@@ -77,6 +77,12 @@ impl Dealer {
         (self.rounds()).min(self.order.records.saturating_sub(rank).div_ceil(ranks))
     }
 
+    /// Whether one of several shards would enter an epoch by a count of batches. That is right for
+    /// its own count, and nothing tells that from the count of a loader without shards.
+    pub fn is_ambiguous(&self, position: usize) -> bool {
+        self.place().1 > 1 && position < RECORDS_FROM && position != self.next_epoch(position)
+    }
+
     /// The start of the first epoch that has not begun at `position`.
     pub fn next_epoch(&self, position: usize) -> usize {
         match position.checked_sub(RECORDS_FROM) {

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::Location,
     sync::{
         Arc, Once,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -12,9 +13,14 @@ use super::{
     deal::Dealer,
     maker::{Make, Maker},
     order::Order,
+    replay::Watch,
     workers::Workers,
 };
-use crate::{device::DryRun, error::warn};
+use crate::{
+    device::DryRun,
+    error::{Site, warn},
+    explain::{Cause, notice},
+};
 
 /// Batches of records, made on another thread while the last one trains.
 ///
@@ -41,7 +47,7 @@ use crate::{device::DryRun, error::warn};
 /// [device's seed](crate::Device::seed), the loader's settings, the epoch and the batch's place in it.
 /// So it is the same with any number of workers and in a resumed run, and it leaves the draws of other
 /// code alone. That holds for the thread that calls your function: for more threads, use
-/// [`workers`](Loader::workers).
+/// [`workers`](Loader::workers). A new loader starts at the first epoch, so keep one for the whole run.
 pub struct Loader<B> {
     dealer: Dealer,
     make: Make<B>,
@@ -52,6 +58,7 @@ pub struct Loader<B> {
     resuming: AtomicBool,
     /// Of epochs that leave out every record.
     warning: Once,
+    site: Site,
 }
 
 impl<B: Send + 'static> Loader<B> {
@@ -83,6 +90,7 @@ impl<B: Send + 'static> Loader<B> {
             position: AtomicUsize::new(0),
             resuming: AtomicBool::new(false),
             warning: Once::new(),
+            site: Location::caller(),
         }
     }
 
@@ -159,7 +167,8 @@ impl<B: Send + 'static> Loader<B> {
     }
 
     /// Goes on from a saved [`position`](Loader::position), without making the batches before it.
-    /// A number below 10^15 counts this loader's own batches.
+    /// A number below 10^15 counts this loader's own batches. One of several shards cannot tell that
+    /// from the position of a loader without shards, and gives a finding if it lies within an epoch.
     pub fn seek(&mut self, position: usize) {
         *self.position.get_mut() = position;
         *self.resuming.get_mut() = true;
@@ -216,6 +225,9 @@ impl<B: Send + 'static> Loader<B> {
     }
 
     fn epoch_from(&self, position: usize, runs_on: bool) -> Epoch<'_, B> {
+        if self.dealer.is_ambiguous(position) {
+            self.notice_ambiguous(position);
+        }
         let batches = self.dealer.deal(position, runs_on);
         let maker = Arc::new(Maker::new(self.make.clone(), &self.dealer, batches));
         let start = || {
@@ -228,9 +240,22 @@ impl<B: Send + 'static> Loader<B> {
             loader: self,
             next: 0,
             has_ended: false,
+            watch: (position == 0).then(|| Watch::new(self.site, maker.identity)),
             maker,
             workers,
         }
+    }
+
+    fn notice_ambiguous(&self, position: usize) {
+        let (site, alive) = (self.site, Arc::downgrade(&self.make));
+        let sentence = format!(
+            "The shard made at {site} takes the position {position} as a count of its own batches. If a loader \
+             without `shard` saved it, records are skipped or repeated: go on from it on one rank with \
+             `shard(0, 1)`, and save again after a batch. If a shard among as many ranks saved it, all is well."
+        );
+        notice(Cause::UnshardedPosition, Some(site), sentence, move || {
+            alive.strong_count() > 0
+        });
     }
 
     fn advance(&self, position: usize) {
@@ -272,6 +297,7 @@ pub struct Epoch<'a, B> {
     next: usize,
     /// Whether the loader's position has reached the epoch's end.
     has_ended: bool,
+    watch: Option<Watch>,
     maker: Arc<Maker<B>>,
     workers: Option<Workers<B>>,
 }
@@ -280,6 +306,7 @@ impl<B: Send + 'static> Iterator for Epoch<'_, B> {
     type Item = B;
 
     fn next(&mut self) -> Option<B> {
+        self.watch.take_if(|watch| watch.conclude());
         let batches = &self.maker.batches;
         let Some(position) = batches.batches.get(self.next).map(|batch| batch.next) else {
             // The last round may have had nothing for this rank.
@@ -294,6 +321,9 @@ impl<B: Send + 'static> Iterator for Epoch<'_, B> {
         let ahead = ahead.filter(|made| !made.is_stale());
         let made = ahead.unwrap_or_else(|| self.maker.make(self.next));
         self.workers = workers;
+        if let Some(watch) = self.watch.as_mut().filter(|_| made.drew()) {
+            watch.note_draw();
+        }
         self.next += 1;
         self.has_ended = position == batches.end;
         self.loader.advance(position);

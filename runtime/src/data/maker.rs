@@ -12,7 +12,7 @@ pub(super) struct Maker<B> {
     make: Make<B>,
     pub batches: Batches,
     /// What tells this loader's random numbers from another's.
-    identity: [u64; 4],
+    pub identity: [u64; 4],
 }
 
 pub(super) struct Made<B> {
@@ -22,6 +22,10 @@ pub(super) struct Made<B> {
 }
 
 impl<B> Made<B> {
+    pub fn drew(&self) -> bool {
+        self.seed.is_some()
+    }
+
     /// Whether the seed has been set since it was made.
     pub fn is_stale(&self) -> bool {
         (self.seed).is_some_and(|seed| seed != random::position().0.seed)

@@ -4,6 +4,7 @@ mod deal;
 mod loader;
 mod maker;
 mod order;
+mod replay;
 mod workers;
 
 pub use loader::{Epoch, Loader};

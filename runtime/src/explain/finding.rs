@@ -27,8 +27,16 @@ pub enum Cause {
     NoGradient,
     /// A trainable parameter gets gradients, but no optimizer applies them.
     NoOptimizer,
-    /// A group, a `freeze` or an `unfreeze` has picked no parameter.
+    /// A group, a `freeze`, an `unfreeze` or a rule for saved weights has picked nothing.
     PicksNothing,
+    /// A frozen batch norm trains with running statistics that it has never been given.
+    NoStatistics,
+    /// A padding mask hides a whole sequence, as one does in which true means a key to keep.
+    InvertedMask,
+    /// Training gets a loader's first epoch, with the same random numbers, again and again.
+    ReplayedEpoch,
+    /// A shard goes on from a position that may be that of a loader without shards.
+    UnshardedPosition,
     /// The library has been built without optimisation.
     Unoptimised,
 }

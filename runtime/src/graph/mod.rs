@@ -121,6 +121,8 @@ pub(crate) struct Value {
     awaited: bool,
     /// A parameter or other state, whose address stays the same from step to step.
     pub lasting: bool,
+    /// It is computed from a lasting value.
+    descends: bool,
     /// A program or the user has seen it, so nothing can be put in its place.
     pub observed: bool,
     /// Scratch space for one pass over the graph, zero between passes.
@@ -130,6 +132,11 @@ pub(crate) struct Value {
 impl Value {
     pub fn is_claimed(&self) -> bool {
         self.holds > 0 || self.saves > 0
+    }
+
+    /// Whether it is a parameter or other state, or is computed from one in this step.
+    pub fn is_from_state(&self) -> bool {
+        self.lasting || self.descends
     }
 
     fn count(&mut self, claim: Claim) -> &mut u32 {
@@ -164,6 +171,7 @@ impl Graph {
             saves: 0,
             awaited: false,
             lasting: false,
+            descends: false,
             observed: false,
             mark: 0,
         })
@@ -219,11 +227,15 @@ impl Graph {
     }
 
     fn enlist(&mut self, work: &Work) {
+        let mut descends = false;
         for input in &work.inputs {
-            self.retain(input.value, work.phase.claim());
+            let input = &mut self.values[input.value];
+            *input.count(work.phase.claim()) += 1;
+            descends |= input.is_from_state();
         }
         for output in &work.outputs {
-            self.values[output.value].awaited = true;
+            let output = &mut self.values[output.value];
+            (output.awaited, output.descends) = (true, descends);
         }
     }
 

@@ -1,10 +1,21 @@
 //! Batch normalisation.
 
-use stepscope_macros::Module;
+use std::{
+    panic::Location,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
+use super::{Copier, DeepCopy, Module, Visitor};
 use crate::{
+    device::DryRun,
     dtype::{DType, Number},
+    engine::Store,
     error::{blame, mistake},
+    explain::{Cause, notice},
+    memory::Place,
     ops::{self, Ops},
     step::{ToArgument, Var},
     tensor::{Buffer, Param, Tensor},
@@ -15,7 +26,8 @@ use crate::{
 ///
 /// In training mode it uses the batch's statistics, and otherwise the running ones. Only a train
 /// step changes those, so held-out data never leaks into them. With both `weight` and `bias` frozen
-/// it is as in eval mode in every step, so a frozen backbone stays the function that it was.
+/// it is as in eval mode in every step, so a frozen backbone stays the function that it was. For
+/// batch statistics with no scale and shift, use [`without_affine`](BatchNorm::without_affine).
 ///
 /// ```
 /// use stepscope::prelude::*;
@@ -30,7 +42,7 @@ use crate::{
 /// assert_eq!(norm.running_mean.snapshot().to_vec::<f32>()?, [1.0; 3]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug, Module)]
+#[derive(Debug)]
 pub struct BatchNorm {
     /// `[channels]`, starting at one.
     pub weight: Param,
@@ -44,20 +56,75 @@ pub struct BatchNorm {
     pub num_batches_tracked: Buffer,
     momentum: f64,
     eps: f64,
+    affine: bool,
+    /// The ids of the running statistics, if they were made with their initial values.
+    blank: Option<[u64; 2]>,
+    /// Whether there is no more need to ask if it has statistics.
+    is_vetted: AtomicBool,
+}
+
+impl Module for BatchNorm {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        if self.affine {
+            visitor.child("weight", &self.weight);
+            visitor.child("bias", &self.bias);
+        }
+        visitor.child("running_mean", &self.running_mean);
+        visitor.child("running_var", &self.running_var);
+        visitor.child("num_batches_tracked", &self.num_batches_tracked);
+    }
+}
+
+impl DeepCopy for BatchNorm {
+    fn copy_with(&self, copier: &mut Copier) -> Self {
+        let running_mean = self.running_mean.copy_with(copier);
+        let running_var = self.running_var.copy_with(copier);
+        BatchNorm {
+            weight: self.weight.copy_with(copier),
+            bias: self.bias.copy_with(copier),
+            blank: (self.lacks_statistics()).then_some([running_mean.0.id, running_var.0.id]),
+            running_mean,
+            running_var,
+            num_batches_tracked: self.num_batches_tracked.copy_with(copier),
+            is_vetted: AtomicBool::new(false),
+            ..*self
+        }
+    }
+}
+
+/// A store's first version is the value that it was made with, and leaving the CPU makes another.
+fn is_unchanged(store: &Store) -> bool {
+    store.version() <= 1 + u64::from(store.place() != Place::Cpu)
 }
 
 impl BatchNorm {
     /// With a `momentum` of 0.1 and an `eps` of 1e-5.
     #[track_caller]
     pub fn new(channels: usize) -> Self {
+        let running_mean = Buffer::new(Tensor::zeros([channels]));
+        let running_var = Buffer::new(Tensor::ones([channels]));
         BatchNorm {
             weight: Param::new(Tensor::ones([channels])),
             bias: Param::new(Tensor::zeros([channels])),
-            running_mean: Buffer::new(Tensor::zeros([channels])),
-            running_var: Buffer::new(Tensor::ones([channels])),
+            blank: Some([running_mean.0.id, running_var.0.id]),
+            running_mean,
+            running_var,
             num_batches_tracked: Buffer::new(Tensor::from_vec(vec![0_i64], [])),
             momentum: 0.1,
             eps: 1e-5,
+            affine: true,
+            is_vetted: AtomicBool::new(false),
+        }
+    }
+
+    /// Only normalises, as with PyTorch's `affine=False`. The fields `weight` and `bias` are then no
+    /// part of the module: they are not used, trained or saved. With no parameter to freeze, it holds
+    /// its statistics under [`with_training(false, ..)`](crate::Step::with_training).
+    #[must_use]
+    pub fn without_affine(self) -> Self {
+        BatchNorm {
+            affine: false,
+            ..self
         }
     }
 
@@ -89,15 +156,22 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
         let step = x.step();
-        let training = step.is_training() && !(self.weight.is_frozen() && self.bias.is_frozen());
+        let is_frozen = self.affine && self.weight.is_frozen() && self.bias.is_frozen();
+        let training = step.is_training() && !is_frozen;
         let count = self.values_per_channel(x.shape(), training);
+        if !self.is_vetted.load(Relaxed) && step.is_training() && step.trains() {
+            self.vet(is_frozen);
+        }
         let others = Vec::from_iter((0..x.ndim()).filter(|dim| *dim != 1));
         let mut by_channel = vec![1; x.ndim()];
         by_channel[1] = x.size(1);
 
-        let wide = ops::op2(x, "batch_norm", self.weight.argument(), |x, weight| {
-            x.narrowed_for(weight).widened()
-        });
+        let wide = match self.affine {
+            true => ops::op2(x, "batch_norm", self.weight.argument(), |x, weight| {
+                x.narrowed_for(weight).widened()
+            }),
+            false => ops::op1(x, "batch_norm", |x| x.widened()),
+        };
         let (centred, variance) = if training {
             let mean = wide.mean_dim(&others, false);
             let centred = wide - mean.reshape(&by_channel);
@@ -110,12 +184,46 @@ impl BatchNorm {
             let mean = step.buffer(&self.running_mean).reshape(&by_channel);
             (wide - mean, step.buffer(&self.running_var))
         };
-        let scale = (variance + self.eps).rsqrt() * &self.weight;
-        let y = centred * scale.reshape(&by_channel) + step.param(&self.bias).reshape(&by_channel);
+        let scale = (variance + self.eps).rsqrt();
+        let y = if self.affine {
+            centred * (scale * &self.weight).reshape(&by_channel)
+                + step.param(&self.bias).reshape(&by_channel)
+        } else {
+            centred * scale.reshape(&by_channel)
+        };
         match x.dtype() {
             DType::Bf16 => y.to_dtype(DType::Bf16),
             _ => y,
         }
+    }
+
+    fn lacks_statistics(&self) -> bool {
+        let stores = [&self.running_mean.0, &self.running_var.0];
+        self.blank == Some(stores.map(|store| store.id))
+            && stores.iter().all(|store| is_unchanged(store))
+    }
+
+    /// For its first run in training. Unless it is frozen, that run gives it statistics.
+    #[track_caller]
+    fn vet(&self, is_frozen: bool) {
+        self.is_vetted.store(DryRun::current().is_none(), Relaxed);
+        if !is_frozen || !self.lacks_statistics() {
+            return;
+        }
+        let site = Location::caller();
+        let sentence = format!(
+            "The batch norm at {site} normalises nothing: its weight ({}) and bias are frozen, so it uses its \
+             running statistics, and those have never been loaded, set or tracked. Load them, or leave it unfrozen; \
+             for PyTorch's `affine=False`, write `without_affine()`.",
+            self.weight.0.describe()
+        );
+        let params = [&self.weight.0, &self.bias.0].map(Arc::downgrade);
+        let statistics = [&self.running_mean.0, &self.running_var.0].map(Arc::downgrade);
+        notice(Cause::NoStatistics, Some(site), sentence, move || {
+            (params.iter()).all(|one| one.upgrade().is_some_and(|one| one.frozen.load(Relaxed)))
+                && (statistics.iter())
+                    .all(|one| one.upgrade().is_some_and(|one| is_unchanged(&one)))
+        });
     }
 
     #[track_caller]

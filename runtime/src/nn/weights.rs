@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    panic::Location,
     path::{Path, PathBuf},
 };
 
@@ -10,10 +11,12 @@ use super::{
     Module, State,
     fill::{Filling, WeightSource},
     module::{Member, members, require_own_names},
+    picking::listed,
     state::misfit,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, Site},
+    explain::{Cause, notice},
     io::{self, quoted, safetensors::Checksums},
     ops::Ops,
     tensor::Tensor,
@@ -45,6 +48,8 @@ pub struct Weights {
     pub(crate) sources: BTreeMap<String, WeightSource>,
     /// For messages.
     pub(crate) path: Option<PathBuf>,
+    /// A `rename` that has changed no name.
+    idle_rename: Option<Site>,
 }
 
 /// What [`Weights::load_partial`] left out.
@@ -59,6 +64,7 @@ pub struct Weights {
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use = "it names the weights that were not loaded: print it, or check `missing`"]
 pub struct LoadReport {
     /// The module's parameters and buffers that were not there, and keep their values.
     pub missing: Vec<String>,
@@ -104,6 +110,7 @@ impl Weights {
         Weights {
             sources: tensors.into_iter().map(source).collect(),
             path: Some(path.to_owned()),
+            idle_rename: None,
         }
     }
 
@@ -115,6 +122,7 @@ impl Weights {
         Weights {
             sources: sources.collect(),
             path: self.path.clone(),
+            idle_rename: self.idle_rename,
         }
     }
 
@@ -125,14 +133,20 @@ impl Weights {
     }
 
     /// Gives each tensor the name that `new_name` makes of its own. No two may end up with one name.
+    #[track_caller]
     pub fn rename(mut self, mut new_name: impl FnMut(&str) -> String) -> Result<Self> {
+        let mut is_idle = true;
         for (old, source) in std::mem::take(&mut self.sources) {
             let new = new_name(&old);
+            is_idle &= new == old;
             if self.sources.contains_key(&new) {
                 let (old, new) = (quoted(&old), quoted(&new));
                 return Err(self.fault(format!("{old} and another tensor are both renamed {new}")));
             }
             self.sources.insert(new, source);
+        }
+        if is_idle {
+            self.idle_rename = Some(Location::caller());
         }
         Ok(self)
     }
@@ -147,13 +161,27 @@ impl Weights {
     /// Tensors of other ranks stay as they are.
     #[track_caller]
     pub fn transpose(mut self, mut pick: impl FnMut(&str) -> bool) -> Self {
+        let mut is_idle = true;
         for (name, source) in &mut self.sources {
             if source.shape().len() == 2 && pick(name) {
+                is_idle = false;
                 match source {
                     WeightSource::Held(tensor) => *tensor = tensor.t(),
                     WeightSource::Stored(stored) => stored.transpose(),
                 }
             }
+        }
+        let matrices = self
+            .shapes()
+            .filter(|(_, shape)| is_idle && shape.len() == 2);
+        let names = Vec::from_iter(matrices.map(|(name, _)| quoted(name)));
+        if !names.is_empty() {
+            let site = Location::caller();
+            let sentence = format!(
+                "The `transpose` at {site} picks no matrix, so it does nothing; the names are {}.",
+                listed(&names)
+            );
+            notice(Cause::PicksNothing, Some(site), sentence, || true);
         }
         self
     }
@@ -189,7 +217,29 @@ impl Weights {
     pub fn load_partial(&self, module: &(impl Module + ?Sized)) -> Result<LoadReport> {
         let members = members(module);
         let (filling, report) = self.prepare(&members, false)?;
-        filling.commit().map(|()| report)
+        filling.commit()?;
+        self.notice_idle_rename(&members, &report);
+        Ok(report)
+    }
+
+    /// A rule may be there for files of another naming, so it is at fault only if a tensor is left
+    /// over that has the shape of one that is missing.
+    fn notice_idle_rename(&self, members: &[Member], report: &LoadReport) {
+        let Some(site) = self.idle_rename else { return };
+        let missing = BTreeSet::from_iter(&report.missing);
+        let missing = members.iter().filter(|one| missing.contains(&one.name));
+        let shapes = BTreeSet::from_iter(missing.map(|one| &*one.store.meta.shape));
+        let fits = |name: &&String| shapes.contains(self.sources[*name].shape());
+        let names = Vec::from_iter(report.unused.iter().filter(fits).map(|name| quoted(name)));
+        if !names.is_empty() {
+            let missing = Vec::from_iter(report.missing.iter().map(|name| quoted(name)));
+            let sentence = format!(
+                "The `rename` at {site} changes no name, and `load_partial` has left out {} while it lacks {}.",
+                listed(&names),
+                listed(&missing)
+            );
+            notice(Cause::PicksNothing, Some(site), sentence, || true);
+        }
     }
 
     pub(crate) fn fault(&self, fault: String) -> Error {
@@ -277,6 +327,7 @@ impl From<State> for Weights {
         Weights {
             sources: state.into_iter().map(source).collect(),
             path: None,
+            idle_rename: None,
         }
     }
 }

@@ -2,14 +2,18 @@
 
 use std::{
     borrow::Borrow,
+    collections::BTreeSet,
     iter::Sum,
     ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign},
+    panic::Location,
 };
+
+use parking_lot::Mutex;
 
 use super::apply::{Value, op, op1};
 use crate::{
     dtype::{DType, Literal},
-    error::mistake,
+    error::{Site, warn},
     kernel::Binary,
     step::{Argument, Operand, ToArgument, Var},
     tensor::{Buffer, Param, Tensor},
@@ -17,13 +21,20 @@ use crate::{
 
 #[track_caller]
 fn combine<V: Value>(on: &V, name: &str, binary: Binary, operands: [Argument; 2]) -> V {
+    let wide_left = match operands[0].number() {
+        Some(Literal::Float(number)) if on.meta().dtype == DType::F64 => {
+            Some(widened(number as f32))
+        }
+        _ => None,
+    };
     op(on, name, &operands, |recording, x| {
-        let left = match operands[0].number() {
-            Some(Literal::Float(number)) if x[1].dtype() == DType::F64 => recording
-                .recorder
-                .number(Literal::Float(as_written(number as f32)), DType::F64),
-            _ => x[0],
-        };
+        if binary != Binary::Div {
+            require_fit(operands[0].number(), x[1].dtype());
+            require_fit(operands[1].number(), x[0].dtype());
+        }
+        let left = wide_left.map_or(x[0], |number| {
+            (recording.recorder).number(Literal::Float(number), DType::F64)
+        });
         // PyTorch takes a reciprocal for this, which autocast keeps in f32.
         let is_reciprocal = binary == Binary::Div && left.node.weak;
         left.binary(
@@ -37,23 +48,41 @@ fn combine<V: Value>(on: &V, name: &str, binary: Binary, operands: [Argument; 2]
     })
 }
 
-/// The number that Rust has rounded to this f32 because it stands on the left of an operator.
-fn as_written(number: f32) -> f64 {
+/// An integer takes the type of the integers beside it, and must not wrap on the way.
+fn require_fit(number: Option<Literal>, beside: DType) {
+    if let (Some(number @ Literal::Int(_)), Some(_)) = (number, beside.integers()) {
+        number.stored_as(beside);
+    }
+}
+
+/// An f32 on the left of f64 values. It may have been computed, so it is never refused.
+#[track_caller]
+fn widened(number: f32) -> f64 {
+    static WARNED: Mutex<BTreeSet<Site>> = Mutex::new(BTreeSet::new());
+    if let Some(written) = as_written(number) {
+        return written;
+    }
+    let site = Location::caller();
+    if WARNED.lock().insert(site) {
+        warn(format_args!(
+            "the number on the left of the operator at {site} is an f32, so {number} has fewer digits than the f64 \
+             values beside it. Put it on the right, or write `x.full_like(number)` in its place"
+        ));
+    }
+    number.into()
+}
+
+/// The short number that Rust has rounded to this f32, if there is one.
+fn as_written(number: f32) -> Option<f64> {
     // Whole numbers, and short binary fractions such as 1/1024, have lost nothing.
     let is_whole = number.fract() == 0.0 && number.abs() <= (1 << f32::MANTISSA_DIGITS) as f32;
-    if is_whole || !number.is_finite() {
-        return number.into();
+    if is_whole || !number.is_finite() || number.to_bits().trailing_zeros() >= 16 {
+        return Some(number.into());
     }
     // No two decimals of this many digits round to the same f32.
     let decimal = format!("{number:.*e}", f32::DIGITS as usize - 1);
-    match (decimal.parse::<f32>(), decimal.parse()) {
-        _ if number.to_bits().trailing_zeros() >= 16 => number.into(),
-        (Ok(rounded), Ok(written)) if rounded == number && number.is_normal() => written,
-        _ => mistake!(
-            "a number on the left of an operator is an f32, and {number} has too few digits for these f64 values. \
-             Put it on the right, or write `x.full_like(number)` in its place"
-        ),
-    }
+    let is_short = decimal.parse() == Ok(number) && number.is_normal();
+    decimal.parse().ok().filter(|_| is_short)
 }
 
 /// `$left op $right` gives `$result`, and is recorded by way of the side that `$on` names.

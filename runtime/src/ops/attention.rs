@@ -1,5 +1,7 @@
 //! Attention's masks, and the ways in which layers pack its inputs.
 
+use std::panic::Location;
+
 use super::{
     apply::{Value, op},
     pad,
@@ -7,8 +9,9 @@ use super::{
 };
 use crate::{
     autodiff::{AttentionInputs, AttentionSettings, Expr},
-    dtype::{Literal, Number},
+    dtype::{DType, Literal, Number},
     error::mistake,
+    explain::{Cause, notice},
     kernel::{Binary, Unary},
     step::{Argument, Operand, Var},
 };
@@ -29,6 +32,8 @@ use crate::{
 pub struct Mask<'a> {
     causal: bool,
     padding: Option<Argument<'a>>,
+    /// Whether `padding` marks the keys to keep.
+    padding_keeps: bool,
     bias: Option<Argument<'a>>,
     hidden: Option<Argument<'a>>,
     allowed: Option<Argument<'a>>,
@@ -62,7 +67,8 @@ impl<'a> Mask<'a> {
         }
     }
 
-    /// Hides the keys where a bool `[batch, keys]` is true.
+    /// Hides the keys where a bool `[batch, keys]` is true, as PyTorch's `key_padding_mask` does. For
+    /// a mask of the other sense, use [`Mask::keeping`].
     pub fn padding<'s>(padding: &'a impl Operand<Var<'s>>) -> Self {
         Mask::none().with_padding(padding)
     }
@@ -77,6 +83,35 @@ impl<'a> Mask<'a> {
                 "with_padding",
                 "`logical_or`",
             ),
+            ..self
+        }
+    }
+
+    /// Keeps only the keys where a `[batch, keys]` of bools or integers is true or nonzero, as the
+    /// `attention_mask` of `transformers` does. It costs what [`Mask::padding`] does.
+    ///
+    /// ```
+    /// use stepscope::prelude::*;
+    ///
+    /// let x = Tensor::randn([2, 4, 3, 8]);
+    /// let attention_mask = Tensor::from_vec(vec![1_i64, 1, 1, 1, 1, 0], [2, 3]);
+    /// assert_eq!(x.attention(&x, &x, Mask::keeping(&attention_mask)).shape(), [2, 4, 3, 8]);
+    /// ```
+    pub fn keeping<'s>(kept: &'a impl Operand<Var<'s>>) -> Self {
+        Mask::none().with_keeping(kept)
+    }
+
+    /// Also hides the keys that [`Mask::keeping`] would. It is of one kind with a padding mask.
+    #[track_caller]
+    pub fn with_keeping<'s>(self, kept: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            padding: only(
+                self.padding,
+                kept.argument(),
+                "with_keeping",
+                "`logical_and`",
+            ),
+            padding_keeps: true,
             ..self
         }
     }
@@ -137,7 +172,8 @@ impl<'a> Mask<'a> {
         let masks = [self.padding, self.bias, self.hidden, self.allowed];
         let arguments = Vec::from_iter(sources.iter().copied().chain(masks.into_iter().flatten()));
         let training = on.in_training(self.dropout);
-        op(on, "attention", &arguments, |recording, x| {
+        let mut is_inverted = false;
+        let mixed = op(on, "attention", &arguments, |recording, x| {
             let length = |source: usize| x[source].shape().size_from_end(1);
             let (inputs, offset) = match packing {
                 Packing::Heads => (
@@ -171,6 +207,13 @@ impl<'a> Mask<'a> {
                     bias.meta()
                 );
             }
+            let padding = padding.map(|mask| match self.padding_keeps {
+                true => not_kept(mask),
+                false => {
+                    is_inverted = seems_inverted(mask);
+                    mask
+                }
+            });
             let hidden = [
                 hidden.map(Expr::require_bool),
                 allowed.map(|allowed| allowed.unary(Unary::Not)),
@@ -192,8 +235,45 @@ impl<'a> Mask<'a> {
             } else {
                 mixed
             }
-        })
+        });
+        if is_inverted {
+            let site = Location::caller();
+            let sentence = format!(
+                "The padding mask of the attention at {site} hides every key of a sequence, since true means \
+                 hidden there. If true means a key to keep, as in the `attention_mask` of `transformers`, write \
+                 `Mask::keeping(&mask)` or `with_keeping(&mask)`."
+            );
+            notice(Cause::InvertedMask, Some(site), sentence, || true);
+        }
+        mixed
     }
+}
+
+fn not_kept(kept: Expr) -> Expr {
+    if kept.dtype().is_float() {
+        mistake!(
+            "`keeping` takes bools or integers, and this is {:?}. For ones and zeros, give it `mask.ne(0)`; \
+             floats to add to the scores go in `with_bias`",
+            kept.meta()
+        );
+    }
+    kept.equals(kept.integer(0))
+}
+
+/// Whether a padding mask that is at hand on the host hides a whole sequence, and nothing says that
+/// this is only an empty one among others.
+fn seems_inverted(padding: Expr) -> bool {
+    let graph = padding.recorder.graph.borrow();
+    let storage = graph.values[padding.node.value].data.storage();
+    let bytes = storage.and_then(|storage| storage.host_bytes()?.get(..padding.numel()));
+    let (Some(bytes @ [_, ..]), DType::Bool, &[_, keys]) =
+        (bytes, padding.dtype(), &*padding.shape())
+    else {
+        return false;
+    };
+    let rows = || bytes.chunks_exact(keys);
+    // A mask of kept keys begins each row with a true, unless it is padded on the left.
+    rows().all(|row| row[0] != 0) && rows().any(|row| !row.contains(&0))
 }
 
 #[track_caller]

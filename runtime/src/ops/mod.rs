@@ -23,7 +23,7 @@ mod random;
 mod spatial;
 mod subscript;
 
-pub(crate) use apply::{Value, op, op2};
+pub(crate) use apply::{Value, op, op1, op2};
 pub use attention::Mask;
 pub(crate) use attention::Packing;
 pub use conv::Conv;

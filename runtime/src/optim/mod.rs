@@ -2,6 +2,7 @@
 
 mod grad_sum;
 mod group;
+mod latest;
 mod ledger;
 mod neglect;
 mod plateau;
@@ -14,6 +15,7 @@ mod updater;
 
 pub use grad_sum::GradSum;
 pub use group::Group;
+pub(crate) use latest::{LatestUpdate, latest_update};
 pub use plateau::Plateau;
 pub use rules::{AdamW, Sgd};
 pub use schedule::Schedule;

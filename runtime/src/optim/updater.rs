@@ -3,7 +3,7 @@
 use std::{panic::Location, sync::Arc};
 
 use super::{
-    Group,
+    Group, latest,
     replica::{Replica, Round},
 };
 use crate::{
@@ -184,6 +184,7 @@ impl Updater {
             return Err(Error::new(ErrorKind::Usage, message));
         }
         if DryRun::current().is_none() {
+            latest::note_update(self.counts.id);
             self.notice_neglect(&chosen, grads);
         }
         // With several ranks, the backward pass must share a program with the sums that it overlaps.

@@ -30,6 +30,8 @@ cases! {
     [heads(3, 1, 5, 5), heads(2, 2, 2, 5)], |q, k, v| q.attention(k, v, Mask::causal().with_scale(0.3))
         => "sdpa(q, k, v, torch.ones(q.size(2), 5).tril(5 - q.size(2)) > 0, scale=0.3, enable_gqa=True)";
     [padded([false, true, false, false, false, true]), padded([false, false, true, true, true, true])],
+        |q, k, v, hidden| q.attention(k, v, Mask::keeping(&hidden.eq(0))) => "sdpa(q, k, v, ~hidden[:, None, None])";
+    [padded([false, true, false, false, false, true]), padded([false, false, true, true, true, true])],
         |q, k, v, hidden| q.attention(k, v, Mask::padding(hidden)) => "sdpa(q, k, v, ~hidden[:, None, None])";
     each(&[&[1, 2, 3, 4]]), |x| x.attention(x, x, Mask::causal()) => "sdpa(x, x, x, is_causal=True)";
     each(&[&[3, 5]]), |x| x.layer_norm(1, 0, 1e-5) => "F.layer_norm(x, [5])";
