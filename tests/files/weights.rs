@@ -75,7 +75,7 @@ fn loading_takes_no_more_device_memory(device: &Device) -> Result<()> {
     device.reset_peak();
     let before = device.memory().allocated;
     model.load(&path)?;
-    Weights::open(&path)?
+    let _ = Weights::open(&path)?
         .rename(str::to_owned)?
         .load_partial(&model)?;
     assert_eq!(device.memory().peak_allocated, before);
