@@ -42,7 +42,7 @@ fn a_frozen_batch_norm_needs_statistics(device: &Device) -> Result<()> {
     let new = || nn::BatchNorm::new(1);
     let (tracked, loaded, set, mut replaced) = (new(), new(), new(), new());
     normalise(&tracked);
-    loaded.load_state(&tracked.state())?;
+    loaded.load_state(tracked.state())?;
     set.running_var.set(Tensor::full([1], 4.0));
     replaced.running_mean = Buffer::new(Tensor::ones([1]));
     for norm in [loaded.deep_copy(), tracked, loaded, set, replaced] {
@@ -183,7 +183,8 @@ fn a_loader_that_is_made_for_each_epoch_replays_its_draws() -> Result<()> {
     let plain = || Loader::new(6, 2, |rows| Tensor::ones([rows.len(), 2]));
     let (net, kept) = (nn::Linear::new(2, 1), noisy(0));
     let mut opt = Sgd::new(&net, 0.01);
-    let honest: [&dyn Fn(&mut Sgd, u64) -> Result<()>; 5] = [
+    type Epoch<'a> = &'a dyn Fn(&mut Sgd, u64) -> Result<()>;
+    let honest: [Epoch; 5] = [
         &|opt, _| train(&net, opt, &kept).map(|()| noisy(1).iter().for_each(drop)),
         &|opt, epoch| train(&net, opt, &noisy(epoch)),
         &|opt, _| train(&net, opt, &plain()),
