@@ -287,7 +287,10 @@ fn with_no_logger_each_finding_is_on_stderr_once() -> Result<()> {
         kept
     }
     match env::var("FINDINGS").as_deref() {
-        Ok("honest") => return Ok(drop(keep(1 << 10))),
+        Ok("honest") => {
+            keep(1 << 10);
+            return Ok(());
+        }
         Ok(_) => {
             drop(keep(1 << 16));
             return (0..3)

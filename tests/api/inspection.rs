@@ -163,7 +163,7 @@ fn errors_name_the_nearest_parameter(device: &Device) -> Result<()> {
 
     device.set_detect_nan(true);
     let forward = train(&layers, &mut opt, |x| (-x.abs() - 1).ln());
-    let backward = train(&layers, &mut opt, |x| (&x - &x).sqrt());
+    let backward = train(&layers, &mut opt, |x| (&x - x.stop_grad()).sqrt());
     device.set_detect_nan(false);
     for message in [forward, backward].map(|outcome| outcome.unwrap_err().to_string()) {
         assert!(message.contains("`1.weight`"), "{message}");

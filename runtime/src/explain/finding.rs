@@ -31,8 +31,16 @@ pub enum Cause {
     NoGradient,
     /// A trainable parameter gets gradients, but no optimizer applies them.
     NoOptimizer,
-    /// A group, a `freeze` or an `unfreeze` has picked no parameter.
+    /// A group, a `freeze`, an `unfreeze` or a rule for saved weights has picked nothing.
     PicksNothing,
+    /// A frozen batch norm trains with running statistics that it has never been given.
+    NoStatistics,
+    /// A mask hides a whole sequence or shows only the future, as one of the wrong sense does.
+    InvertedMask,
+    /// Training gets a loader's first epoch, with the same random numbers, again and again.
+    ReplayedEpoch,
+    /// A shard goes on from a position that may be that of a loader without shards.
+    UnshardedPosition,
     /// The library has been built without optimisation.
     Unoptimised,
 }

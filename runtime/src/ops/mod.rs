@@ -10,6 +10,7 @@ mod einsum;
 mod fill;
 mod index;
 mod interpolate;
+mod inversion;
 mod layout;
 mod loss;
 mod math;
@@ -24,7 +25,7 @@ mod scores;
 mod spatial;
 mod subscript;
 
-pub(crate) use apply::{Value, op, op2};
+pub(crate) use apply::{Value, op, op1, op2};
 pub use attention::Mask;
 pub(crate) use attention::Packing;
 pub use conv::Conv;
