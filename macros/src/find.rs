@@ -148,7 +148,7 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
             format!(
                 "`{handle}` is used in this loop and in the loop `{}` inside it, so the step is \
                  ambiguous; put `{mark}` on this loop if one pass of it is a step, and \
-                 mark the inner loop if it has steps of its own",
+                 mark the inner loop if it has steps of its own (`#[eval_step]` if it validates)",
                 second.header
             ),
         ),

@@ -4,8 +4,10 @@ mod check;
 mod derive;
 mod exit;
 mod find;
+mod history;
 mod invocation;
 mod names;
+mod operands;
 mod options;
 mod origin;
 mod place;
@@ -15,6 +17,8 @@ mod rewrite;
 mod scope;
 mod signature;
 mod syntax;
+mod updates;
+mod validation;
 mod warn;
 mod wording;
 
@@ -64,7 +68,7 @@ fn expand(options: &Options, mut function: ItemFn) -> Result<proc_macro2::TokenS
     invocation::open(&mut function.block);
     let handles = Handles::new(options, &function);
     let own = check::function(&function, options, &handles)?;
-    let warnings = warn::marks(&function, options, &handles.of_function, own);
+    let warnings = warn::marks(&function, options, &handles, own);
     rewrite::function(&mut function, options, &handles, own, warnings)?;
     Ok(function.into_token_stream())
 }

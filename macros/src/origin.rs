@@ -3,12 +3,10 @@
 use quote::ToTokens;
 use syn::{Expr, ExprClosure, Ident, Pat, PatIdent};
 
+use crate::history::History;
 use crate::place::{self, Part, Place};
 use crate::scope::{self, Scope};
-use crate::{invocation, syntax};
-
-/// Methods of a `Var` whose result has no gradient.
-const DISCRETE: &[&str] = &["argmax", "argmin", "eq", "ge", "gt", "le", "lt", "ne"];
+use crate::{invocation, operands, syntax};
 
 /// Standard methods whose type may be left to what follows, or that hand on such a value.
 const INFERRED: &[&str] = &[
@@ -17,24 +15,15 @@ const INFERRED: &[&str] = &[
 
 const CONTAINERS: &[&str] = &["BTreeMap", "HashMap", "Vec", "VecDeque"];
 
-/// How much of a gradient could flow through a value.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum History {
-    /// None, and the user has said so.
-    Constant,
-    /// None, since no parameter went into it.
-    Data,
-    #[default]
-    Possible,
-}
-
 #[derive(Clone, Default)]
 pub struct Origin {
     /// The place that the variable is another name for.
     alias: Option<Place>,
     /// The places that went into each of its parts.
     copies: Vec<(Vec<Part>, Place)>,
-    history: History,
+    pub history: History,
+    /// The places on either side of a subtraction that went into it.
+    pub differences: Vec<Place>,
     /// Whether its type is known where it is declared.
     is_settled: bool,
     /// Whether it is, or comes from, a container with no word on what it will hold.
@@ -56,7 +45,8 @@ impl Scope {
         let is_mut = name.mutability.is_some() && name.by_ref.is_none();
         let is_typed = matches!(pattern, Pat::Type(_));
         let is_outside = !self.may_be_from_step(value);
-        let is_alias = is_outside && (!is_mut || self.lent_from(value).is_some());
+        let is_whole = operands::of(value).len() < 2;
+        let is_alias = is_outside && ((!is_mut && is_whole) || self.lent_from(value).is_some());
         let mut alias = self.place(value).filter(|_| is_alias);
         if let Some(alias) = &mut alias {
             alias.parts.extend(path_to(&name.ident, pattern));
@@ -67,10 +57,8 @@ impl Scope {
                 false => Vec::new(),
             },
             alias,
-            history: match is_mut {
-                true => History::Possible,
-                false => self.history(value),
-            },
+            history: self.history(value),
+            differences: self.differences(value),
             is_settled: self.is_settled(value),
             is_open: !is_typed && self.is_open(value),
             is_tensor: scope::is_new_tensor(value),
@@ -126,11 +114,17 @@ impl Scope {
             Expr::Tuple(it) => Vec::from_iter(
                 (it.elems.iter().enumerate()).map(|(i, it)| (vec![Part::field(&i.into())], it)),
             ),
-            _ => vec![(Vec::new(), value)],
+            _ => match operands::elements(value) {
+                Some(all) => Vec::from_iter(
+                    (all.into_iter().enumerate())
+                        .map(|(i, it)| (vec![Part::Key(i.to_string())], it)),
+                ),
+                None => vec![(Vec::new(), value)],
+            },
         };
         let mut copies = Vec::new();
         for (parts, value) in members {
-            let operands = place::operands(value).into_iter();
+            let operands = operands::of(value).into_iter();
             for from in operands.flat_map(|it| self.places_behind(it)) {
                 let copy = (parts.clone(), from);
                 if !copies.contains(&copy) {
@@ -157,32 +151,6 @@ impl Scope {
                 known.copies.push(copy);
             }
         }
-    }
-
-    pub fn history(&self, expr: &Expr) -> History {
-        match syntax::bare(expr) {
-            _ if self.is_plain(expr) => History::Constant,
-            Expr::Binary(it) => self.history(&it.left).max(self.history(&it.right)),
-            Expr::Array(it) => self.most_history(&it.elems),
-            Expr::MethodCall(it) if it.method == "stop_grad" => History::Constant,
-            Expr::MethodCall(it) if syntax::is_one_of(&it.method, DISCRETE) => History::Constant,
-            Expr::MethodCall(it) if it.method == "input" && self.is_handle(&it.receiver) => {
-                History::Data
-            }
-            Expr::MethodCall(it) if it.method != "watched" => {
-                self.history(&it.receiver).max(self.most_history(&it.args))
-            }
-            Expr::Path(it) if it.path.segments[0].ident == "DType" => History::Constant,
-            other => self
-                .origin_of(other)
-                .map(|it| it.history)
-                .unwrap_or_default(),
-        }
-    }
-
-    fn most_history<'e>(&self, all: impl IntoIterator<Item = &'e Expr>) -> History {
-        let most = all.into_iter().map(|it| self.history(it)).max();
-        most.unwrap_or(History::Constant)
     }
 
     /// Whether `expr` names a value of an open step, or of the caller's.

@@ -36,7 +36,7 @@ const TRANSPARENT: &[&str] = &[
 ];
 
 /// Methods that tell nothing of the values in what they are called on.
-const COUNTING: &[&str] = &["contains_key", "count", "is_empty", "keys", "size"];
+pub const COUNTING: &[&str] = &["contains_key", "count", "is_empty", "keys", "size"];
 
 #[derive(Clone, PartialEq)]
 pub enum Part {
@@ -127,41 +127,5 @@ fn key(index: &Expr) -> Option<Part> {
             other => other.to_token_stream().to_string(),
         })),
         _ => None,
-    }
-}
-
-/// What arithmetic, conversions and standard wrappers compute `expr` from.
-pub fn operands(expr: &Expr) -> Vec<&Expr> {
-    fn all<'a>(parts: impl IntoIterator<Item = &'a Expr>) -> Vec<&'a Expr> {
-        parts.into_iter().flat_map(operands).collect()
-    }
-    fn tail(block: &syn::Block) -> Option<&Expr> {
-        match &block.stmts[..] {
-            [syn::Stmt::Expr(value, None)] => Some(value),
-            _ => None,
-        }
-    }
-    let is_conversion = |callee: &Expr| {
-        let owners = ["Tensor", "f32", "f64"];
-        matches!(callee, Expr::Path(it) if it.path.segments.len() == 2
-            && syntax::is_one_of(&it.path.segments[0].ident, &owners))
-    };
-    match syntax::bare(expr) {
-        Expr::Binary(it) if syntax::is_arithmetic(it.op) => all([&*it.left, &*it.right]),
-        Expr::Array(it) => all(&it.elems),
-        Expr::Call(it) if syntax::is_constructor(&it.func) || is_conversion(&it.func) => {
-            all(&it.args)
-        }
-        Expr::If(it) => {
-            let otherwise = it.else_branch.as_ref().map(|it| &*it.1);
-            all(tail(&it.then_branch).into_iter().chain(otherwise))
-        }
-        Expr::Block(it) if it.attrs.is_empty() => all(tail(&it.block)),
-        Expr::MethodCall(it) if scope::cuts_gradient(it) => Vec::new(),
-        Expr::MethodCall(it) if syntax::is_one_of(&it.method, &["clamp", "max", "min", "powf"]) => {
-            all([&*it.receiver].into_iter().chain(&it.args))
-        }
-        Expr::MethodCall(it) if scope::root(&it.receiver).is_none() => operands(&it.receiver),
-        other => vec![other],
     }
 }

@@ -8,6 +8,7 @@ use syn::{
     Signature, Stmt, Type, UnOp,
 };
 
+use crate::history::History;
 use crate::origin::Origin;
 use crate::signature::{may_hold_vars, returns_vars_of_self};
 use crate::{invocation, syntax};
@@ -125,6 +126,9 @@ impl Scope {
             for binding in &mut bindings {
                 binding.is_mixed = is_foreign;
                 binding.origin.is_reference = is_reference;
+                if let FnArg::Typed(it) = input {
+                    binding.origin.history = History::of_type(&it.ty);
+                }
             }
             scope.has_foreign_vars |= is_foreign;
             scope.declare(bindings);
@@ -560,6 +564,12 @@ fn split<'a>(pattern: &'a Pat, value: &'a Expr) -> Option<Vec<(&'a Pat, Option<&
         _ => return None,
     };
     (values.len() == tuple.elems.len()).then(|| tuple.elems.iter().zip(values).collect())
+}
+
+pub fn names_in(pattern: &Pat) -> Vec<Ident> {
+    let mut names = Names(Vec::new());
+    names.visit_pat(pattern);
+    names.0.iter().map(|it| it.ident.clone()).collect()
 }
 
 /// Each name that a pattern binds.

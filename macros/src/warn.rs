@@ -6,9 +6,10 @@ use quote::{ToTokens, quote};
 use syn::visit::{self, Visit};
 use syn::{BinOp, Block, Expr, Item, ItemFn, Stmt, UnOp};
 
-use crate::find::{self, OwnStep};
+use crate::find::{self, Handles, OwnStep};
 use crate::options::{Mode, Options};
-use crate::syntax;
+use crate::updates::{self, Signs};
+use crate::{syntax, validation};
 
 pub struct Warning {
     pub name: &'static str,
@@ -38,9 +39,16 @@ impl ToTokens for Warning {
 }
 
 /// The warnings about the marks of a function.
-pub fn marks(function: &ItemFn, options: &Options, handle: &Ident, own: OwnStep) -> Vec<Warning> {
+pub fn marks(
+    function: &ItemFn,
+    options: &Options,
+    handles: &Handles,
+    own: OwnStep,
+) -> Vec<Warning> {
     let mut marks = Marks {
-        handle,
+        function: &function.block,
+        handles,
+        handle: handles.of_function.clone(),
         own,
         condition: options.condition.clone(),
         in_step: false,
@@ -49,8 +57,11 @@ pub fn marks(function: &ItemFn, options: &Options, handle: &Ident, own: OwnStep)
         warnings: Vec::new(),
     };
     marks.visit_block(&function.block);
-    if options.mode == Mode::Train && options.call.is_none() {
-        marks.unmarked_step(function, options);
+    if options.mode == Mode::Train {
+        let has_warned = options.call.is_none() && marks.unmarked_step(options);
+        if own == OwnStep::Call && !has_warned {
+            marks.inner_loops(&function.block);
+        }
     }
     marks.warnings
 }
@@ -58,11 +69,14 @@ pub fn marks(function: &ItemFn, options: &Options, handle: &Ident, own: OwnStep)
 struct UnmarkedLoop {
     keyword: Span,
     learns: bool,
+    is_trained_elsewhere: bool,
     follows_mark: bool,
 }
 
 struct Marks<'a> {
-    handle: &'a Ident,
+    function: &'a Block,
+    handles: &'a Handles,
+    handle: Ident,
     own: OwnStep,
     /// What the steps around here train under, unless an `if` has shown that it holds.
     condition: Option<Expr>,
@@ -74,20 +88,29 @@ struct Marks<'a> {
 }
 
 impl Marks<'_> {
-    fn unmarked_step(&mut self, function: &ItemFn, options: &Options) {
+    fn unmarked_step(&mut self, options: &Options) -> bool {
         let trains_beside = self.beside.contains(&Mode::Train);
+        let call_validates = || match trains_beside {
+            true => !self.learns(self.function),
+            false => validation::is_trained_elsewhere(self.function, self.function, &self.handle),
+        };
         let (at, text) = match &self.unmarked {
-            Some(it) if !it.learns && (trains_beside || it.follows_mark) => (
-                it.keyword,
-                format!(
-                    "this loop has no mark and shows no update, but it takes the function's \
+            Some(it)
+                if it.is_trained_elsewhere
+                    || (!it.learns && (trains_beside || it.follows_mark)) =>
+            {
+                (
+                    it.keyword,
+                    format!(
+                        "this loop has no mark and shows no update, but it takes the function's \
                      attribute, so it runs with dropout on and moves batch statistics; put \
                      `#[eval_step]` on it if it validates, or `{}` if it trains",
-                    options.mark()
-                ),
-            ),
-            None if self.own == OwnStep::Call && trains_beside && !learns(&function.block) => (
-                find::first_mention(&function.block, self.handle),
+                        options.mark()
+                    ),
+                )
+            }
+            None if self.own == OwnStep::Call && call_validates() => (
+                find::first_mention(self.function, &self.handle),
                 format!(
                     "this is outside the marked steps and shows no update, but it takes the \
                      function's attribute, so it runs with dropout on and moves batch statistics; \
@@ -96,10 +119,29 @@ impl Marks<'_> {
                     options.whole_call()
                 ),
             ),
-            _ => return,
+            _ => return false,
         };
         let name = "unmarked";
         self.warnings.push(Warning { name, at, text });
+        true
+    }
+
+    /// Whether `body` shows an update.
+    fn learns(&self, body: &Block) -> bool {
+        updates::shows_update(&Signs::of(body, &self.handle).all)
+    }
+
+    fn inner_loops(&mut self, step: &Block) {
+        let loops = validation::inner_loops(step, &self.handle).into_iter();
+        let warnings = loops.filter_map(syntax::loop_header).map(|(at, _)| Warning {
+            name: "unmarked",
+            at,
+            text: "this loop has no mark and feeds no update, but it is part of the train step \
+                   around it, so it runs with dropout on and moves batch statistics; put \
+                   `#[eval_step]` on it if it validates, or `#[train_step]` if it is meant to run so"
+                .to_owned(),
+        });
+        self.warnings.extend(warnings);
     }
 
     fn under(&mut self, condition: Option<Expr>, walk: impl FnOnce(&mut Self)) {
@@ -138,7 +180,13 @@ impl Marks<'_> {
                 ),
             });
         }
+        let handle = self.handles.of_mark(&options, body, &self.handle);
+        let outer = std::mem::replace(&mut self.handle, handle);
+        if options.mode == Mode::Train {
+            self.inner_loops(body);
+        }
         self.step_body(body, options.condition);
+        self.handle = outer;
     }
 
     /// The condition that is still in doubt once `test` has turned out as `outcome`.
@@ -157,11 +205,16 @@ impl Visit<'_> for Marks<'_> {
             (syntax::loop_body(expr), syntax::loop_header(expr))
             && self.own == OwnStep::Loop
             && !self.in_step
-            && find::names_handle(body, self.handle)
+            && find::names_handle(body, &self.handle)
         {
             self.unmarked = Some(UnmarkedLoop {
                 keyword,
-                learns: learns(body),
+                learns: self.learns(body),
+                is_trained_elsewhere: validation::is_trained_elsewhere(
+                    body,
+                    self.function,
+                    &self.handle,
+                ),
                 follows_mark: !self.beside.is_empty(),
             });
             return self.step_body(body, self.condition.clone());
@@ -212,38 +265,4 @@ fn implies(test: &Expr, outcome: bool, condition: &Expr) -> bool {
         }
         _ => false,
     }
-}
-
-/// Whether the unmarked code of `body` shows an update, or hands an optimizer to a helper.
-fn learns(body: &Block) -> bool {
-    struct Search(bool);
-    impl Visit<'_> for Search {
-        fn visit_expr(&mut self, expr: &Expr) {
-            let is_optimizer = |it: &Expr| {
-                let name = syntax::show(syntax::bare(it));
-                let mut words = name.split(['.', '_']).map(str::trim);
-                syntax::place_root(syntax::bare(it)).is_some()
-                    && words.any(|word| word == "opt" || word.starts_with("optim"))
-            };
-            self.0 |= match expr {
-                _ if syntax::mark(expr).is_some() => return,
-                _ if syntax::is_backward(expr) => true,
-                Expr::MethodCall(it) => {
-                    syntax::is_one_of(&it.method, &["assign", "grads", "lerp_from"])
-                        || (it.method == "step" && is_optimizer(&it.receiver))
-                        || (it.method == "take"
-                            && it.args.iter().any(|it| syntax::show(it) == "step"))
-                        || it.args.iter().any(is_optimizer)
-                }
-                Expr::Call(it) => it.args.iter().any(is_optimizer),
-                _ => false,
-            };
-            visit::visit_expr(self, expr);
-        }
-
-        fn visit_item(&mut self, _: &Item) {}
-    }
-    let mut search = Search(false);
-    search.visit_block(body);
-    search.0
 }

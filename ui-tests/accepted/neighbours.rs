@@ -211,3 +211,152 @@ pub fn teacher_with_steps<'s>(net: &Net, x: &Var<'s>, data: &[Tensor]) -> Var<'s
 pub fn without_history<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
+
+/// Inner loops that feed an update, average the weights or only report them.
+#[train_step]
+pub fn loops_in_a_step(
+    net: &Net,
+    pairs: &[(Param, Param)],
+    opt: &mut Sgd,
+    data: &[Tensor],
+) -> Result<f32> {
+    let mut seen = 0.0_f32;
+    #[train_step]
+    for (i, x) in data.iter().enumerate() {
+        let mut state = step.input(x);
+        if i % 2 == 0 {
+            for y in data {
+                state = net.forward(&(state + step.input(y)));
+            }
+        }
+        update(opt, &state.sum())?;
+        for y in data {
+            state = net.forward(&(state + step.input(y)));
+        }
+        update(opt, &state.sum())?;
+        for (slow, fast) in pairs {
+            step.assign(slow, step.param(slow) * 0.9 + step.param(fast) * 0.1);
+        }
+        for (_, fast) in pairs {
+            println!("{}", number(&step.param(fast).sqr().sum()));
+        }
+        for y in data {
+            seen += step.input(y).mean();
+        }
+    }
+    Ok(seen)
+}
+
+#[train_step]
+fn learn(net: &Net, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    for x in data {
+        update(opt, &net.forward(&step.input(x)).sum())?;
+    }
+    Ok(())
+}
+
+pub struct Trainer(Sgd);
+
+impl Trainer {
+    fn update(&mut self, loss: &Var) -> Result<()> {
+        update(&mut self.0, loss)
+    }
+}
+
+#[train_step]
+pub fn hidden_update(
+    net: &Net,
+    opt: &mut Sgd,
+    trainer: &mut Trainer,
+    data: &[Tensor],
+) -> Result<()> {
+    learn(net, opt, data)?;
+    for x in data {
+        trainer.update(&net.forward(&step.input(x)).sum())?;
+    }
+    Ok(())
+}
+
+#[train_step]
+pub fn acts_then_learns(net: &Net, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    #[train_step]
+    for x in data {
+        update(opt, &net.forward(&step.input(x)).sum())?;
+    }
+    for x in data {
+        let action = net.forward(&step.input(x)).sum().item()?;
+        learn(net, opt, &[x * action])?;
+    }
+    Ok(())
+}
+
+/// Sums that no one means to learn through.
+#[train_step]
+pub fn baselines(
+    net: &Net,
+    teacher: &Net,
+    opt: &mut Sgd,
+    data: &[Tensor],
+    rate: f32,
+) -> Result<()> {
+    let (mut base, mut slow, mut decayed, mut said) = (0.0_f32, 0.0_f32, 0.0_f32, 0.0_f32);
+    let mut centre = Tensor::scalar(0.0);
+    for x in data {
+        let x = step.input(x);
+        let reward = net.forward(&x).mean();
+        let target = #[eval_step]
+        {
+            teacher.forward(&x)
+        };
+        let advantage = &reward - base;
+        let mut gap = reward.clone();
+        gap -= slow;
+        let loss = &advantage * &gap + (&reward - decayed - said) * (&target - &centre).mean();
+        update(opt, &loss)?;
+        base += advantage * 0.1;
+        let scaled = gap * rate;
+        slow += scaled.mean();
+        decayed *= 0.9;
+        decayed += &reward * 0.1;
+        centre += target.mean() * rate;
+        let mut constant = reward.stop_grad();
+        constant = constant * 0.5;
+        said += &constant;
+    }
+    Ok(())
+}
+
+fn noted<'s>(loss: Var<'s>, total: &mut f32) -> Var<'s> {
+    *total *= 0.5;
+    loss
+}
+
+fn show(loss: &Var, total: f32) {
+    println!("{loss} {total}");
+}
+
+/// A sum that is only near a loss, or whose name is another value's.
+#[train_step]
+pub fn beside_a_sum(w: &Param, opt: &mut Sgd, data: &[Tensor], rate: Option<f32>) -> Result<()> {
+    let mut total = 0.0_f32;
+    for x in data {
+        let loss = step.param(w).mse(x);
+        total += &loss;
+        show(&loss, total);
+        let both = [total, 1.0];
+        let loss = noted(loss, &mut total) * both[1] * rate.map_or(1.0, |total| total * 2.0);
+        let loss = loss
+            * match rate {
+                Some(total) => total + 1.0,
+                None => 1.0,
+            };
+        let loss = loss
+            * if let Some(total) = rate {
+                total + 1.0
+            } else {
+                1.0
+            };
+        update(opt, &loss)?;
+    }
+    Ok(())
+}

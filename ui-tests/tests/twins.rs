@@ -30,7 +30,10 @@ fn every_term_of_the_loss_is_learned_from() {
         // Their mean.
         0.625 => sum_then_backward_in_loop, update_after_loop;
         // 1 + 2w at 1, then 2 + 2w at 1/4.
-        -0.375 => sum_in_later_step, sum_in_map;
+        -0.375 => sum_in_later_step, sum_in_map, sum_in_match, sum_in_vec, sum_from_closure,
+            sum_as_argument, sum_given_to_helper;
+        // Twice 1 and twice 2.
+        -0.5 => sum_of_changed_constant;
         // 1 + w at 1, then 2 + w at 1/2.
         -0.125 => sum_copied_from_field;
         // 2w at 1, then 4(2w - 1/2) at 1/2.
@@ -60,6 +63,10 @@ fn a_critic_learns_and_its_generator_does_not() -> Result<()> {
 fn validation_has_no_dropout() -> Result<()> {
     assert_eq!(fitted(unmarked_beside_mark::fit), (0.25, 3.0));
     assert_eq!(fitted(unmarked_after_mark::fit), (0.25, 1.0));
+    assert_eq!(fitted(validation_in_train_loop::fit), (0.25, 3.0));
+    assert_eq!(fitted(validation_before_update::fit), (0.25, 3.0));
+    assert_eq!(fitted(validation_after_helper::fit), (0.25, 3.0));
+    assert_eq!(fitted(validation_then_plateau::fit), (0.25, 1.0));
     let data = [Tensor::ones([256])];
     for dropped in [
         mark_drops_condition::dropped,

@@ -69,6 +69,9 @@ impl Rewriter<'_> {
         let escaping: Vec<_> = places.iter().map(|place| escapes(place)).collect();
         for place in &places {
             self.scope.stored(place, source);
+            let replaces =
+                syntax::as_name(place).is_some_and(|name| scope::root(&it.right) == Some(name));
+            self.scope.changed(place, &it.right, replaces);
         }
         self.scope.copied(&it.right, &it.left);
         let first = escaping.iter().position(|it| *it).map(|i| places[i]);
@@ -170,6 +173,9 @@ impl Rewriter<'_> {
         let stores = stores(it);
         if let Some(value) = it.args.last().filter(|_| keeps) {
             self.scope.copied(value, &it.receiver);
+        }
+        if let Some(value) = it.args.last().filter(|_| stores) {
+            self.scope.changed(&it.receiver, value, false);
         }
         // A closure learns the types of its parameters only as a direct argument.
         let takes_hint = |it: &Expr| matches!(it, Expr::Closure(it) if !it.inputs.is_empty());
@@ -420,7 +426,7 @@ fn needs_no_hint(value: &Expr) -> bool {
 }
 
 /// `Some(..)`, `Box::new(..)` and the like, whose argument may be coerced.
-fn is_wrapper(call: &ExprCall) -> bool {
+pub fn is_wrapper(call: &ExprCall) -> bool {
     let ends_with = |name| syntax::path_ends_with(&call.func, &[name]);
     syntax::is_constructor(&call.func) || ends_with("new") || ends_with("pin")
 }

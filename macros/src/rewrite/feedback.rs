@@ -2,18 +2,21 @@
 
 use proc_macro2::{Ident, Span};
 use quote::quote;
+use syn::punctuated::Punctuated;
+use syn::token::Comma;
 use syn::visit::{self, Visit};
 use syn::{Block, Error, Expr, ExprBinary, ExprMethodCall};
 
-use super::{Rewriter, sums};
-use crate::place::{self, Place};
-use crate::wording;
-use crate::{probe, syntax};
+use super::{Rewriter, escapes, sums};
+use crate::place::Place;
+use crate::{operands, probe, syntax, wording};
 
 /// The detached sums of one function or closure.
 #[derive(Default)]
 pub struct Feedback {
     pub sums: Vec<DetachedSum>,
+    /// The outer places that a step scales with `*=`.
+    pub decayed: Vec<Place>,
     /// Uses so far, which a loop may bring a later sum back to.
     uses: Vec<(Use, Ident)>,
 }
@@ -60,7 +63,7 @@ pub fn summed_places(body: &Block) -> Vec<Place> {
 }
 
 impl Rewriter<'_> {
-    /// The sums that `expr` computes with, if it is an operator or a method of a step's value.
+    /// The sums that `expr` computes with, if it is an operator or a call that takes a step's value.
     pub(super) fn sums_fed_into(&mut self, expr: &Expr) -> Vec<Use> {
         match expr {
             Expr::Binary(it) if syntax::is_arithmetic(it.op) => self.sums_in(expr, expr),
@@ -72,8 +75,26 @@ impl Rewriter<'_> {
                 let arguments = it.args.iter().filter(|_| !is_handle || makes_value);
                 arguments.flat_map(|it| self.sums_in(it, expr)).collect()
             }
+            Expr::MethodCall(it) if it.attrs.is_empty() && !escapes::stores(it) => {
+                self.sums_beside_var(&it.args, expr)
+            }
+            Expr::Call(it) if it.attrs.is_empty() && !escapes::is_wrapper(it) => {
+                self.sums_beside_var(&it.args, expr)
+            }
             _ => Vec::new(),
         }
+    }
+
+    /// The sums that `call` is given along with a step's value. One that is lent is being kept up.
+    fn sums_beside_var(&mut self, arguments: &Punctuated<Expr, Comma>, call: &Expr) -> Vec<Use> {
+        if self.summed.is_empty() || !arguments.iter().any(|it| self.scope.may_be_from_step(it)) {
+            return Vec::new();
+        }
+        // An argument that is itself a step's value has a probe of its own.
+        let is_read =
+            |it: &&Expr| !self.scope.may_be_from_step(it) && self.scope.lent_from(it).is_none();
+        let read: Vec<_> = arguments.iter().filter(is_read).collect();
+        read.iter().flat_map(|it| self.sums_in(it, call)).collect()
     }
 
     /// The operands of `value` that are sums, or may be by the next pass of a loop. Each is given
@@ -84,7 +105,7 @@ impl Rewriter<'_> {
             return Vec::new();
         }
         let mut uses = Vec::new();
-        for operand in place::operands(value) {
+        for operand in operands::of(value) {
             let found = Use {
                 places: self.scope.places_behind(operand),
                 extent: syntax::extent(operand),
@@ -176,11 +197,12 @@ impl Rewriter<'_> {
     /// Refuses a derivative of a sum that was started from a number or a `Tensor`. The compiler
     /// would find no such method before any probe could speak.
     pub(super) fn derivative_of_sum(&mut self, call: &ExprMethodCall) {
-        if !syntax::is_derivative(call) {
+        // A name that the receiver itself binds may be a `Var`.
+        if !syntax::is_derivative(call) || syntax::has_word(&call.receiver, &["let", "match"]) {
             return;
         }
         let mut why = None;
-        for operand in place::operands(&call.receiver) {
+        for operand in operands::of(&call.receiver) {
             let places = self.scope.places_behind(operand);
             let mut sums = self.plain_sums.iter();
             let is_from_step = self.scope.may_be_from_step(operand);

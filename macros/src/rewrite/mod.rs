@@ -16,6 +16,7 @@ use syn::{Arm, Block, Expr, ExprMatch, FieldValue, Item, ItemFn, Lit, Local, Mac
 
 use crate::exit::{Failure, OpenStep};
 use crate::find::{Handles, OwnStep};
+use crate::history::History;
 use crate::options::Options;
 use crate::place::Place;
 use crate::probe::{Probes, Sight};
@@ -294,6 +295,7 @@ impl Rewriter<'_> {
         {
             return self.opened_macro(expr, &invocation);
         }
+        self.scope.note_lending(expr);
         let fed_back = self.sums_fed_into(expr);
         match expr {
             Expr::ForLoop(_) | Expr::While(_) | Expr::Loop(_) => self.any_loop(expr),
@@ -354,6 +356,11 @@ impl VisitMut for Rewriter<'_> {
         bindings
             .iter_mut()
             .for_each(|it| it.is_outer_local = is_outer_local);
+        if local.init.is_none() {
+            bindings
+                .iter_mut()
+                .for_each(|it| it.origin.history = History::Constant);
+        }
         if let Some(init) = &mut local.init {
             if matches!(&local.pat, Pat::Type(it) if syntax::has_word(&it.ty, &["Var"])) {
                 self.wants_var(&init.expr);

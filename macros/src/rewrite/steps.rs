@@ -234,6 +234,7 @@ impl Rewriter<'_> {
         let first_sum = self.frame.feedback.sums.len();
         walk(self);
         self.bodies.pop();
+        self.frame.feedback.decayed.clear();
         self.scope.leave_step();
         // No one expects to learn through an eval step, so its sums are constants after it.
         let sums = &mut self.frame.feedback.sums;

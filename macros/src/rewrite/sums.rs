@@ -3,16 +3,16 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::visit_mut::VisitMut;
-use syn::{Expr, ExprBinary};
+use syn::{BinOp, Expr, ExprBinary};
 
 use super::Rewriter;
 use super::feedback::DetachedSum;
+use crate::history::History;
 use crate::names::{self, support, types_only};
 use crate::options::Mode;
-use crate::origin::History;
 use crate::probe::preceded;
 use crate::syntax::bare;
-use crate::{probe, scope, syntax, wording};
+use crate::{operands, probe, scope, syntax, wording};
 
 impl Rewriter<'_> {
     /// Rewrites `+=`, `-=`, `*=` or `/=`.
@@ -39,13 +39,21 @@ impl Rewriter<'_> {
         let stored = may_store.then(|| self.stored_wording(&it.left, false));
         let reads_itself = scope::root(&it.left)
             .is_some_and(|root| syntax::any_word(it.right.to_token_stream(), &|word| word == root));
-        // A sum that feeds its own terms is a moving average, which no one learns through.
+        // A sum that feeds its own terms, or decays, is a moving average, which no one learns through.
         let is_average = place.as_ref().is_some_and(|place| {
-            let operands = crate::place::operands(&it.right).into_iter();
-            operands
-                .filter_map(|it| self.scope.place(it))
-                .any(|it| it.reads(place))
+            let own = operands::of(&it.right)
+                .into_iter()
+                .filter_map(|it| self.scope.place(it));
+            let mut read = own.chain(self.scope.differences(&it.right));
+            read.any(|it| it.reads(place)) || self.frame.feedback.decayed.contains(place)
         });
+        if is_outer && matches!(it.op, BinOp::MulAssign(_)) {
+            self.frame.feedback.decayed.extend(place.clone());
+        }
+        self.scope.changed(&it.left, &it.right, false);
+        if matches!(it.op, BinOp::SubAssign(_)) {
+            self.scope.subtracted(&it.left, &it.right);
+        }
         if may_be_var && source > 0 {
             self.note_plain_sum(&it.left, is_outer);
         }

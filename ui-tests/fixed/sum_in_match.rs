@@ -1,0 +1,16 @@
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    let rate = data.first().map(|_| 1.0_f32);
+    for x in data {
+        let penalty = step.param(w).sqr().sum();
+        let loss = (step.input(x) * w).sum();
+        let term = match rate {
+            Some(k) => k * penalty,
+            None => step.scalar(0.0),
+        };
+        opt.step((loss + term).backward())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! The sum comes out of a closure.
+use stepscope::prelude::*;
+
+#[train_step]
+pub fn fit(w: &Param, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    let rate = data.first().map(|_| 1.0_f32);
+    let mut penalty = 0.0_f32;
+    for x in data {
+        penalty += step.param(w).sqr().sum();
+        let loss = (step.input(x) * w).sum();
+        opt.step((loss + rate.map_or(0.0, |k| k * penalty)).backward())?;
+    }
+    Ok(())
+}
+
+fn main() {}
