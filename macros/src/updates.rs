@@ -7,15 +7,19 @@ use syn::{Block, Expr, Ident, Item, Local, Pat};
 use crate::options::Mode;
 use crate::{scope, syntax};
 
-/// Words in the names of calls that take an optimizer to set it up, store it or change its rate.
+/// Words in the names of calls that set up, store, report or change a rate, and so train nothing.
 const KEEPING_BOOKS: &[&str] = &[
     "checkpoint",
     "ckpt",
+    "histogram",
+    "image",
     "load",
     "log",
+    "logger",
     "lr",
     "new",
     "plateau",
+    "plot",
     "print",
     "report",
     "restore",
@@ -24,6 +28,8 @@ const KEEPING_BOOKS: &[&str] = &[
     "sched",
     "schedule",
     "scheduler",
+    "show",
+    "writer",
 ];
 
 /// Words in the names of calls that may hide an update.
@@ -54,7 +60,7 @@ pub enum Sign {
 /// The signs in a body, in the order in which they run.
 pub struct Signs<'a> {
     handle: &'a Ident,
-    /// The variables that may hold a value of the step, with whether an input went into it.
+    /// The variables that may hold a value of the step, with whether it is an input yet to meet a model.
     values: Vec<(Ident, bool)>,
     pub all: Vec<Sign>,
     pub loops: Vec<Loop<'a>>,
@@ -95,7 +101,7 @@ impl<'a> Signs<'a> {
         signs
     }
 
-    /// If `expr` may be a value of the step, whether an input went into it.
+    /// If `expr` may be a value of the step, whether it is an input yet to meet a model.
     fn value(&self, expr: &Expr) -> Option<bool> {
         struct Search<'s, 'a>(&'s Signs<'a>, Option<bool>);
         impl Visit<'_> for Search<'_, '_> {
@@ -114,6 +120,13 @@ impl<'a> Signs<'a> {
                     (_, Some(name)) => {
                         let known = self.0.values.iter().filter(|it| it.0 == *name);
                         self.1 = self.1.max(known.map(|it| it.1).max());
+                    }
+                    (Expr::MethodCall(it), _)
+                        if syntax::is_derivative(it) || is_forward(&it.method) =>
+                    {
+                        let before = self.1;
+                        visit::visit_expr(self, expr);
+                        self.1 = before.max(self.1.map(|_| false));
                     }
                     _ => visit::visit_expr(self, expr),
                 }
@@ -141,13 +154,16 @@ impl<'a> Signs<'a> {
     fn call(&mut self, owner: Vec<String>, name: &Ident, arguments: Vec<&Expr>) {
         let named = words(name);
         let value = arguments.iter().filter_map(|it| self.value(it)).max();
-        let keeps_books = (has_any(&named, KEEPING_BOOKS)
-            && !has_any(&named, &["fit", "learn", "train"]))
-            || has_any(&owner, KEEPING_BOOKS);
+        let says_learning = has_any(&named, &["fit", "learn", "train"])
+            || (value.is_some() && has_any(&named, LEARNING));
+        let keeps_books =
+            (has_any(&named, KEEPING_BOOKS) && !says_learning) || has_any(&owner, KEEPING_BOOKS);
+        let takes_step = arguments
+            .iter()
+            .any(|it| syntax::as_name(syntax::bare(it)) == Some(self.handle));
         let optimizer = arguments
             .iter()
-            .find(|it| is_optimizer(it))
-            .filter(|_| !keeps_books);
+            .find(|it| is_optimizer(it) && !keeps_books && (value.is_some() || !is_option(it)));
         let is_lent = |it: &Expr| !matches!(it, Expr::Reference(it) if it.mutability.is_none());
         // What a model gave may reach a helper that trains by way of numbers, as actions do.
         let has_acted = self.all.contains(&Sign::RunsModel);
@@ -159,7 +175,9 @@ impl<'a> Signs<'a> {
             (Some(it), None) if is_lent(it) => Sign::Delegates,
             _ if keeps_books => return,
             (_, Some(_)) if has_any(&named, LEARNING) => Sign::MayLearn,
-            (_, Some(is_input)) if is_input || has_any(&named, SCORING) => Sign::RunsModel,
+            (_, Some(is_input)) if is_input || (takes_step && has_any(&named, SCORING)) => {
+                Sign::RunsModel
+            }
             _ => return,
         });
     }
@@ -173,7 +191,7 @@ impl<'a> Signs<'a> {
             self.all.push(Sign::Learns);
         } else if syntax::is_one_of(&it.method, &["assign", "grads", "lerp_from"]) {
             self.all.push(Sign::Writes);
-        } else if name.starts_with("forward") || name == "dropout" {
+        } else if is_forward(&it.method) || name == "dropout" {
             self.all.push(Sign::RunsModel);
         } else if syntax::is_one_of(&it.method, &["extend", "insert", "push", "push_back"]) {
             it.args
@@ -241,6 +259,10 @@ impl<'a> Visit<'a> for Signs<'a> {
     fn visit_item(&mut self, _: &Item) {}
 }
 
+fn is_forward(method: &Ident) -> bool {
+    method.to_string().starts_with("forward")
+}
+
 fn is_periodic(condition: &Expr) -> bool {
     syntax::show(condition).contains('%') || syntax::has_word(condition, &["is_multiple_of"])
 }
@@ -256,13 +278,12 @@ fn has_any(words: &[String], wanted: &[&str]) -> bool {
     words.iter().any(|it| wanted.contains(&it.as_str()))
 }
 
-/// In `opt.epochs`, `opt` is the options.
 fn is_optimizer(expr: &Expr) -> bool {
-    let expr = syntax::bare(expr);
-    let last = match expr {
-        Expr::Field(it) if matches!(it.member, syn::Member::Named(_)) => words(&it.member),
-        _ => words(expr),
-    };
-    syntax::place_root(expr).is_some()
-        && (has_any(&last, &["opt"]) || words(expr).iter().any(|it| it.starts_with("optim")))
+    let names_one = |word: &String| word == "opt" || word.starts_with("optim");
+    syntax::place_root(syntax::bare(expr)).is_some() && words(expr).iter().any(names_one)
+}
+
+/// In `opt.epochs`, `opt` is likelier to be the options.
+fn is_option(expr: &Expr) -> bool {
+    matches!(syntax::bare(expr), Expr::Field(it) if syntax::as_name(&it.base).is_some_and(|it| it == "opt"))
 }

@@ -320,7 +320,7 @@ pub fn baselines(
         decayed += &reward * 0.1;
         centre += target.mean() * rate;
         let mut constant = reward.stop_grad();
-        constant = constant * 0.5;
+        constant = constant * 0.5 + 1.0;
         said += &constant;
     }
     Ok(())
@@ -357,6 +357,29 @@ pub fn beside_a_sum(w: &Param, opt: &mut Sgd, data: &[Tensor], rate: Option<f32>
                 1.0
             };
         update(opt, &loss)?;
+    }
+    Ok(())
+}
+
+fn update_and_log(opt: &mut Sgd, loss: &Var) -> Result<()> {
+    println!("{loss}");
+    update(opt, loss)
+}
+
+fn compare(_: &Var, _: &Var) {}
+
+#[train_step]
+pub fn reports_after_update(net: &Net, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
+    #[train_step]
+    for x in data {
+        let loss = net.forward(&step.input(x)).sum();
+        update(opt, &loss)?;
+        for weight in std::iter::once(&net.weight) {
+            compare(&step.param(weight), &loss);
+        }
+    }
+    for x in data {
+        update_and_log(opt, &net.forward(&step.input(x)).sum())?;
     }
     Ok(())
 }

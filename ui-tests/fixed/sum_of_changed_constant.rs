@@ -4,7 +4,7 @@ use stepscope::prelude::*;
 pub fn fit(w: &Param, opt: &mut Sgd, data: &[Tensor]) -> Result<()> {
     for x in data {
         let mut term = step.input(x).sum().stop_grad();
-        term = term * w;
+        term = (term * w).abs();
         let penalty = term.sum();
         opt.step(((step.input(x) * w).sum() + penalty).backward())?;
     }
