@@ -119,10 +119,11 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
         [(body, _)] if body.kind == Kind::Function => Ok(OwnStep::Call),
         [_] => Ok(OwnStep::Loop),
         [(first, span), (second, _), ..] if first.mentions_after(second) => {
-            let one_step = match first.kind {
-                Kind::Function => whole_call,
+            let advice = match first.kind {
+                Kind::Function => format!("{own_block}, or {whole_call}"),
                 _ => format!(
-                    "put `{mark}` on the loop `{}` if one pass of it is one step",
+                    "put `{mark}` on the loop `{}` if one pass of it is one step; if each pass of \
+                     the inner loop is one, {own_block}",
                     first.header
                 ),
             };
@@ -130,7 +131,7 @@ pub fn own_step(function: &ItemFn, options: &Options, handle: &Ident) -> Result<
                 span,
                 format!(
                     "`{handle}` is used here and in the loop `{}` above, so the step is ambiguous; \
-                     {own_block}, or {one_step}",
+                     {advice}",
                     second.header
                 ),
             )
