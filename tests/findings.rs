@@ -50,6 +50,19 @@ fn found(cause: Cause) -> String {
         .collect()
 }
 
+/// Findings last for the process, so each test has its own. This runs it there, unless this is there.
+fn ran_elsewhere() -> bool {
+    if env::var_os("FINDINGS").is_some() {
+        return false;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]);
+    let output = child.env("FINDINGS", "1").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    true
+}
+
 #[track_caller]
 fn assert_silent() {
     assert_eq!(
@@ -60,7 +73,10 @@ fn assert_silent() {
 
 #[test]
 fn a_layer_that_is_cut_off_is_named_until_it_learns_or_is_frozen() -> Result<()> {
-    let (_alone, net) = (common::alone(), pair());
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let net = pair();
     let mut opt = Sgd::new(&net, 0.01);
     train(&net, &mut opt, UPDATES, CUT)?;
     let said = found(Cause::NoGradient);
@@ -71,6 +87,8 @@ fn a_layer_that_is_cut_off_is_named_until_it_learns_or_is_frozen() -> Result<()>
     net.freeze(|name| name.starts_with("first"));
     assert_silent();
     net.unfreeze(|_| true);
+    train(&net, &mut opt, UPDATES, CUT)?;
+    assert_ne!(found(Cause::NoGradient), "");
     train(&net, &mut opt, 1, WHOLE)?;
     assert_silent();
     Ok(())
@@ -78,7 +96,10 @@ fn a_layer_that_is_cut_off_is_named_until_it_learns_or_is_frozen() -> Result<()>
 
 #[test]
 fn a_layer_outside_the_optimizer_is_named_with_the_one_that_it_replaced() -> Result<()> {
-    let (_alone, mut net) = (common::alone(), pair());
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let mut net = pair();
     let mut opt = Sgd::new(&net, 0.01);
     let line = line!() + 1;
     net.second = nn::Linear::new(2, 3);
@@ -95,7 +116,10 @@ fn a_layer_outside_the_optimizer_is_named_with_the_one_that_it_replaced() -> Res
 
 #[test]
 fn a_layer_that_was_trained_before_can_be_neglected_afterwards() -> Result<()> {
-    let (_alone, [cut, left_out]) = (common::alone(), [pair(), pair()]);
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let [cut, left_out] = [pair(), pair()];
     for net in [&cut, &left_out] {
         train(net, &mut Sgd::new(net, 0.01), 1, WHOLE)?;
     }
@@ -106,6 +130,7 @@ fn a_layer_that_was_trained_before_can_be_neglected_afterwards() -> Result<()> {
         UPDATES,
         WHOLE,
     )?;
+    drop((cut, left_out));
     for cause in [Cause::NoGradient, Cause::NoOptimizer] {
         assert!(found(cause).contains("`first.weight`"), "{cause:?}");
     }
@@ -114,7 +139,10 @@ fn a_layer_that_was_trained_before_can_be_neglected_afterwards() -> Result<()> {
 
 #[test]
 fn an_optimizer_that_never_steps_is_named_much_later() -> Result<()> {
-    let (_alone, net) = (common::alone(), pair());
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let net = pair();
     let (mut opt, _forgotten) = (Sgd::new(&net.first, 0.01), Sgd::new(&net.second, 0.01));
     train(&net, &mut opt, 140, WHOLE)?;
     assert_silent();
@@ -125,7 +153,9 @@ fn an_optimizer_that_never_steps_is_named_much_later() -> Result<()> {
 
 #[test]
 fn gans_teachers_and_experts_are_left_alone() -> Result<()> {
-    let _alone = common::alone();
+    if ran_elsewhere() {
+        return Ok(());
+    }
     let gan = pair();
     let (mut generator, mut critic) = (Sgd::new(&gan.first, 0.01), Sgd::new(&gan.second, 0.01));
     for _ in 0..3 {
@@ -170,7 +200,10 @@ fn advice<'s>(teacher: &nn::Linear, x: &Var<'s>) -> Var<'s> {
 
 #[test]
 fn a_pick_of_nothing_lists_the_names_and_a_tied_name_counts() -> Result<()> {
-    let (_alone, mut net) = (common::alone(), pair());
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let mut net = pair();
     net.second = nn::Linear::from_params(net.first.weight.share(), None);
     let mut opt =
         Sgd::new(&net, 1.0).group(|name, _| name == "second.weight", Group::new().lr_scale(0));
@@ -202,7 +235,9 @@ fn an_eval_step_that_keeps_every_batchs_history_is_named() -> Result<()> {
         }
         Ok(())
     }
-    let _alone = common::alone();
+    if ran_elsewhere() {
+        return Ok(());
+    }
     validate(false)?;
     assert_eq!(found(Cause::KeptHistory), "");
     validate(true)?;
@@ -219,7 +254,10 @@ fn a_loss_that_is_given_the_wrong_scores_says_what_to_change() {
         let _ = loss(layer.forward(&step.ones([3, 2, 2])), &Tensor::arange(2));
         found(Cause::WrongScores)[before.len()..].to_owned()
     }
-    let (_alone, layer) = (common::alone(), nn::Linear::new(2, 2));
+    if ran_elsewhere() {
+        return;
+    }
+    let layer = nn::Linear::new(2, 2);
     let cases: [(Loss, &str, Loss); 5] = [
         (
             |x, y| x.softmax(-1).i(0).cross_entropy(y),
@@ -267,7 +305,10 @@ fn a_train_step_that_only_validates_is_named() -> Result<()> {
     fn validate(net: &Pair) -> Result<f32> {
         WHOLE(net, step.ones([1, 2]).dropout(0.5), 0).sum().item()
     }
-    let (_alone, net) = (common::alone(), pair());
+    if ran_elsewhere() {
+        return Ok(());
+    }
+    let net = pair();
     let mut opt = Sgd::new(&net, 0.01);
     (1..60).try_for_each(|number| act_or_learn(&net, &mut opt, number % 20 == 0))?;
     assert_eq!(found(Cause::NeverTrains), "");

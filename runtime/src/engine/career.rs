@@ -16,7 +16,7 @@ pub(crate) struct Career {
     /// Each optimizer that holds it shares this.
     optimizers: Arc<()>,
     /// How many updates in a row have passed it over, and its version at the last.
-    passed_over: AtomicU32,
+    passed_over: Arc<AtomicU32>,
     version: AtomicU64,
 }
 
@@ -41,6 +41,16 @@ impl Career {
 
     pub fn passed_over(&self) -> u32 {
         self.passed_over.load(Relaxed)
+    }
+
+    /// Gives [`Career::passed_over`], even after the parameter has been dropped.
+    pub fn follow(&self) -> impl Fn() -> u32 + Send + use<> {
+        let count = self.passed_over.clone();
+        move || count.load(Relaxed)
+    }
+
+    pub fn note_freezing(&self) {
+        self.passed_over.store(0, Relaxed);
     }
 
     /// It counts as in an optimizer while the token lives.

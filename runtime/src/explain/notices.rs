@@ -1,4 +1,4 @@
-//! Findings that are told once when they arise, and stay in every diagnosis while they hold.
+//! Findings that are told once when they arise, and stay in every diagnosis until they are put right.
 
 use parking_lot::Mutex;
 
@@ -49,7 +49,11 @@ pub(crate) fn notice(
 }
 
 pub(super) fn standing() -> Vec<Finding> {
-    let notices = NOTICES.lock();
+    let mut notices = NOTICES.lock();
+    // What has been put right does not come back when its model is dropped.
+    for notice in notices.iter_mut().filter(|notice| !(notice.holds)()) {
+        notice.holds = Box::new(|| false);
+    }
     let standing = notices.iter().filter(|notice| (notice.holds)());
     standing.map(|notice| notice.finding.clone()).collect()
 }

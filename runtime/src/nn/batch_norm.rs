@@ -220,9 +220,8 @@ impl BatchNorm {
         let params = [&self.weight.0, &self.bias.0].map(Arc::downgrade);
         let statistics = [&self.running_mean.0, &self.running_var.0].map(Arc::downgrade);
         notice(Cause::NoStatistics, Some(site), sentence, move || {
-            (params.iter()).all(|one| one.upgrade().is_some_and(|one| one.frozen.load(Relaxed)))
-                && (statistics.iter())
-                    .all(|one| one.upgrade().is_some_and(|one| is_unchanged(&one)))
+            (params.iter()).all(|one| one.upgrade().is_none_or(|one| one.frozen.load(Relaxed)))
+                && (statistics.iter()).all(|one| one.upgrade().is_none_or(|one| is_unchanged(&one)))
         });
     }
 

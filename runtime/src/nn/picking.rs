@@ -1,10 +1,9 @@
 //! Picking parameters by name.
 
-use std::{panic::Location, sync::Arc};
+use std::panic::Location;
 
 use super::Member;
 use crate::{
-    engine::Store,
     explain::{Cause, notice},
     tensor::Param,
 };
@@ -18,22 +17,19 @@ pub(crate) fn listed(names: &[String]) -> String {
     }
 }
 
-/// For a `call` that had these parameters to choose from. The finding lasts as long as they do.
+/// For a `call` that had these parameters to choose from.
 #[track_caller]
-pub(crate) fn notice_nothing_picked(call: &str, params: Vec<(&str, &Arc<Store>)>) {
-    let Some((_, first)) = params.first() else {
-        return;
-    };
-    let (site, first) = (Location::caller(), Arc::downgrade(first));
+pub(crate) fn notice_nothing_picked(call: &str, params: Vec<&str>) {
+    let site = Location::caller();
     let names = listed(&Vec::from_iter(
-        params.iter().map(|(name, _)| format!("`{name}`")),
+        params.iter().map(|name| format!("`{name}`")),
     ));
     let sentence = format!(
         "The `{call}` at {site} picks no parameter, so it does nothing; the names are {names}."
     );
-    notice(Cause::PicksNothing, Some(site), sentence, move || {
-        first.strong_count() > 0
-    });
+    if !params.is_empty() {
+        notice(Cause::PicksNothing, Some(site), sentence, || true);
+    }
 }
 
 #[track_caller]
@@ -52,7 +48,7 @@ pub(super) fn set_frozen(
         picked += 1;
     }
     if picked == 0 {
-        let params = members.iter().map(|member| (&*member.name, &member.store));
+        let params = members.iter().map(|member| &*member.name);
         notice_nothing_picked(if frozen { "freeze" } else { "unfreeze" }, params.collect());
     }
     picked

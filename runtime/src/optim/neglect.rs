@@ -2,7 +2,7 @@
 
 use std::{
     panic::Location,
-    sync::{Arc, Weak, atomic::Ordering},
+    sync::{Arc, atomic::Ordering},
 };
 
 use rustc_hash::FxHashSet;
@@ -37,11 +37,8 @@ fn is_overdue(param: &Store, is_own: bool) -> bool {
 
 #[track_caller]
 fn report(cause: Cause, params: &[&Arc<Store>], sentence: String) {
-    let params = Vec::from_iter(params.iter().map(|param| Arc::downgrade(param)));
-    let is_neglected = |param: Arc<Store>| {
-        !param.frozen.load(Ordering::Relaxed) && param.career.passed_over() >= PATIENCE
-    };
-    let holds = move || params.iter().filter_map(Weak::upgrade).any(is_neglected);
+    let counts = Vec::from_iter(params.iter().map(|param| param.career.follow()));
+    let holds = move || counts.iter().any(|count| count() >= PATIENCE);
     notice(cause, Some(Location::caller()), sentence, holds);
 }
 

@@ -105,10 +105,7 @@ impl Updater {
             }
         }
         if self.trained.iter().all(|trained| trained.group != number) {
-            let params = self
-                .trained
-                .iter()
-                .map(|trained| (&*trained.name, &trained.param.0));
+            let params = self.trained.iter().map(|trained| &*trained.name);
             nn::notice_nothing_picked("group", params.collect());
         }
         self.groups.push(group);

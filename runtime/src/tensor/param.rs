@@ -188,6 +188,9 @@ impl Param {
     /// A frozen parameter gets no gradient, so optimizers leave it alone.
     pub fn set_frozen(&self, frozen: bool) {
         self.0.frozen.store(frozen, Ordering::Relaxed);
+        if frozen {
+            self.0.career.note_freezing();
+        }
     }
 
     /// Whether it is frozen.
