@@ -42,7 +42,8 @@ cases! {
     typed(&DTYPES[1..]), |x| x.index_add(0, given(&[1_i64, 1], &[2]), x) => "x.index_add(0, torch.tensor([1, 1]), x)";
     typed(&DTYPES), |x| x.to_dtype(DType::Bool) => "x.bool()";
     typed(&DTYPES), |x| x.to_dtype(DType::U8) => "x.byte()";
-    typed(&DTYPES), |x| (x * -1).to_dtype(DType::I32) => "(x * -1).int()";
+    typed(&DTYPES), |x| x.to_dtype(DType::I32) => "x.int()";
+    typed(&DTYPES[2..]), |x| (x * -1).to_dtype(DType::I32) => "(x * -1).int()";
     typed(&DTYPES), |x| x.to_dtype(DType::I64) => "x.long()";
     typed(&DTYPES), |x| x.to_dtype(DType::Bf16) => "x.bfloat16()";
     typed(&DTYPES), |x| x.to_dtype(DType::F32) => "x.float()";
