@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeMap,
     fmt,
     panic::Location,
     sync::{Arc, Weak},
@@ -12,6 +13,24 @@ use parking_lot::Mutex;
 
 /// The line of the user's program that asked for something.
 pub(crate) type Site = &'static Location<'static>;
+
+/// The sites that have a tag, in its order, and each one's tag by its address.
+static TAGGED: Mutex<(Vec<Site>, BTreeMap<usize, u32>)> = Mutex::new((Vec::new(), BTreeMap::new()));
+
+/// The number by which a device names a site.
+pub(crate) fn tag_of(site: Site) -> u32 {
+    let (sites, tags) = &mut *TAGGED.lock();
+    *tags
+        .entry(std::ptr::from_ref(site).addr())
+        .or_insert_with(|| {
+            sites.push(site);
+            sites.len() as u32 - 1
+        })
+}
+
+pub(crate) fn site_of(tag: u32) -> Site {
+    TAGGED.lock().0[tag as usize]
+}
 
 /// The result of anything that data or hardware can make fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

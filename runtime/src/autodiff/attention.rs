@@ -297,9 +297,9 @@ fn composed<'r>(
         // A finite fill keeps a row with no visible key, and its derivatives, free of NaN.
         Some(hidden) => scores
             .unless(hidden, f32::MIN.into())
-            .softmax(false)
+            .softmax(scores.shape().len() - 1, false)
             .unless(hidden, 0.0),
-        None => scores.softmax(false),
+        None => scores.softmax(scores.shape().len() - 1, false),
     };
     if let Some(key) = input(Role::RandomKey) {
         let mask = Meta {

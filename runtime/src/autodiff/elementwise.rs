@@ -39,20 +39,13 @@ impl Recorder {
     }
 
     pub fn zeros(&self, meta: Meta) -> Expr<'_> {
-        self.full(Literal::Int(0), meta)
+        self.elementwise(Scalar::Zero, &[], meta, IDENTITY)
     }
 
     /// Each element's row-major position.
     pub fn positions(&self, shape: Shape) -> Expr<'_> {
-        self.elementwise(
-            Scalar::Index,
-            &[],
-            Meta {
-                shape,
-                dtype: DType::I64,
-            },
-            IDENTITY,
-        )
+        let dtype = DType::I64;
+        self.queue(Primitive::Positions, &[], &[Meta { shape, dtype }])[0]
     }
 
     pub fn random_key(&self, key: u64) -> Expr<'_> {
@@ -65,7 +58,7 @@ impl Recorder {
             shape,
             dtype: DType::F32,
         };
-        self.elementwise(Scalar::Uniform, &[self.random_key(key)], result, IDENTITY)
+        self.queue(Primitive::Uniform, &[self.random_key(key)], &[result])[0]
     }
 
     /// Standard normal f32 values, by the Box-Muller transform.

@@ -8,6 +8,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
+    graph::Primitive,
     kernel::{Axis, Kernel, Lookup},
     shape::{Meta, Shape},
 };
@@ -91,10 +92,16 @@ impl<'r> Expr<'r> {
 
     fn look_up(self, lookup: Lookup, indices: Self, shape: Shape) -> Self {
         let apply = |p: &mut Pullback| {
-            let Kernel::Gather(lookup) = p.kernel() else {
+            let &Primitive::Gather(lookup) = p.primitive() else {
                 unreachable!()
             };
-            p.give(0, |p| p.take_sum(0).add_at(lookup, p.input(1), p.gradient));
+            p.give(0, |p| match lookup.per_element && lookup.picks == 1 {
+                true => p
+                    .gradient
+                    .at_its_index(lookup, p.input(1))
+                    .reshape(p.meta(0).shape),
+                false => p.take_sum(0).add_at(lookup, p.input(1), p.gradient),
+            });
         };
         let (inputs, result) = (
             [self, indices.into_indices()],
@@ -104,7 +111,7 @@ impl<'r> Expr<'r> {
             },
         );
         self.record(
-            Kernel::Gather(lookup),
+            Primitive::Gather(lookup),
             &inputs,
             &[result],
             Rule {
@@ -112,6 +119,20 @@ impl<'r> Expr<'r> {
                 apply,
             },
         )
+    }
+
+    /// Zeros, but for one of these along each line of the axis. Unlike a scatter, this fuses.
+    fn at_its_index(self, lookup: Lookup, indices: Self) -> Self {
+        let Axis { outer, len, inner } = lookup.axis;
+        let (places, line) = (
+            self.recorder.positions(Shape::new(&[len, 1])),
+            Shape::new(&[outer, 1, inner]),
+        );
+        // Looking the places up checks the indices, even if nothing else does.
+        let chosen = places.index_select(0, indices.flat()).reshape(line);
+        places
+            .equals(chosen)
+            .select(self.reshape(line), self.number(0.0))
     }
 
     fn add_at(self, lookup: Lookup, indices: Self, part: Self) -> Self {

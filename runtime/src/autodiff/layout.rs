@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     error::mistake,
-    kernel::{Kernel, Window},
+    graph::Primitive,
+    kernel::Window,
     shape::{Meta, Shape},
 };
 
@@ -66,13 +67,13 @@ impl<'r> Expr<'r> {
             needs: &[0],
             apply: |p| p.give(0, slice_gradient),
         };
-        self.record(Kernel::Slice(Arc::new(window)), &[self], &[result], rule)
+        self.record(Primitive::Slice(Arc::new(window)), &[self], &[result], rule)
     }
 
     /// This value with `part` written over, or added to, a window of it.
     pub fn paste(self, window: Arc<Window>, part: Self, add: bool) -> Self {
         let apply = |p: &mut Pullback| {
-            let Kernel::Paste { window, add } = p.kernel() else {
+            let Primitive::Paste { window, add } = p.primitive().clone() else {
                 unreachable!()
             };
             let g = p.gradient;
@@ -87,7 +88,7 @@ impl<'r> Expr<'r> {
         };
         let inputs = [self, part.cast(self.dtype())];
         self.record(
-            Kernel::Paste { window, add },
+            Primitive::Paste { window, add },
             &inputs,
             &[self.meta()],
             Rule { needs: &[0], apply },
@@ -185,7 +186,7 @@ impl<'r> Expr<'r> {
 }
 
 fn slice_gradient<'r>(p: &mut Pullback<'r, '_>) -> Expr<'r> {
-    let Kernel::Slice(window) = p.kernel() else {
+    let Primitive::Slice(window) = p.primitive().clone() else {
         unreachable!()
     };
     if window.offset > 0 || window.shape.numel() != p.meta(0).shape.numel() {

@@ -59,7 +59,7 @@ fn composed<'r>(loss: CrossEntropy, logits: Expr<'r>, targets: Expr<'r>) -> Expr
     let targets = ignored.map_or(targets, |ignored| {
         ignored.select(targets.integer(0), targets)
     });
-    let log_p = logits.widened().softmax(true);
+    let log_p = logits.widened().softmax(shape.len(), true);
     let mut losses = -log_p.gather(
         shape.len(),
         targets.reshape(shape.splice(shape.len(), 0, &[1])),

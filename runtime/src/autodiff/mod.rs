@@ -25,4 +25,4 @@ pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
 pub(crate) use sliding::Sweep;
 pub(crate) use tape::Leaf;
-pub(crate) use walk::Walk;
+pub(crate) use walk::{Maker, Walk};

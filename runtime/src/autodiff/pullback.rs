@@ -28,7 +28,14 @@ pub(super) struct Pullback<'r, 'a> {
     pub sums: &'a mut FxHashMap<TapeId, Node>,
 }
 
-impl<'r> Pullback<'r, '_> {
+impl<'r, 'a> Pullback<'r, 'a> {
+    pub fn primitive(&self) -> &'a Primitive {
+        match self.detail {
+            Detail::Primitive(primitive) => primitive,
+            _ => unreachable!("the rule belongs to a primitive"),
+        }
+    }
+
     pub fn kernel(&self) -> Kernel {
         match self.detail {
             Detail::Primitive(Primitive::Kernel(kernel)) => kernel.clone(),

@@ -198,7 +198,8 @@ impl Recorder {
         self.queue(Primitive::Kernel(kernel), inputs, outputs)
     }
 
-    pub(super) fn queue(
+    /// Queues work that has no gradient.
+    pub fn queue(
         &self,
         primitive: Primitive,
         inputs: &[Expr],
@@ -350,12 +351,12 @@ impl<'r> Expr<'r> {
 
     pub(super) fn record(
         self,
-        kernel: Kernel,
+        primitive: impl Into<Primitive>,
         inputs: &[Expr],
         outputs: &[Meta],
         rule: Rule,
     ) -> Self {
         self.recorder
-            .record(Primitive::Kernel(kernel), inputs, outputs, rule)
+            .record(primitive.into(), inputs, outputs, rule)
     }
 }

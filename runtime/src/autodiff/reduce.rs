@@ -3,12 +3,13 @@
 use super::{
     pullback::Pullback,
     recorder::{Expr, Recorder},
-    tape::{Rule, input, output},
+    tape::{Detail, Rule, input, output},
 };
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Axis, Check, Kernel, Reduction, Requirement},
+    graph::Primitive,
+    kernel::{Binary, Check, Kernel, Reduction, Requirement, Unary},
     shape::{Meta, Shape},
 };
 
@@ -47,46 +48,6 @@ impl<'r> Expr<'r> {
 
     /// Reduces the sorted, distinct `dims` to size 1.
     pub fn reduce(self, reduction: Reduction, dims: &[usize]) -> Self {
-        let shape = self.shape();
-        let size = |dim| if dims.contains(&dim) { 1 } else { shape[dim] };
-        let reduced: Shape = (0..shape.len()).map(size).collect();
-        let len = dims.iter().map(|dim| shape[*dim]).product();
-        if len == 0 && reduction != Reduction::Sum {
-            mistake!("dimensions {dims:?} of shape {shape:?} hold no elements to choose from");
-        }
-        let first = dims.first().copied().unwrap_or(0);
-        let run = (first..)
-            .zip(dims)
-            .take_while(|(next, dim)| next == *dim)
-            .count();
-        let mut x = if self.dtype().is_float() {
-            self
-        } else {
-            self.cast(DType::I64)
-        };
-        if run == dims.len() {
-            x = x
-                .reshape(shape.splice(first, run, &[len]))
-                .reduce_one(reduction, first);
-        } else if reduction == Reduction::Sum {
-            x = x
-                .reduce(reduction, &dims[run..])
-                .reduce(reduction, &dims[..run]);
-        } else {
-            // In one pass, so that equal extremes share the gradient evenly.
-            let others = (0..shape.len()).filter(|dim| !dims.contains(dim));
-            x = x.permute(&Vec::from_iter(others.chain(dims.iter().copied())));
-            x = x
-                .reshape(Shape::new(&[reduced.numel(), len]))
-                .reduce_one(reduction, 1);
-        }
-        if matches!(reduction, Reduction::Max | Reduction::Min) {
-            x = x.cast(self.dtype());
-        }
-        x.reshape(reduced)
-    }
-
-    fn reduce_one(self, reduction: Reduction, dim: usize) -> Self {
         const SUM: Rule = Rule {
             needs: &[0],
             apply: |p| p.give(0, |p| p.gradient.expand(p.meta(0).shape)),
@@ -95,21 +56,34 @@ impl<'r> Expr<'r> {
             needs: &[input(0) | output(0)],
             apply: |p| p.give(0, extreme_gradient),
         };
-        let (dtype, rule) = match reduction {
-            Reduction::Sum => (self.dtype().accumulator(), SUM),
-            Reduction::Max | Reduction::Min => (self.dtype(), EXTREME),
-            Reduction::ArgMax | Reduction::ArgMin => (DType::I64, EXTREME),
+        let own = self.shape();
+        if reduction != Reduction::Sum && dims.iter().any(|dim| own[*dim] == 0) {
+            mistake!("dimensions {dims:?} of shape {own:?} hold no elements to choose from");
+        }
+        let size = |dim| if dims.contains(&dim) { 1 } else { own[dim] };
+        let shape = (0..own.len()).map(size).collect();
+        let x = if self.dtype().is_float() {
+            self
+        } else {
+            self.cast(DType::I64)
         };
-        let result = Meta {
-            shape: self.shape().with(dim, 1),
-            dtype,
-        };
-        self.record(
-            Kernel::Reduce(reduction, Axis::of(&self.shape(), dim)),
-            &[self],
-            &[result],
-            rule,
-        )
+        let primitive = Primitive::Reduce(reduction, dims.iter().map(|dim| 1 << dim).sum());
+        let record = |dtype, rule| x.record(primitive, &[x], &[Meta { shape, dtype }], rule);
+        match reduction {
+            Reduction::Sum => record(x.dtype().accumulator(), SUM),
+            Reduction::Max | Reduction::Min => record(x.dtype(), EXTREME).cast(self.dtype()),
+        }
+    }
+
+    /// The first position along `dim` of the element that `Max` or `Min` gives.
+    pub fn position_of(self, extreme: Reduction, dim: usize) -> Self {
+        let (x, shape) = (self.untracked(), self.shape());
+        let along = (dim..shape.len()).map(|other| if other == dim { shape[dim] } else { 1 });
+        let places = self.recorder.positions(along.collect());
+        let is_it =
+            (x.equals(x.reduce(extreme, &[dim]))).binary(Binary::Or, x.binary(Binary::Ne, x));
+        let candidates = is_it.select(places, places.integer(i64::MAX));
+        candidates.reduce(Reduction::Min, &[dim])
     }
 
     pub fn sum(self, dims: &[usize]) -> Self {
@@ -143,49 +117,45 @@ impl<'r> Expr<'r> {
         self.sum(&Vec::from_iter(stretched)).reshape(shape)
     }
 
-    /// Along the last dimension.
-    pub fn softmax(self, log: bool) -> Self {
+    pub fn softmax(self, dim: usize, log: bool) -> Self {
         let x = self.to_float();
-        let (rows, width, _) = x.shape().around(x.shape().dim(-1));
+        if x.numel() == 0 {
+            return x;
+        }
+        let wide = x.untracked().widened();
+        let shifted = wide - wide.reduce(Reduction::Max, &[dim]);
+        let terms = shifted.exp();
+        let y = match log {
+            true => shifted - terms.sum(&[dim]).unary(Unary::Ln),
+            false => terms / terms.sum(&[dim]),
+        };
+        // One entry for all of it, whose rule needs nothing but the result.
         let apply = |p: &mut Pullback| {
-            let Kernel::Softmax { log, .. } = p.kernel() else {
+            let &Detail::Softmax { dim, log } = p.detail else {
                 unreachable!()
             };
-            let (g, y) = (p.gradient, p.output(0));
-            let last = [y.shape().len() - 1];
-            p.give(0, |_| {
-                if log {
-                    g - y.exp() * g.sum(&last)
-                } else {
-                    y * (g - (g * y).sum(&last))
-                }
+            let (g, y) = (p.gradient.widened(), p.output(0).widened());
+            p.give(0, |_| match log {
+                true => g - y.exp() * g.sum(&[dim]),
+                false => y * (g - (g * y).sum(&[dim])),
             });
         };
         let rule = Rule {
             needs: const { &[output(0)] },
             apply,
         };
-        x.record(
-            Kernel::Softmax { rows, width, log },
-            &[x],
-            &[x.meta()],
-            rule,
-        )
+        let detail = Detail::Softmax { dim, log };
+        self.recorder
+            .derive(&[y.cast(x.dtype())], &[x], rule, detail)
     }
 }
 
+/// Equal extremes share the gradient evenly.
 fn extreme_gradient<'r>(p: &mut Pullback<'r, '_>) -> Expr<'r> {
-    let Kernel::Reduce(_, Axis { outer, len, inner }) = p.kernel() else {
+    let &Primitive::Reduce(_, dims) = p.primitive() else {
         unreachable!()
     };
-    let (whole, reduced) = (
-        Shape::new(&[outer, len, inner]),
-        Shape::new(&[outer, 1, inner]),
-    );
-    let chosen = p
-        .input(0)
-        .reshape(whole)
-        .equals(p.output(0).reshape(reduced));
-    let chosen = chosen.cast(p.gradient.dtype());
-    p.gradient.reshape(reduced) / chosen.sum(&[1]) * chosen
+    let dims = Vec::from_iter((0..p.meta(0).shape.len()).filter(|dim| dims >> dim & 1 == 1));
+    let chosen = p.input(0).equals(p.output(0)).cast(p.gradient.dtype());
+    p.gradient / chosen.sum(&dims) * chosen
 }

@@ -6,7 +6,7 @@ use super::{pullback::Pullback, sliding::Sweep};
 use crate::{
     error::Site,
     graph::{Claim, Graph, Primitive, Slab, ValueId},
-    kernel::{Kernel, Scalar},
+    kernel::Scalar,
     shape::Meta,
 };
 
@@ -48,6 +48,10 @@ pub(super) enum Detail {
     None,
     Primitive(Primitive),
     Dim(usize),
+    Softmax {
+        dim: usize,
+        log: bool,
+    },
     /// The number by which the step knows a user's op.
     Custom(usize),
     Sweeps(Arc<[Sweep]>),
@@ -86,16 +90,12 @@ pub(super) struct Entry {
 impl Entry {
     /// Whether its elements are those of its first input, moved, picked or converted.
     pub fn only_moves(&self) -> bool {
-        use {
-            Kernel::{Gather, Slice},
-            Primitive as P,
-        };
+        use Primitive::{Gather, Slice};
         match &self.origin {
             Origin::Op(_, Detail::None) => self.inputs == 1,
-            Origin::Op(_, Detail::Primitive(op)) => matches!(
-                op,
-                P::Scalar(Scalar::Cast) | P::Kernel(Slice(_) | Gather(_))
-            ),
+            Origin::Op(_, Detail::Primitive(op)) => {
+                matches!(op, Primitive::Scalar(Scalar::Cast) | Slice(_) | Gather(_))
+            }
             _ => false,
         }
     }

@@ -28,6 +28,12 @@ pub(crate) struct Walk {
     pub(super) sums: FxHashMap<TapeId, Node>,
 }
 
+/// The op that made a value.
+pub(crate) enum Maker {
+    Primitive(Primitive),
+    Softmax,
+}
+
 /// Asks for the gradients of a custom op's inputs.
 pub(crate) struct Question<'r> {
     pub op: usize,
@@ -260,13 +266,16 @@ impl<'r> Expr<'r> {
     }
 
     /// The op that computed its elements, if its history shows that within a few moves.
-    pub fn made_by(self) -> Option<Primitive> {
+    pub fn made_by(self) -> Option<Maker> {
         const MOVES: usize = 8;
         let entries = &self.recorder.tape.borrow().entries;
         let chain = std::iter::successors(self.node.tape, |id| entries[*id].links.first()?.tape);
         let maker = chain.take(MOVES).find(|id| !entries[*id].only_moves())?;
         match &entries[maker].origin {
-            Origin::Op(_, Detail::Primitive(primitive)) => Some(primitive.clone()),
+            Origin::Op(_, Detail::Primitive(primitive)) => {
+                Some(Maker::Primitive(primitive.clone()))
+            }
+            Origin::Op(_, Detail::Softmax { log: false, .. }) => Some(Maker::Softmax),
             _ => None,
         }
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::Call;
 use crate::{
     error::Site,
-    kernel::{Kernel, Matmul},
+    kernel::{Kernel, Map, Matmul},
     memory::Place,
 };
 
@@ -95,10 +95,17 @@ fn variant(call: &Call) -> String {
                 mark(product.addend, " + addend"),
             )
         }
-        (Kernel::Map(map), Some(arg)) => {
-            let (reads, ops, writes) = (map.inputs.len(), map.code.len(), map.outputs.len());
-            let (dtype, shape) = (arg.dtype, arg.shape);
-            format!("{name} {dtype} {shape:?}: {reads} in, {ops} ops, {writes} out")
+        (Kernel::Fused(fused), Some(arg)) => {
+            let (reads, writes, dtype) = (fused.inputs.len(), fused.outputs, arg.dtype);
+            let (count, Map { domain, code }) = (fused.maps.len(), &fused.maps[0]);
+            let over = match domain.reduces() {
+                true => format!(" over {:?}", domain.reduced),
+                false => String::new(),
+            };
+            let (sizes, steps) = (&domain.sizes, code.len());
+            format!(
+                "{name} {dtype} {count} x {sizes:?}{over}: {reads} in, {steps} ops, {writes} out"
+            )
         }
         (_, Some(arg)) => format!("{name} {} {:?}", arg.dtype, arg.shape),
         (_, None) => name.to_owned(),

@@ -5,13 +5,11 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
 use super::{Arg, Backend, Call, Capture, Peers, Report, Start, collective::Stages, profile};
 use crate::{
     cluster::Lines,
     compile::{Argument, Launch},
-    error::{Error, Result, Site},
+    error::{Error, Result, tag_of},
     kernel::Kernel,
     memory::{Block, Pool, Span},
     settings,
@@ -26,9 +24,6 @@ const MAX_GAP: u64 = 8;
 pub(crate) struct Queue {
     backend: Box<dyn Backend>,
     pool: Arc<Pool>,
-    /// Indexed by a call's tag.
-    sites: Vec<Site>,
-    tags: FxHashMap<usize, u32>,
     runs: u64,
     peers: Option<Arc<dyn Peers>>,
 }
@@ -68,8 +63,6 @@ impl Queue {
         Queue {
             backend,
             pool,
-            sites: Vec::new(),
-            tags: FxHashMap::default(),
             runs: 0,
             peers: None,
         }
@@ -94,20 +87,6 @@ impl Queue {
         }
     }
 
-    fn tag(&mut self, site: Site) -> u32 {
-        *self
-            .tags
-            .entry(std::ptr::from_ref(site).addr())
-            .or_insert_with(|| {
-                self.sites.push(site);
-                self.sites.len() as u32 - 1
-            })
-    }
-
-    pub fn site_of(&self, tag: u32) -> Site {
-        self.sites[tag as usize]
-    }
-
     /// Queues `launches`, whose buffers are `spans`. A binding serves one list of launches only.
     pub fn run(
         &mut self,
@@ -127,7 +106,7 @@ impl Queue {
                 ..Binding::default()
             };
             for launch in launches {
-                let tag = self.tag(launch.site);
+                let tag = tag_of(launch.site);
                 binding.calls.push(call(launch, tag, |buffer, bytes| {
                     spans[buffer].address_in(&self.pool, bytes)
                 }));

@@ -41,6 +41,18 @@ pub(crate) struct Report {
     pub unmet: Option<Requirement>,
 }
 
+impl Report {
+    pub(super) fn bad_index(tag: u32, index: i64, bound: u64) -> Self {
+        Report {
+            cancelled: Cancelled::BadIndex,
+            tag,
+            index,
+            bound,
+            ..Report::default()
+        }
+    }
+}
+
 /// The fault that a program takes over from its step's last one. A skip covers one program only.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Start {

@@ -1,6 +1,47 @@
 //! What the back ends' tests share.
 
+use std::{panic::Location, sync::Arc};
+
 use super::{Backend, Cancelled, Report, Start};
+use crate::{
+    compile,
+    graph::{Phase, Primitive, ValueRef, Work},
+    kernel::{Kernel, Op},
+    shape::Meta,
+};
+
+/// The tag of the tests' calls.
+const TAG: u32 = 7;
+
+/// The kernel that does one primitive's work, and which of the inputs it takes.
+pub(super) fn kernel_for(
+    primitive: Primitive,
+    inputs: &[Meta],
+    output: Meta,
+) -> (Kernel, Vec<usize>) {
+    let mut operands = inputs
+        .iter()
+        .chain([&output])
+        .zip(0..)
+        .map(|(meta, value)| ValueRef { value, meta: *meta });
+    let work = compile::unfused(&Work {
+        primitive,
+        inputs: operands.by_ref().take(inputs.len()).collect(),
+        outputs: operands.collect(),
+        phase: Phase::Backward,
+        site: Location::caller(),
+    });
+    let Primitive::Kernel(Kernel::Fused(mut fused)) = work.primitive else {
+        unreachable!("it was no kernel")
+    };
+    for step in &mut Arc::make_mut(&mut fused).maps[0].code {
+        if let Op::Checked { tag, .. } = &mut step.op {
+            *tag = TAG;
+        }
+    }
+    let taken = work.inputs.iter().map(|input| input.value as usize);
+    (Kernel::Fused(fused), taken.collect())
+}
 
 /// What has cancelled changes since the last call, after which they are made again.
 pub(super) fn take_report(backend: &mut dyn Backend) -> Option<Report> {
@@ -14,12 +55,5 @@ pub(super) fn take_report(backend: &mut dyn Backend) -> Option<Report> {
 
 /// From a call with the tag that the tests use.
 pub(super) fn bad_index(index: i64, bound: u64) -> Report {
-    Report {
-        cancelled: Cancelled::BadIndex,
-        on_other_rank: false,
-        tag: 7,
-        index,
-        bound,
-        unmet: None,
-    }
+    Report::bad_index(TAG, index, bound)
 }

@@ -1,22 +1,24 @@
 //! From recorded work to kernels and the memory that they use.
 //!
-//! The passes run in a fixed order: `recompute` trades time for memory, `rewrite` folds neighbours
-//! into products and norms, `fuse` joins elementwise chains, `siblings` joins chains that read the
-//! same value, `overlap` starts reductions across ranks early, `schedule` gives each value a buffer
-//! and a lifetime, and `place` gives each buffer an offset in the arena.
+//! The passes run in a fixed order: `repeats` computes each subexpression once, `recompute` trades
+//! time for memory, `rewrite` folds neighbours into products and norms, `in_place` lets assignments
+//! write only what they change, `fuse` makes maps of all that is not yet a kernel, `overlap`
+//! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
+//! `place` gives each buffer an offset in the arena.
 
 mod fuse;
+mod in_place;
 mod overlap;
 mod place;
 mod print;
 mod program;
 mod recompute;
+mod repeats;
 mod rewrite;
 mod schedule;
-mod siblings;
 mod verify;
 
-pub(crate) use fuse::single_map;
+pub(crate) use fuse::unfused;
 pub(crate) use place::{Placement, Surroundings};
 pub(crate) use program::{Fate, Program, Slot, Source};
 pub(crate) use recompute::Recompute;
@@ -26,12 +28,18 @@ use crate::settings;
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
-    let (mut program, redo) = recompute.apply(program);
+    let shared = repeats::without_repeats(program);
+    finish_pass("repeats", &shared);
+    let (mut program, redo) = recompute.apply(&shared);
+    let redo = redo
+        .into_iter()
+        .map(|position| shared.works[position].clone())
+        .collect();
     finish_pass("recompute", &program);
     let passes: [(_, fn(&mut Program)); 4] = [
         ("rewrite", rewrite::fold),
+        ("in_place", in_place::write_in_place),
         ("fuse", fuse::fuse),
-        ("siblings", siblings::join_siblings),
         ("overlap", overlap::hoist),
     ];
     for (name, pass) in passes {

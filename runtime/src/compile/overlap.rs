@@ -29,7 +29,7 @@ pub(super) fn hoist(program: &mut Program) {
         while let Some(reader) = moving.get(next).map(|reader| &works[*reader]) {
             let inputs = reader.inputs.iter();
             for source in inputs.filter_map(|input| producers[input.value as usize]) {
-                let is_map = matches!(works[source].primitive, Primitive::Kernel(Kernel::Map(_)));
+                let is_map = matches!(works[source].primitive, Primitive::Kernel(Kernel::Fused(_)));
                 if places[source].1 != usize::MAX || moving.contains(&source) {
                     continue;
                 } else if is_map && Some(source) > end_of_backward {

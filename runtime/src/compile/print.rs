@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Fate, Program, Source};
 use crate::{
     graph::{Phase, Primitive, ValueRef, Work},
-    kernel::Kernel,
+    kernel::{Kernel, Map},
     memory::Bytes,
 };
 
@@ -20,8 +20,17 @@ impl Program {
         write!(f, "{} = ", outputs.join(", "))?;
         match &work.primitive {
             Primitive::Scalar(scalar) => write!(f, "{scalar:?}")?,
-            Primitive::Kernel(Kernel::Map(map)) => write!(f, "map of {}", map.code.len())?,
-            Primitive::Kernel(kernel) => f.write_str(kernel.name())?,
+            Primitive::Kernel(Kernel::Fused(fused)) => {
+                let (count, Map { domain, code }) = (fused.maps.len(), &fused.maps[0]);
+                write!(
+                    f,
+                    "{} of {count} x {} over {:?}",
+                    work.name(),
+                    code.len(),
+                    domain.sizes
+                )?
+            }
+            primitive => f.write_str(primitive.name())?,
         }
         let operands = work.inputs.iter().chain(&work.outputs);
         let moved = operands.map(|operand| operand.meta.bytes()).sum();

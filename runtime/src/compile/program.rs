@@ -32,6 +32,8 @@ pub(crate) enum Source {
     Heap {
         donated: bool,
     },
+    /// Donated state that may be overwritten early, since later work restores it if it must.
+    Restorable,
     /// Left in the arena by an earlier program of the step.
     Arena,
 }
@@ -89,6 +91,17 @@ impl Program {
             .flat_map(|work| &work.inputs)
             .for_each(|input| uses[input.value as usize] += 1);
         uses
+    }
+
+    /// For each slot, the position of the last work that reads it.
+    pub(super) fn last_uses(&self) -> Vec<usize> {
+        let mut last_uses = vec![0; self.slots.len()];
+        for (position, work) in self.works.iter().enumerate() {
+            for input in &work.inputs {
+                last_uses[input.value as usize] = position;
+            }
+        }
+        last_uses
     }
 
     /// Removes work whose results nothing reads.

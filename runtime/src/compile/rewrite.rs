@@ -14,7 +14,7 @@ pub(super) fn fold(program: &mut Program) {
 
 /// The source of `work`, if it only swaps the last two dimensions to give `rows` by `columns`.
 fn untransposed(work: &Work, rows: usize, columns: usize) -> Option<ValueRef> {
-    let Primitive::Kernel(Kernel::Slice(window)) = &work.primitive else {
+    let Primitive::Slice(window) = &work.primitive else {
         return None;
     };
     let (source, outer) = (work.inputs[0], window.shape.len().checked_sub(2)?);

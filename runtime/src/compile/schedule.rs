@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    fuse::single_map,
+    fuse::unfused,
     program::{Fate, Program, Source},
 };
 use crate::{
     dtype::DType,
     error::Site,
     graph::{Primitive, ValueRef, Work},
-    kernel::{Effect, Kernel, Scalar},
+    kernel::{Effect, Kernel, Reuse, Scalar},
     memory::{Footprint, MemoryKind, Resident},
     shape::Meta,
 };
@@ -81,8 +81,8 @@ pub(crate) struct Schedule {
     pub outcomes: Vec<Outcome>,
     /// The slots inherited in the arena that nothing needs afterwards.
     pub spent: Vec<usize>,
-    /// Positions, in the program as given, of work to queue again.
-    pub redo: Vec<usize>,
+    /// Work to queue again, for saved values that are not kept.
+    pub redo: Vec<Work>,
     pub footprint: Arc<Footprint>,
 }
 
@@ -94,16 +94,12 @@ struct Scheduler<'a> {
     locations: Vec<Option<(usize, usize)>>,
     /// The position of the last work to read each slot.
     last_use: Vec<usize>,
+    /// How many inputs of the work in hand name each slot.
+    mentions: Vec<u32>,
 }
 
 impl Schedule {
-    pub(super) fn new(program: &Program, redo: Vec<usize>, target: &Target) -> Self {
-        let mut last_use = vec![0; program.slots.len()];
-        for (position, work) in program.works.iter().enumerate() {
-            work.inputs
-                .iter()
-                .for_each(|input| last_use[input.value as usize] = position);
-        }
+    pub(super) fn new(program: &Program, redo: Vec<Work>, target: &Target) -> Self {
         let mut scheduler = Scheduler {
             program,
             target,
@@ -112,7 +108,8 @@ impl Schedule {
                 ..Schedule::default()
             },
             locations: vec![None; program.slots.len()],
-            last_use,
+            last_use: program.last_uses(),
+            mentions: vec![0; program.slots.len()],
         };
         program
             .works
@@ -217,7 +214,13 @@ impl Scheduler<'_> {
     }
 
     /// Whether the work at `position` is the last to need its `input`, which is ours to overwrite.
-    fn may_destroy(&self, position: usize, input: usize, argument: &Argument) -> bool {
+    fn may_destroy(
+        &self,
+        position: usize,
+        input: usize,
+        argument: &Argument,
+        changes: bool,
+    ) -> bool {
         let work = &self.program.works[position];
         let (operand, slot) = (&work.inputs[input], self.program.slot(&work.inputs[input]));
         !matches!(
@@ -225,13 +228,8 @@ impl Scheduler<'_> {
             Source::Literal | Source::Heap { donated: false }
         ) && slot.fate == Fate::Temporary
             && self.last_use[operand.value as usize] == position
-            && (!self.schedule.buffers[argument.buffer].guarded || work.effect() == Effect::Changes)
-            && work
-                .inputs
-                .iter()
-                .filter(|other| other.value == operand.value)
-                .count()
-                == 1
+            && (!self.schedule.buffers[argument.buffer].guarded || changes)
+            && self.mentions[operand.value as usize] == 1
     }
 
     fn copy(&mut self, operand: &ValueRef, from: Argument, work: &Work) -> Argument {
@@ -241,7 +239,7 @@ impl Scheduler<'_> {
             offset: 0,
             ..from
         };
-        let copy = single_map(&Work {
+        let copy = unfused(&Work {
             primitive: Primitive::Scalar(Scalar::Cast),
             inputs: smallvec::smallvec![*operand],
             outputs: smallvec::smallvec![ValueRef {
@@ -264,9 +262,10 @@ impl Scheduler<'_> {
                 .map(|input| self.argument(input, work.site)),
         );
         let mut buffers = vec![None; work.outputs.len()];
-        let signature = kernel.signature();
+        let (signature, changes) = (kernel.signature(), work.effect() == Effect::Changes);
+        (work.inputs.iter()).for_each(|input| self.mentions[input.value as usize] += 1);
         for (input, output) in signature.in_place() {
-            if !self.may_destroy(position, input, &inputs[input]) {
+            if !self.may_destroy(position, input, &inputs[input], changes) {
                 inputs[input] = self.copy(&work.inputs[input], inputs[input], work);
             }
             buffers[output] = Some(inputs[input].buffer);
@@ -281,11 +280,16 @@ impl Scheduler<'_> {
                     && argument.meta.dtype.size() == result.meta.dtype.size()
                     && self.program.slot(result).fate != Fate::Exported
                     && !buffers.contains(&Some(argument.buffer))
-                    && self.may_destroy(position, *input, argument)
+                    && self.may_destroy(position, *input, argument, changes)
             };
             let reused = inputs
                 .iter()
                 .enumerate()
+                .take(if output < Reuse::MAX_OUTPUTS {
+                    inputs.len()
+                } else {
+                    0
+                })
                 .rfind(reusable)
                 .map(|(_, argument)| argument.buffer);
             buffers[output] =
@@ -293,6 +297,7 @@ impl Scheduler<'_> {
                     self.buffer(Home::Arena, result.meta, work.name(), work.site)
                 }));
         }
+        (work.inputs.iter()).for_each(|input| self.mentions[input.value as usize] = 0);
         let outputs = work.outputs.iter().zip(buffers).map(|(result, buffer)| {
             self.locations[result.value as usize] = buffer.zip(Some(0));
             self.argument(result, work.site)
@@ -347,6 +352,7 @@ impl Scheduler<'_> {
         let stays = schedule.buffers.iter().filter(|buffer| buffer.in_arena());
         schedule.footprint = Arc::new(Footprint::new(
             stays.map(|buffer| buffer.stay.clone()).collect(),
+            end,
         ));
         schedule
     }

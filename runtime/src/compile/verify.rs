@@ -3,7 +3,7 @@
 use super::{Fate, Program, Source};
 use crate::{
     graph::{Primitive, ValueRef, Work},
-    kernel::{Effect, Kernel, Port},
+    kernel::{Effect, Instruction, Kernel, Map, Op, Port},
 };
 
 type Checked = Result<(), String>;
@@ -63,11 +63,16 @@ fn order(program: &Program, work: &Work, known: &mut [bool]) -> Checked {
 }
 
 fn shapes(work: &Work) -> Checked {
-    let Primitive::Kernel(kernel) = &work.primitive else {
-        return broadcasts(work);
+    let kernel = match &work.primitive {
+        Primitive::Kernel(kernel) => kernel,
+        Primitive::Scalar(_) => return broadcasts(work),
+        _ => return Ok(()),
     };
-    if let Kernel::Map(_) = kernel {
-        broadcasts(work)?;
+    if let Kernel::Fused(fused) = kernel {
+        fused
+            .maps
+            .iter()
+            .try_for_each(|map| stays_inside(map, work))?;
     }
     let signature = kernel.signature();
     let (inputs, outputs) = (work.inputs.len(), work.outputs.len());
@@ -87,6 +92,42 @@ fn shapes(work: &Work) -> Checked {
         let fits = from.dtype == to.dtype && from.bytes() == to.bytes();
         require(fits, || format!("turns {from:?} into {to:?} in place"))
     })
+}
+
+/// Registers are set before they are read, and each access leads into an operand of its type.
+fn stays_inside(Map { domain, code }: &Map, work: &Work) -> Checked {
+    let is_ordered =
+        code.is_sorted_by_key(Instruction::is_store) && code.len() <= Map::MAX_INSTRUCTIONS;
+    require(is_ordered, || "is too long, or stores too early".into())?;
+    for (position, step) in code.iter().enumerate() {
+        require(
+            step.args.iter().all(|arg| usize::from(*arg) < position),
+            || format!("reads a later register in instruction {position}"),
+        )?;
+        let (operand, access) = match (step.op, &step.access) {
+            (Op::Load(input), Some(access)) => (work.inputs[input as usize].meta, access),
+            (Op::Store(output), Some(access)) => (work.outputs[output as usize].meta, access),
+            _ => continue,
+        };
+        let indices = step.index().map(|index| match code[usize::from(index)].op {
+            Op::Checked { bound, .. } => (0..bound, access.index_stride),
+            _ => (0..usize::MAX >> 32, access.index_stride),
+        });
+        let ranges = (0..domain.rank()).map(|dim| (access.range(dim, domain), access.strides[dim]));
+        let (mut least, mut most) = (access.offset, access.offset);
+        for (range, stride) in ranges.chain(indices) {
+            let ends = [
+                range.start as isize * stride,
+                (range.end as isize - 1) * stride,
+            ];
+            (least, most) = (least + ends[0].min(ends[1]), most + ends[0].max(ends[1]));
+        }
+        let fits = least >= 0 && most < operand.shape.numel() as isize || domain.numel() == 0;
+        require(fits && step.dtype == operand.dtype, || {
+            format!("reaches {least}..={most} of {operand:?} as {}", step.dtype)
+        })?;
+    }
+    Ok(())
 }
 
 fn broadcasts(work: &Work) -> Checked {

@@ -11,8 +11,8 @@ use crate::{
     autodiff::Node,
     error::{Error, ErrorKind, Result},
     execute::Committed,
-    graph::{Data, Goal, Phase},
-    kernel::{Check, Kernel},
+    graph::{Data, Goal, Phase, Primitive},
+    kernel::Check,
     memory::Storage,
 };
 
@@ -92,7 +92,7 @@ impl Engine {
                 recorder.site.set(site);
                 let mut inputs = vec![recorder.expr(base), recorder.expr(current.value)];
                 inputs.append(&mut checks);
-                let value = recorder.launch(Kernel::Assign, &inputs, &[base.meta])[0].node;
+                let value = recorder.queue(Primitive::Assign, &inputs, &[base.meta])[0].node;
                 // It is the same version, so derivatives by it must still find its history.
                 let leaf = current.leaf.take();
                 // A fault may cancel the kernel, and a bf16 copy of the new value would then be wrong.

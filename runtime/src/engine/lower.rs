@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Engine;
 use crate::{
     compile::{Fate, Program, Slot, Source},
-    graph::{Data, Graph, Primitive, ValueId, Work},
+    graph::{Data, Graph, ValueId, Work},
     kernel::Effect,
     memory::{Place, Storage},
 };
@@ -122,10 +122,7 @@ impl Engine {
             .iter()
             .filter(|work| work.effect() == Effect::Changes)
         {
-            let Primitive::Kernel(kernel) = &work.primitive else {
-                continue;
-            };
-            for (input, output) in kernel.signature().in_place() {
+            for (input, output) in work.in_place() {
                 replaced[work.outputs[output].value as usize] =
                     Some(work.inputs[input].value as usize);
             }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{nan::NanTrail, runner::Done};
 use crate::{
     backend::{Binding, Queue},
-    compile::{Argument, Fate, Launch, Program, Source, single_map},
+    compile::{Argument, Fate, Launch, Program, Source, unfused},
     error::{Result, Site},
     graph::{Data, Primitive, Work},
     memory::{Pool, Storage},
@@ -46,10 +46,7 @@ pub(super) fn run(
                 executor.values[slot] = Some(executor.admit(&inputs[slot], work.site)?);
             }
         }
-        match work.primitive {
-            Primitive::Scalar(_) => executor.execute(&single_map(work))?,
-            Primitive::Kernel(_) => executor.execute(work)?,
-        }
+        executor.execute(&unfused(work))?;
         if let Some(trail) = &mut trail {
             trail.check(position, executor.queue, &executor.values)?;
         }

@@ -135,7 +135,7 @@ impl Runner {
                 status = begin(self)?;
                 self.launch(&key.program, &mut compiled, inputs, &grant)?;
             }
-            let done = collect(&key.program, &compiled, inputs, grant);
+            let done = collect(&compiled, inputs, grant);
             if remembered {
                 self.plans.put(key, compiled);
             }
@@ -232,7 +232,7 @@ impl Runner {
 }
 
 /// Frees what the program has spent, and takes ownership of what it leaves.
-fn collect(program: &Program, compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
+fn collect(compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
     let schedule = &compiled.schedule;
     schedule
         .spent
@@ -253,13 +253,9 @@ fn collect(program: &Program, compiled: &Compiled, inputs: &mut [Data], mut gran
         };
         (outcome.slot, storage)
     });
-    let redo = schedule
-        .redo
-        .iter()
-        .map(|position| program.works[*position].clone());
     Done {
         results: results.collect(),
-        redo: redo.collect(),
+        redo: schedule.redo.clone(),
         status: None,
     }
 }

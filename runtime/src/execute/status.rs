@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     backend::{Cancelled, Queue, REPORTS, Report, Start},
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, site_of},
     memory::Place,
 };
 
@@ -88,14 +88,14 @@ impl Lineage {
         }
     }
 
-    fn verdict(&self, report: Report, queue: &Queue) -> Verdict {
+    fn verdict(&self, report: Report) -> Verdict {
         let inherited = self.previous.as_ref().and_then(|status| status.verdict());
         match (report.cancelled, inherited) {
             (Cancelled::No, _) => Verdict::Applied,
             (Cancelled::Skipped, _) => Verdict::Skipped,
             (_, Some(Verdict::Failed(error, stays))) => Verdict::Failed(error.clone(), *stays),
             (Cancelled::NonFinite | Cancelled::BadIndex, _) => {
-                let error = describe(report, queue);
+                let error = describe(report);
                 match self.committed {
                     Some(stays) => Verdict::Failed(stays.explain(&error), stays),
                     None => Verdict::Failed(error, Committed::Nothing),
@@ -105,9 +105,9 @@ impl Lineage {
     }
 }
 
-fn describe(report: Report, queue: &Queue) -> Error {
+fn describe(report: Report) -> Error {
     let Report { index, bound, .. } = report;
-    let site = queue.site_of(report.tag);
+    let site = site_of(report.tag);
     if report.cancelled == Cancelled::NonFinite {
         let whose = if report.on_other_rank {
             "another rank's"
@@ -189,7 +189,7 @@ impl Statuses {
             .partition_point(|(status, _)| status.serial < finished);
         for (status, lineage) in self.outstanding.drain(..count) {
             let report = queue.report(status.report_number());
-            let _ = status.verdict.set(lineage.verdict(report, queue));
+            let _ = status.verdict.set(lineage.verdict(report));
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ impl<T> PlanOutcome for Result<T> {
 ///
 /// #[eval_step]
 /// fn score() -> Result<f32> {
-///     step.randn([1024, 1024]).softmax(-1).max().item()
+///     step.randn([1024, 1024]).matmul(step.ones([1024])).max().item()
 /// }
 ///
 /// assert!(Device::cpu().plan(score)?.activations >= 4 << 20);
@@ -62,6 +62,8 @@ pub struct Plan {
     pub workspace: usize,
     /// Other tensors on the device, such as data.
     pub tensors: usize,
+    /// How many kernels the steps run, after fusion.
+    pub kernels: usize,
     /// The largest values inside the step at its peak.
     pub largest: Vec<PlannedValue>,
 }
@@ -94,7 +96,9 @@ impl Device {
         let dry_run = DryRun::current().unwrap_or_default();
         let pool = dry_run.pool(self.place())?;
         pool.allocator().reset_peak();
+        let kernels_before = pool.allocator().kernels;
         dry_run.enter(|| steps().into_result())?;
+        let kernels = pool.allocator().kernels - kernels_before;
         let peak = pool.allocator().peak().clone();
         let [weights, optimizer, activations, workspace, tensors] = peak.by_kind;
         let largest = peak
@@ -109,6 +113,7 @@ impl Device {
             activations,
             workspace,
             tensors,
+            kernels,
             largest,
         })
     }

@@ -2,17 +2,19 @@
 //!
 //! Values are counted references into a flat table, so nothing here recurses.
 
+mod primitive;
 mod select;
 mod slab;
 
 use smallvec::SmallVec;
 
+pub(crate) use primitive::Primitive;
 pub(crate) use select::Goal;
 pub(crate) use slab::Slab;
 
 use crate::{
     error::{Error, Site},
-    kernel::{Effect, Exchange, Kernel, Scalar},
+    kernel::{Effect, Exchange, Kernel},
     memory::Storage,
     shape::Meta,
 };
@@ -26,13 +28,6 @@ pub(crate) struct ValueRef {
     pub meta: Meta,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Primitive {
-    /// One elementwise operation, whose inputs broadcast to its output.
-    Scalar(Scalar),
-    Kernel(Kernel),
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Phase {
     /// Work that the user's code asked for. A nonzero `checkpoint` names the region that it is in.
@@ -44,6 +39,10 @@ pub(crate) enum Phase {
 }
 
 impl Phase {
+    pub fn is_forward(self) -> bool {
+        matches!(self, Phase::Forward { .. })
+    }
+
     /// How work of this phase refers to its inputs.
     pub fn claim(self) -> Claim {
         match self {
@@ -64,9 +63,15 @@ pub(crate) struct Work {
 
 impl Work {
     pub fn effect(&self) -> Effect {
+        self.primitive.effect()
+    }
+
+    /// The `(input, output)` pairs that it always gives one address.
+    pub fn in_place(&self) -> Vec<(usize, usize)> {
         match &self.primitive {
-            Primitive::Scalar(_) => Effect::None,
-            Primitive::Kernel(kernel) => kernel.effect(),
+            Primitive::Kernel(kernel) => kernel.signature().in_place().collect(),
+            Primitive::Assign | Primitive::Restore(_) => vec![(0, 0)],
+            _ => Vec::new(),
         }
     }
 
@@ -79,10 +84,7 @@ impl Work {
     }
 
     pub fn name(&self) -> &'static str {
-        match &self.primitive {
-            Primitive::Scalar(_) => "elementwise",
-            Primitive::Kernel(kernel) => kernel.name(),
-        }
+        self.primitive.name()
     }
 }
 

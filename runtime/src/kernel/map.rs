@@ -1,140 +1,159 @@
-//! Elementwise programs.
+//! The one form of kernel that views, elementwise ops and reductions all compile to.
 
+use smallvec::SmallVec;
+
+use super::{Access, Domain, Reduction, Reuse, Scalar};
 use crate::dtype::DType;
 
-/// A straight-line program, run once for each element of the outputs.
+/// The position of the instruction that sets it.
+pub(crate) type Register = u8;
+
+/// Maps that neither read nor overwrite what another of them writes. Those with like code share a
+/// launch.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Fused {
+    pub maps: Vec<Map>,
+    /// What may become of each input's memory.
+    pub inputs: Vec<Reuse>,
+    pub outputs: usize,
+    pub when: When,
+}
+
+/// Whether a kernel runs. One that may not has only outputs that it writes in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum When {
+    Always,
+    /// It changes lasting state.
+    UnlessCancelled,
+    /// It takes back a change that was made early.
+    IfCancelled,
+}
+
+/// A straight-line program, run once for each point of a domain.
 ///
-/// The outputs share one shape, and each input broadcasts to it by NumPy's rule. All of an
-/// element's inputs are read before any of its outputs is written. No size and no number is part of
-/// the program (a number is a one-element input), so one compiled kernel serves them all.
+/// Every operation rounds to its own type as IEEE 754 does, with no contraction into fused
+/// multiply-adds, and integers wrap to their own width. The order of a sum depends on
+/// [`Domain::axis`] alone. So results do not depend on which operations share a kernel.
 ///
-/// Each operation rounds as IEEE 754 does, with no contraction into fused multiply-adds, so f32
-/// results do not depend on how a chain was split. A bf16 register is held as f32, and is rounded
-/// only by [`Scalar::Cast`] and when stored. Integers wrap to their own width.
+/// Stores come last. No two write one element, unless through indices: then either may win. A store
+/// either leads each point to its own element, or each row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Map {
-    /// The inputs' types. Input `i` is register `i`.
-    pub inputs: Vec<DType>,
-    /// Instruction `i` sets register `inputs.len() + i`.
+    pub domain: Domain,
     pub code: Vec<Instruction>,
-    /// The register that each output stores. The output has the register's type.
-    pub outputs: Vec<u16>,
 }
 
-impl Map {
-    pub const MAX_INPUTS: usize = 16;
-    pub const MAX_OUTPUTS: usize = 6;
-    pub const MAX_INSTRUCTIONS: usize = 48;
-
-    pub fn dtype(&self, register: u16) -> DType {
-        match (register as usize).checked_sub(self.inputs.len()) {
-            Some(instruction) => self.code[instruction].dtype,
-            None => self.inputs[register as usize],
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Instruction {
-    pub scalar: Scalar,
-    /// The result's type.
+    pub op: Op,
+    /// Of the result, or of what is stored.
     pub dtype: DType,
-    /// Registers; only the first [`Scalar::arity`] count.
-    pub args: [u16; 3],
+    /// The access's index, if it has one, is the last.
+    pub args: SmallVec<[Register; 4]>,
+    pub access: Option<Box<Access>>,
 }
 
-/// Operands have the result's type unless a variant says otherwise, but bf16 and f32 mix freely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Scalar {
-    Unary(Unary),
-    Binary(Binary),
-    /// `condition, then, otherwise`, where `condition` is bool.
-    Select,
-    /// From any type. Floats go to integers as Rust's `as i64` does and then wrap; anything that
-    /// is not zero, NaN included, is true.
-    Cast,
-    /// The element's row-major position, as i64.
-    Index,
-    /// An f32 in `[0, 1)` from a one-element i64 key. Element `i` takes word `i % 4` of
+pub(crate) enum Op {
+    Scalar(Scalar),
+    /// Combines a float or i64 register over each row. All points of the row get the result.
+    Reduce(Reduction),
+    /// An i64 in `0..bound` stays as it is. Any other raises a fault under `tag`, and gives zero.
+    Checked {
+        bound: usize,
+        tag: u32,
+    },
+    /// The element of this input that the access leads to, or zero if it leads nowhere.
+    Load(u32),
+    /// Writes a register to this output.
+    Store(u32),
+    /// The position that the access leads to, as i64.
+    Position,
+    /// Whether the access leads anywhere.
+    Inside,
+    /// An f32 in `[0, 1)` from an i64 key that all points share. Position `i` takes word `i % 4` of
     /// Philox4x32-10 with the counter `[low(i / 4), high(i / 4), 0, 0]` and the key
     /// `[low(key), high(key)]`, and scales its top 24 bits by `2^-24`.
     Uniform,
 }
 
-impl Scalar {
-    pub fn arity(self) -> usize {
+impl Op {
+    /// The same with no size or operand, neither of which is part of compiled code.
+    pub fn kind(self) -> Op {
         match self {
-            Scalar::Index => 0,
-            Scalar::Unary(_) | Scalar::Cast | Scalar::Uniform => 1,
-            Scalar::Binary(_) => 2,
-            Scalar::Select => 3,
+            Op::Checked { .. } => Op::Checked { bound: 0, tag: 0 },
+            Op::Load(_) => Op::Load(0),
+            Op::Store(_) => Op::Store(0),
+            Op::Scalar(_) | Op::Reduce(_) | Op::Position | Op::Inside | Op::Uniform => self,
         }
     }
-}
 
-/// `Neg`, `Abs`, `Sign` and `Relu` also take integers, `Not` takes bools, and the rest take floats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Unary {
-    Neg,
-    Abs,
-    /// -1, 0 or 1, and 0 for NaN.
-    Sign,
-    /// Keeps NaN.
-    Relu,
-    Not,
-    Exp,
-    Expm1,
-    Ln,
-    Ln1p,
-    Sqrt,
-    Rsqrt,
-    Sin,
-    Cos,
-    Tanh,
-    Sigmoid,
-    Erf,
-    Floor,
-    Ceil,
-    /// Halves go to the even neighbour.
-    Round,
-    Gelu,
-    /// The derivative of `Gelu`.
-    GeluSlope,
-    GeluTanh,
-    /// The derivative of `GeluTanh`.
-    GeluTanhSlope,
-}
-
-/// `And` and `Or` take bools; `Div`, `Pow` and `Atan2` floats; `IntDiv` and `IntPow` i64;
-/// comparisons two operands of any one type, giving bool; and the rest integers or floats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Binary {
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Pow,
-    Atan2,
-    /// The remainder with the divisor's sign. An integer divisor of zero gives zero.
-    Remainder,
-    /// The quotient rounded down. A divisor of zero gives zero.
-    IntDiv,
-    /// A negative power is rounded toward zero, and is zero for a base of zero.
-    IntPow,
-    /// NaN if either is.
-    Max,
-    /// NaN if either is.
-    Min,
-    Eq,
-    Ne,
-    Lt,
-    Le,
-    And,
-    Or,
-}
-
-impl Binary {
-    pub fn compares(self) -> bool {
-        matches!(self, Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le)
+    /// Whether it does more than set its register.
+    pub fn acts(self) -> bool {
+        matches!(self, Op::Store(_) | Op::Checked { .. })
     }
+}
+
+impl Instruction {
+    pub fn new(op: Op, dtype: DType, args: &[Register]) -> Self {
+        Instruction {
+            op,
+            dtype,
+            args: args.into(),
+            access: None,
+        }
+    }
+
+    pub fn through(self, access: Access) -> Self {
+        Instruction {
+            access: Some(Box::new(access)),
+            ..self
+        }
+    }
+
+    /// The register that its access adds.
+    pub fn index(&self) -> Option<Register> {
+        let is_indexed = self.access.as_ref()?.index_stride != 0;
+        self.args.last().copied().filter(|_| is_indexed)
+    }
+
+    pub fn is_store(&self) -> bool {
+        matches!(self.op, Op::Store(_))
+    }
+}
+
+impl Map {
+    pub const MAX_INSTRUCTIONS: usize = 80;
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> + Clone {
+        self.code.iter().filter_map(|step| step.access.as_deref())
+    }
+
+    pub fn checks(&self) -> bool {
+        (self.code.iter()).any(|step| matches!(step.op, Op::Checked { .. }))
+    }
+
+    /// [`Domain::split`], if it can.
+    #[must_use]
+    pub fn split(&mut self, dim: usize, inner: usize) -> bool {
+        let can = self.domain.can_split(dim, inner, self.accesses());
+        if can {
+            self.domain.split(dim, inner, accesses_of(&mut self.code));
+        }
+        can
+    }
+
+    pub fn permute(&mut self, order: &[usize]) {
+        self.domain.permute(order, accesses_of(&mut self.code));
+    }
+
+    pub fn coalesce(&mut self) {
+        let mut accesses = SmallVec::<[_; 16]>::from_iter(accesses_of(&mut self.code));
+        self.domain.coalesce(&mut accesses);
+    }
+}
+
+fn accesses_of(code: &mut [Instruction]) -> impl Iterator<Item = &mut Access> {
+    code.iter_mut()
+        .filter_map(|step| step.access.as_deref_mut())
 }

@@ -1,50 +1,43 @@
 //! The kernels that every back end implements, as plain data. Their docs are the contract.
 //!
-//! Every argument is dense and row-major. Only [`Kernel::Map`] reads its arguments' shapes: the
-//! others carry their own geometry, which the code that records them has checked. Any size may be
+//! Every argument is dense and row-major. Kernels carry
+//! their own geometry, which the code that records them has checked. Any size may be
 //! zero. "Float" means bf16, f32 or f64; arithmetic on bf16 is done in f32, and "wide" is f64 for
 //! f64 arguments and f32 for the other floats.
 //!
-//! A kernel that meets an index out of range raises a fault, and reads zero or writes
-//! nothing in its place. After a fault or a failed [`Kernel::Check`], the program's changes are
-//! cancelled: [`Kernel::Update`] and [`Kernel::Assign`] do nothing.
+//! A kernel that meets an index out of range raises a fault, and stays within its
+//! operands. After a fault or a failed [`Kernel::Check`], the program's changes are
+//! cancelled: kernels that change state do nothing.
 //!
 //! [`Kernel::signature`] gives each kernel's operands by role.
 
+mod access;
 mod attention;
 mod collective;
 mod map;
 mod requirement;
+mod scalar;
 mod signature;
+mod stages;
 mod update;
 
 use std::sync::Arc;
 
+pub(crate) use access::{Access, Domain, Sizes};
 pub(crate) use attention::{Attention, HeadLayout};
 pub(crate) use collective::{Collective, Exchange, share};
-pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
+pub(crate) use map::{Fused, Instruction, Map, Op, Register, When};
 pub(crate) use requirement::Requirement;
-pub(crate) use signature::{Effect, Port, Role};
+pub(crate) use scalar::{Binary, Scalar, Unary};
+pub(crate) use signature::{Effect, Port, Reuse, Role};
+pub(crate) use stages::{Selection, Stages, selected};
 pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight, WeightOperands};
 
 use crate::shape::{MAX_RANK, Shape};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
-    /// A fused chain of elementwise operations.
-    Map(Arc<Map>),
-    /// `x [outer, len, inner]` gives `[outer, inner]`. `x` is a float or i64.
-    Reduce(Reduction, Axis),
-    /// `x` gives the elements in its window, of any type.
-    Slice(Arc<Window>),
-    /// `base, part` gives `base`, in place, with its window overwritten by `part`. Both have one
-    /// type. With `add` they are floats, and `part` is added.
-    Paste {
-        window: Arc<Window>,
-        add: bool,
-    },
-    /// `x [outer, len, inner], indices` gives `[outer, picks, inner]`, of any type.
-    Gather(Lookup),
+    Fused(Arc<Fused>),
     /// `base [outer, len, inner], indices, part [outer, picks, inner]` gives `base`, in place, with
     /// `part` added at the indices. Both are f32, f64 or i64, or `base` is f32 and `part` bf16.
     ScatterAdd(Lookup),
@@ -52,12 +45,6 @@ pub(crate) enum Kernel {
     ScatterMax(Lookup),
     Sort(Sort),
     Matmul(Matmul),
-    /// A float `[rows, width]` gives the softmax of each row or its logarithm, in the same type.
-    Softmax {
-        rows: usize,
-        width: usize,
-        log: bool,
-    },
     /// `x, weight?, bias?` gives `y` in `x`'s type, and wide `statistics [rows, 2]`: each row's
     /// mean (zero unless centred) and `1 / sqrt(variance + eps)`. `weight` and `bias` are wide.
     Norm(Norm),
@@ -93,9 +80,6 @@ pub(crate) enum Kernel {
     /// why, for [`Check::Ranks`]: NaN for a bad index or value, `-inf` for [`Check::Fail`], `inf` for a skip.
     Cancellation,
     Update(Arc<Update>),
-    /// `old, new` gives `old`, in place, overwritten by `new`. It ignores further inputs, which
-    /// make it wait for checks.
-    Assign,
     /// The queue runs these through the device's peers, so no back end is given one.
     Collective(Collective),
     Foreign(Arc<Foreign>),
@@ -157,21 +141,17 @@ impl Axis {
     }
 }
 
-/// All but `Sum` have `len > 0`. A NaN wins over any number, and the first of equals wins.
+/// All but `Sum` have at least one term. A NaN wins over any number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reduction {
     /// Gives the accumulator type: f32 for bf16. Long sums are taken in blocks, for accuracy.
     Sum,
     Max,
     Min,
-    /// Gives i64.
-    ArgMax,
-    /// Gives i64.
-    ArgMin,
 }
 
 /// The elements at `offset + index · strides` for each index into `shape`. A stride may be
-/// negative. Elements may coincide in a [`Kernel::Slice`], but not in a [`Kernel::Paste`].
+/// negative. Elements may coincide in a slice, but not in a paste.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub shape: Shape,

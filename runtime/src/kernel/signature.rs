@@ -2,7 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::{Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Matmul, Norm, Sort, Update};
+use super::{
+    Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Matmul, Norm, Sort, Update, When,
+};
 
 /// What an operand is to its kernel. An output that is written in place has its input's role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,20 +41,27 @@ pub(crate) enum Role {
 }
 
 /// What may become of an input's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    /// An output with as many elements of the same size may be given its address: any, or the first.
-    AnyOutputMayOverwrite,
-    FirstOutputMayOverwrite,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reuse {
+    None,
+    /// The outputs whose bits are set may be given its address, if they have as many elements of the
+    /// same size.
+    ByOutputs(u32),
     /// This output is always given its address.
     InPlace(usize),
 }
 
+impl Reuse {
+    /// Later outputs have no bit.
+    pub const MAX_OUTPUTS: usize = u32::BITS as usize;
+}
+
+const BY_FIRST: Reuse = Reuse::ByOutputs(1);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Port {
     pub role: Role,
-    pub access: Access,
+    pub reuse: Reuse,
     /// How many elements it has, if the kernel's geometry says.
     pub len: Option<usize>,
 }
@@ -107,26 +116,26 @@ trait Listener: Sized {
         self
     }
 
-    fn input(&mut self, role: Role, access: Access, len: impl Into<Option<usize>>) -> &mut Self {
+    fn input(&mut self, role: Role, reuse: Reuse, len: impl Into<Option<usize>>) -> &mut Self {
         let len = len.into();
-        self.hear_input(Port { role, access, len });
+        self.hear_input(Port { role, reuse, len });
         self
     }
 
     fn reads(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
-        self.input(role, Access::Read, len)
+        self.input(role, Reuse::None, len)
     }
 
     fn gives(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
-        let (access, len) = (Access::Read, len.into());
-        self.hear_output(Port { role, access, len });
+        let (reuse, len) = (Reuse::None, len.into());
+        self.hear_output(Port { role, reuse, len });
         self
     }
 
     fn rewrites(&mut self, role: Role, len: impl Into<Option<usize>>) -> &mut Self {
-        let (access, len) = (Access::Read, len.into());
-        let output = self.hear_output(Port { role, access, len });
-        self.input(role, Access::InPlace(output), len)
+        let (reuse, len) = (Reuse::None, len.into());
+        let output = self.hear_output(Port { role, reuse, len });
+        self.input(role, Reuse::InPlace(output), len)
     }
 
     fn when(&mut self, present: bool, add: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
@@ -224,8 +233,8 @@ impl Signature {
     /// The `(input, output)` pairs that are given one address, because the kernel works in place.
     pub fn in_place(&self) -> impl Iterator<Item = (usize, usize)> {
         let ports = self.inputs.iter().enumerate();
-        ports.filter_map(|(input, port)| match port.access {
-            Access::InPlace(output) => Some((input, output)),
+        ports.filter_map(|(input, port)| match port.reuse {
+            Reuse::InPlace(output) => Some((input, output)),
             _ => None,
         })
     }
@@ -233,10 +242,11 @@ impl Signature {
     /// Whether `output` may be given the address of `input`, if they have the same element count
     /// and element size.
     pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
-        match self.inputs.get(input).map(|port| port.access) {
-            Some(Access::AnyOutputMayOverwrite) => true,
-            Some(Access::FirstOutputMayOverwrite) => output == 0,
-            Some(Access::Read | Access::InPlace(_)) | None => false,
+        match self.inputs.get(input).map(|port| port.reuse) {
+            Some(Reuse::ByOutputs(outputs)) => {
+                output < Reuse::MAX_OUTPUTS && outputs >> output & 1 == 1
+            }
+            Some(Reuse::None | Reuse::InPlace(_)) | None => false,
         }
     }
 }
@@ -281,25 +291,15 @@ impl Kernel {
     }
 
     fn describe(&self, s: &mut impl Listener) {
-        use {Access::*, Role::*};
+        use Role::*;
         let rows_of = |spec: &Attention| spec.batch * spec.heads * spec.queries;
         match self {
-            Kernel::Map(map) => s
-                .each(map.inputs.len(), |s, i| {
-                    s.input(Nth(i), AnyOutputMayOverwrite, None)
+            Kernel::Fused(fused) => s
+                .expect(fused.inputs.len())
+                .each(fused.inputs.len(), |s, i| {
+                    s.input(Nth(i), fused.inputs[i], None)
                 })
-                .each(map.outputs.len(), |s, i| s.gives(Nth(i), None)),
-            Kernel::Reduce(_, axis) => s
-                .reads(Main, axis.numel())
-                .gives(Main, axis.outer * axis.inner),
-            Kernel::Slice(window) => s.reads(Main, None).gives(Main, window.shape.numel()),
-            Kernel::Paste { window, .. } => {
-                s.rewrites(Main, None).reads(Part, window.shape.numel())
-            }
-            Kernel::Gather(at) => s
-                .reads(Main, at.axis.numel())
-                .reads(Indices, at.index_count())
-                .gives(Main, at.picked_len()),
+                .each(fused.outputs, |s, i| s.gives(Nth(i), None)),
             Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => s
                 .rewrites(Main, at.axis.numel())
                 .reads(Indices, at.index_count())
@@ -319,14 +319,9 @@ impl Kernel {
                 .reads(Left, batch * m * k)
                 .reads(Right, batch * k * n)
                 .when(bias, |s| s.reads(Bias, n))
-                .when(addend, |s| {
-                    s.input(Addend, FirstOutputMayOverwrite, batch * m * n)
-                })
+                .when(addend, |s| s.input(Addend, BY_FIRST, batch * m * n))
                 .gives(Main, batch * m * n)
                 .costs((batch * m * n).saturating_mul(2 * k)),
-            Kernel::Softmax { rows, width, .. } => {
-                s.reads(Main, rows * width).gives(Main, rows * width)
-            }
             &Kernel::Norm(Norm {
                 rows,
                 width,
@@ -343,9 +338,9 @@ impl Kernel {
                 let len = norm.rows * norm.width;
                 s.reads(Main, len)
                     .reads(Statistics, 2 * norm.rows)
-                    .input(Upstream, FirstOutputMayOverwrite, len)
+                    .input(Upstream, BY_FIRST, len)
                     .when(norm.weight, |s| s.reads(Scale, norm.width))
-                    .when(*addend, |s| s.input(Addend, FirstOutputMayOverwrite, len))
+                    .when(*addend, |s| s.input(Addend, BY_FIRST, len))
                     .gives(Main, len)
                     .when(norm.weight, |s| s.gives(Scale, norm.width))
                     .when(norm.bias, |s| s.gives(Bias, norm.width))
@@ -356,7 +351,7 @@ impl Kernel {
                 .gives(Main, rows)
                 .gives(Statistics, rows),
             &Kernel::CrossEntropyGrad(CrossEntropy { rows, classes, .. }) => s
-                .input(Main, FirstOutputMayOverwrite, rows * classes)
+                .input(Main, BY_FIRST, rows * classes)
                 .reads(Indices, rows)
                 .reads(Statistics, rows)
                 .reads(Upstream, rows)
@@ -378,7 +373,6 @@ impl Kernel {
             Kernel::SquareSum => s.variadic().gives(Main, 1),
             Kernel::Check(_) | Kernel::Cancellation => s.rewrites(Main, None),
             Kernel::Update(update) => s.updates(update),
-            Kernel::Assign => s.rewrites(Main, None).reads(Part, None).variadic(),
             Kernel::Collective(collective) => s
                 .each(collective.values, |s, i| s.rewrites(Nth(i), None))
                 .when(collective.exchange == Exchange::Gather, |s| {
@@ -391,24 +385,20 @@ impl Kernel {
     pub fn effect(&self) -> Effect {
         use Kernel::*;
         match self {
-            Gather(_) | ScatterAdd(_) | ScatterMax(_) | CrossEntropy(_) | CrossEntropyGrad(_) => {
-                Effect::Checks
-            }
+            ScatterAdd(_) | ScatterMax(_) | CrossEntropy(_) | CrossEntropyGrad(_) => Effect::Checks,
             Check(self::Check::Fail | self::Check::Skip | self::Check::Unmet(_)) => Effect::Checks,
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
-            Update(_) | Assign => Effect::Changes,
+            Update(_) => Effect::Changes,
+            Fused(fused) if fused.when != When::Always => Effect::Changes,
+            Fused(fused) if fused.maps.iter().any(Map::checks) => Effect::Checks,
             Collective(collective) => match collective.exchange {
                 Exchange::Sum | Exchange::Mean | Exchange::MeanOfShare => Effect::None,
                 Exchange::Decide => Effect::Decides,
                 Exchange::Broadcast | Exchange::Gather => Effect::Changes,
             },
-            Map(_)
-            | Reduce(..)
-            | Slice(_)
-            | Paste { .. }
+            Fused(_)
             | Sort(_)
             | Matmul(_)
-            | Softmax { .. }
             | Norm(_)
             | NormGrad { .. }
             | Attention(_)
@@ -422,16 +412,14 @@ impl Kernel {
 
     pub fn name(&self) -> &'static str {
         match self {
-            Kernel::Map(_) => "elementwise",
-            Kernel::Reduce(..) => "reduce",
-            Kernel::Slice(_) => "slice",
-            Kernel::Paste { .. } => "paste",
-            Kernel::Gather(_) => "gather",
+            Kernel::Fused(fused) if fused.when == When::UnlessCancelled => "assign",
+            Kernel::Fused(fused) if fused.when == When::IfCancelled => "restore",
+            Kernel::Fused(fused) if fused.maps[0].domain.reduces() => "reduce",
+            Kernel::Fused(_) => "elementwise",
             Kernel::ScatterAdd(_) => "scatter_add",
             Kernel::ScatterMax(_) => "scatter_max",
             Kernel::Sort(_) => "sort",
             Kernel::Matmul(_) => "matmul",
-            Kernel::Softmax { .. } => "softmax",
             Kernel::Norm(_) => "norm",
             Kernel::NormGrad { .. } => "norm_grad",
             Kernel::CrossEntropy(_) => "cross_entropy",
@@ -444,7 +432,6 @@ impl Kernel {
             Kernel::Check(_) => "check",
             Kernel::Cancellation => "cancellation",
             Kernel::Update(_) => "update",
-            Kernel::Assign => "assign",
             Kernel::Collective(_) => "collective",
             Kernel::Foreign(kernel) => kernel.name,
         }

@@ -51,6 +51,8 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
     /// The extent of the arena that the running program uses.
     leased: Option<usize>,
     pub limit: Option<usize>,
+    /// Those of all the programs that have been given memory.
+    pub kernels: usize,
     statistics: Statistics,
     peak: Peak,
     /// How many blocks have ever been allocated.
@@ -85,6 +87,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
             by_kind: Default::default(),
             leased: None,
             limit: None,
+            kernels: 0,
             statistics: Statistics::default(),
             peak: Peak::default(),
             serial: 0,
@@ -274,6 +277,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
     /// Counts the live blocks, with the running program's temporaries if any, toward the peak.
     pub fn note_peak(&mut self, program: Option<&Arc<Footprint>>) {
         let (growth, workspace) = program.map_or((0, 0), |p| (p.growth, p.workspace));
+        self.kernels += program.map_or(0, |program| program.kernels);
         let mut by_kind = self.by_kind;
         by_kind[MemoryKind::Activations as usize] += growth;
         by_kind[MemoryKind::Activations as usize] -= workspace;

@@ -28,6 +28,7 @@ pub(crate) struct Footprint {
     /// For a step's program, a hash of the lines that it runs, whatever their sizes. Otherwise zero.
     pub code: u64,
     pub residents: Vec<Resident>,
+    pub kernels: usize,
     /// When the most bytes are live.
     pub peak_time: usize,
     /// The bytes live then.
@@ -39,7 +40,7 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(residents: Vec<Resident>) -> Self {
+    pub fn new(residents: Vec<Resident>, kernels: usize) -> Self {
         let end = residents.iter().map(|resident| resident.last + 2).max();
         let mut change = vec![0_isize; end.unwrap_or(0)];
         for resident in &residents {
@@ -57,6 +58,7 @@ impl Footprint {
         }
         let mut footprint = Footprint {
             residents,
+            kernels,
             peak_time,
             growth: growth as usize,
             ..Footprint::default()

@@ -155,7 +155,7 @@ impl CrossEntropy {
         let mut losses = plain * shares;
         if smoothing > 0.0 {
             let spread = math::over(
-                logits.widened().softmax(true) * weights,
+                logits.widened().softmax(logits.shape().len() - 1, true) * weights,
                 &[-1],
                 false,
                 Expr::mean,
@@ -217,7 +217,7 @@ impl CrossEntropy {
         });
         let classes = logits.shape().size_from_end(0) as f64;
         let targets = targets * (1.0 - self.smoothing) + self.smoothing / classes;
-        let losses = by_row(-(logits.softmax(true) * targets));
+        let losses = by_row(-(logits.softmax(logits.shape().len() - 1, true) * targets));
         passed.map_or(losses, |passed| losses.provided(passed))
     }
 }

@@ -129,9 +129,14 @@ pub(super) fn extreme(reduction: Reduction) -> impl for<'r> Fn(Expr<'r>, &[usize
     move |x, dims| x.reduce(reduction, dims)
 }
 
-/// The element that `ArgMax` or `ArgMin` finds along `dim`, and its position.
+/// Where `Max` or `Min` first finds its element along `dim`.
+pub(super) fn position_of(x: Expr, dim: i64, extreme: Reduction) -> Expr {
+    over(x, &[dim], false, |x, dims| x.position_of(extreme, dims[0]))
+}
+
+/// The element that `Max` or `Min` finds along `dim`, and its position.
 pub(super) fn chosen(x: Expr, dim: i64, reduction: Reduction) -> Vec<Expr> {
-    let positions = over(x, &[dim], false, extreme(reduction));
+    let positions = position_of(x, dim, reduction);
     let values = over(x, &[dim], false, |x, dims| {
         x.gather(dims[0], positions.reshape(x.shape().with(dims[0], 1)))
     });
@@ -194,5 +199,5 @@ pub(super) fn softmax(x: Expr, dim: i64, log: bool) -> Expr {
     if x.shape().is_empty() {
         return softmax(x.flat(), dim, log).reshape(Shape::SCALAR);
     }
-    x.along(x.shape().dim(dim), |x| x.kept_wide().softmax(log))
+    x.kept_wide().softmax(x.shape().dim(dim), log)
 }

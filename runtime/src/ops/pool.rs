@@ -168,7 +168,7 @@ impl Pool {
             };
             let windows = layout.windows(pad::constant(x, &layout.margins, lowest));
             let largest = match x.is_tracked() {
-                true => windows.gather(0, windows.untracked().reduce(Reduction::ArgMax, &[0])),
+                true => windows.gather(0, windows.position_of(Reduction::Max, 0)),
                 false => windows.reduce(Reduction::Max, &[0]),
             };
             largest.reshape(layout.result)

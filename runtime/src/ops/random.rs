@@ -73,7 +73,7 @@ pub(super) fn multinomial<'r>(recording: &Recording<'r>, weights: Expr<'r>) -> E
     let passed = recording.require(Requirement::ClassWeights, valid.unary(Unary::Not));
     // Dividing by the largest weight keeps the rates from overflowing.
     let rates = weights / most.reshape(most.shape().splice(most.shape().len(), 0, &[1]));
-    pick(rates / wait, Reduction::ArgMax).provided(passed)
+    math::position_of(rates / wait, -1, Reduction::Max).provided(passed)
 }
 
 pub(super) fn bernoulli<'r>(recording: &Recording<'r>, chances: Expr<'r>) -> Expr<'r> {

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::apply::{Value, op};
 use crate::{
-    autodiff::Expr,
+    autodiff::{Expr, Maker},
     engine::Recording,
     explain::{Cause, notice},
     graph::Primitive,
@@ -20,18 +20,19 @@ pub(super) enum Scores {
 }
 
 impl Scores {
-    fn complaint(self, maker: Primitive) -> Option<&'static str> {
+    fn complaint(self, maker: Maker) -> Option<&'static str> {
         Some(match (self, maker) {
-            (Scores::Logits, Primitive::Kernel(Kernel::Softmax { log: false, .. })) => {
+            (Scores::Logits, Maker::Softmax) => {
                 "takes logits, and is given the result of a `softmax`; remove the `softmax`"
             }
-            (Scores::Logits, Primitive::Scalar(Scalar::Unary(Unary::Sigmoid))) => {
-                "takes logits, and is given the result of a `sigmoid`; remove the `sigmoid`"
-            }
-            (Scores::LogProbabilities, Primitive::Kernel(Kernel::Softmax { log: false, .. })) => {
+            (
+                Scores::Logits,
+                Maker::Primitive(Primitive::Scalar(Scalar::Unary(Unary::Sigmoid))),
+            ) => "takes logits, and is given the result of a `sigmoid`; remove the `sigmoid`",
+            (Scores::LogProbabilities, Maker::Softmax) => {
                 "takes log-probabilities, and is given the result of a `softmax`; write `log_softmax` in its place"
             }
-            (Scores::LogProbabilities, Primitive::Kernel(Kernel::Matmul(_))) => {
+            (Scores::LogProbabilities, Maker::Primitive(Primitive::Kernel(Kernel::Matmul(_)))) => {
                 "takes log-probabilities, and is given the result of a product; put `log_softmax(-1)` between them"
             }
             _ => return None,

@@ -1,4 +1,4 @@
-//! Gathering and scattering by index. The entry points ask what `Backend::launch` does.
+//! Scattering by index. The entry points ask what `Backend::launch` does.
 
 use bytemuck::Pod;
 
@@ -18,45 +18,6 @@ use crate::{
 #[inline(always)]
 pub(super) fn position(index: i64, len: usize) -> Option<usize> {
     ((index as u64) < len as u64).then_some(index as usize)
-}
-
-pub(super) unsafe fn gather<T: Pod + Send + Sync>(team: &mut Team, at: &Lookup, call: &Call) {
-    let (Axis { outer, len, inner }, picks) = (at.axis, at.picks);
-    if inner == 0 {
-        return;
-    }
-    // SAFETY: the inputs have these sizes, and nothing writes them.
-    let (x, indices) = unsafe {
-        let x = Span::<T>::of(&call.inputs[0], outer * len * inner).all();
-        (
-            x,
-            Span::<i64>::of(&call[Role::Indices], at.index_count()).all(),
-        )
-    };
-    let out = Span::<T>::of(&call.outputs[0], outer * picks * inner);
-    team.split(outer * picks, inner + 4, &|rows, _| {
-        // SAFETY: each task has its own rows.
-        let out = unsafe { out.write(rows.start * inner, rows.len() * inner) };
-        let (mut slab, mut pick) = (rows.start / picks, rows.start % picks);
-        for (row, out) in rows.zip(out.chunks_exact_mut(inner)) {
-            let x = &x[slab * len * inner..][..len * inner];
-            if at.per_element {
-                for (i, (out, &index)) in out.iter_mut().zip(&indices[row * inner..]).enumerate() {
-                    *out = position(index, len).map_or(T::zeroed(), |found| x[found * inner + i]);
-                }
-            } else {
-                match position(indices[pick], len) {
-                    Some(found) if inner == 1 => out[0] = x[found],
-                    Some(found) => out.copy_from_slice(&x[found * inner..][..inner]),
-                    None => out.fill(T::zeroed()),
-                }
-            }
-            pick += 1;
-            if pick == picks {
-                (slab, pick) = (slab + 1, 0);
-            }
-        }
-    });
 }
 
 pub(super) unsafe fn scatter_add(team: &mut Team, at: &Lookup, call: &Call) {

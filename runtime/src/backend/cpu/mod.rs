@@ -7,15 +7,14 @@ mod attention;
 mod copy;
 mod float;
 mod lookup;
+mod loss;
 mod map;
 mod math;
 mod matmul;
 mod measure;
 mod norm;
 mod philox;
-mod reduce;
 mod simd;
-mod softmax;
 mod sort;
 mod span;
 mod strided;
@@ -31,16 +30,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{
-    float::{with_bits, with_float},
-    span::Span,
-    team::Team,
-};
+use self::{float::with_float, span::Span, team::Team};
 use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Double};
 use crate::{
     cluster::Lines,
     error::{Error, ErrorKind, Result},
-    kernel::{Check, Kernel, Role},
+    kernel::{Check, Fused, Kernel, Role, When},
 };
 
 pub(crate) struct Cpu {
@@ -105,7 +100,7 @@ impl Cpu {
     /// As for [`Backend::launch`].
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
-            Kernel::Gather(at) | Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
+            Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
@@ -117,14 +112,23 @@ impl Cpu {
         let indices = unsafe { Span::<i64>::of(&call[Role::Indices], count).all() };
         let bad = |index: &&i64| **index as u64 >= bound && Some(**index) != ignored;
         if let Some(&index) = indices.iter().find(bad) {
-            self.cancel(Report {
-                cancelled: Cancelled::BadIndex,
-                on_other_rank: false,
-                tag: call.tag,
-                index,
-                bound,
-                unmet: None,
-            });
+            self.cancel(Report::bad_index(call.tag, index, bound));
+        }
+    }
+
+    /// # Safety
+    /// As for [`Backend::launch`].
+    unsafe fn run_maps(&mut self, fused: &Fused, call: &Call) {
+        let is_due = match fused.when {
+            When::Always => true,
+            When::UnlessCancelled => self.cancelled() == Cancelled::No,
+            When::IfCancelled => self.cancelled() != Cancelled::No,
+        };
+        for map in fused.maps.iter().filter(|_| is_due) {
+            // SAFETY: passed on from the caller.
+            if let Some(bad) = unsafe { map::run(&mut self.team, map, call) } {
+                self.cancel(Report::bad_index(bad.tag, bad.index, bad.bound as u64));
+            }
         }
     }
 
@@ -137,32 +141,20 @@ impl Cpu {
             let (cancelled, team) = (self.cancelled(), &mut self.team);
             let first = || call.inputs[0].dtype;
             match &call.kernel {
-                Kernel::Map(program) => map::run(team, program, call),
-                Kernel::Reduce(reduction, axis) => reduce::run(team, *reduction, *axis, call),
-                Kernel::Slice(window) => with_bits!(first(), copy::slice(team, window, call)),
-                Kernel::Paste { window, add: false } => {
-                    with_bits!(first(), copy::paste(team, window, call))
-                }
-                Kernel::Paste { window, add: true } => {
-                    with_float!(first(), copy::paste_add(team, window, call))
-                }
-                Kernel::Gather(at) => with_bits!(first(), lookup::gather(team, at, call)),
+                Kernel::Fused(fused) => self.run_maps(fused, call),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
                 Kernel::ScatterMax(at) => lookup::scatter(team, at, call, i64::max),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
-                &Kernel::Softmax { rows, width, log } => {
-                    with_float!(first(), softmax::softmax(team, rows, width, log, call))
-                }
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
                 Kernel::NormGrad { norm, .. } => {
                     with_float!(first(), norm::backward(team, norm, call))
                 }
                 Kernel::CrossEntropy(loss) => {
-                    with_float!(first(), softmax::cross_entropy(team, loss, call))
+                    with_float!(first(), loss::cross_entropy(team, loss, call))
                 }
                 Kernel::CrossEntropyGrad(loss) => {
-                    with_float!(first(), softmax::cross_entropy_grad(team, loss, call))
+                    with_float!(first(), loss::cross_entropy_grad(team, loss, call))
                 }
                 Kernel::Attention(spec) => {
                     with_float!(first(), attention::forward(team, spec, call))
@@ -190,14 +182,9 @@ impl Cpu {
                         Cancelled::BadIndex => f64::NAN,
                     };
                 }
-                Kernel::Update(_) | Kernel::Assign if cancelled != Cancelled::No => {}
+                Kernel::Update(_) if cancelled != Cancelled::No => {}
                 Kernel::Update(update) => update::run(team, update, call),
                 Kernel::Collective(_) => unreachable!("the queue runs collectives"),
-                Kernel::Assign => {
-                    let (old, new) = (&call.outputs[0], &call[Role::Part]);
-                    let bytes = old.shape.numel() * old.dtype.size();
-                    copy::bytes(team, old.address, new.address, bytes);
-                }
             }
         }
     }
@@ -208,19 +195,14 @@ impl Backend for Cpu {
         let threads = self.team.threads();
         let first = || call.inputs[0].dtype;
         match &call.kernel {
-            Kernel::Reduce(reduction, axis) => reduce::workspace(*reduction, *axis),
+            Kernel::Fused(fused) => fused.maps.iter().map(map::workspace).max().unwrap_or(0),
             Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
             Kernel::NormGrad { norm, .. } => norm::backward_workspace(norm, first()),
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
-            Kernel::Map(_)
-            | Kernel::Slice(_)
-            | Kernel::Paste { .. }
-            | Kernel::Gather(_)
-            | Kernel::ScatterAdd(_)
+            Kernel::ScatterAdd(_)
             | Kernel::ScatterMax(_)
-            | Kernel::Softmax { .. }
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)
@@ -230,7 +212,6 @@ impl Backend for Cpu {
             | Kernel::Check(_)
             | Kernel::Cancellation
             | Kernel::Update(_)
-            | Kernel::Assign
             | Kernel::Collective(_)
             | Kernel::Foreign(_) => 0,
         }

@@ -51,7 +51,6 @@ pub(super) fn uniform(out: &mut [f32], start: usize, key: u64) {
                 (third[i], fourth[i]) = (0, 0);
             }
             batch(words, count, key);
-            let unit = |word: u32| (word >> 8) as i32 as f32 / (1 << 24) as f32;
             let [a, b, c, d] = &*words;
             let (fours, rest) = out.as_chunks_mut::<4>();
             for (four, i) in fours.iter_mut().zip(0..BATCH) {
@@ -62,4 +61,15 @@ pub(super) fn uniform(out: &mut [f32], start: usize, key: u64) {
             }
         })
     }
+}
+
+pub(super) fn uniform_at(position: u64, key: u64) -> f32 {
+    let counter = position / 4;
+    let words = philox([counter as u32, (counter >> 32) as u32, 0, 0], key);
+    unit(words[position as usize % 4])
+}
+
+#[inline(always)]
+fn unit(word: u32) -> f32 {
+    (word >> 8) as i32 as f32 / (1 << 24) as f32
 }

@@ -1,86 +1,110 @@
-//! Walking a strided view in row-major order, for slices and broadcasts.
+//! Walking an access in the row-major order of its domain.
 
 use std::ops::Range;
 
 use super::simd::vectorized;
 use crate::{
-    kernel::Window,
-    shape::{MAX_RANK, Shape},
+    kernel::{Access, Domain},
+    shape::MAX_RANK,
 };
 
-/// A view's dimensions, innermost first, with neighbours merged wherever their strides allow.
-#[derive(Clone, Copy)]
+/// An access's dimensions, innermost first, with neighbours merged wherever their strides allow.
+#[derive(Clone)]
 pub(super) struct Layout {
     sizes: [usize; MAX_RANK],
     strides: [isize; MAX_RANK],
     rank: usize,
     offset: isize,
+    valid: Option<Vec<Range<usize>>>,
 }
 
 /// `rows` runs of `run` elements from the two innermost dimensions.
 #[derive(Clone, Copy)]
-pub(super) struct Block {
+struct Block {
     /// Elements of the walk before this block.
-    pub done: usize,
-    pub offset: isize,
-    pub rows: usize,
-    pub row_stride: isize,
-    pub run: usize,
-    pub stride: isize,
+    done: usize,
+    offset: isize,
+    rows: usize,
+    row_stride: isize,
+    run: usize,
+    stride: isize,
 }
 
 impl Layout {
-    fn new(offset: usize, innermost_first: impl Iterator<Item = (usize, isize)>) -> Self {
+    /// Over these of the domain's dimensions.
+    pub fn new(
+        access: &Access,
+        domain: &Domain,
+        dims: impl DoubleEndedIterator<Item = usize> + Clone,
+    ) -> Self {
         let (mut sizes, mut strides, mut rank) = ([1; MAX_RANK], [0; MAX_RANK], 0);
-        for (size, stride) in innermost_first.filter(|&(size, _)| size != 1) {
-            if rank > 0 && stride == strides[rank - 1] * sizes[rank - 1] as isize {
+        for dim in dims.clone().rev() {
+            let (size, stride) = (domain.sizes[dim], access.strides[dim]);
+            let may_merge = rank > 0 && access.valid.is_none();
+            if may_merge && stride == strides[rank - 1] * sizes[rank - 1] as isize {
                 sizes[rank - 1] *= size;
             } else {
                 (sizes[rank], strides[rank]) = (size, stride);
                 rank += 1;
             }
         }
+        let ranges = |valid: &Vec<Range<usize>>| {
+            let own = dims.rev().map(|dim| valid[dim].clone());
+            own.chain(std::iter::repeat(0..1)).take(MAX_RANK).collect()
+        };
         Layout {
             sizes,
             strides,
             rank: rank.max(2),
-            offset: offset as isize,
+            offset: access.offset,
+            valid: access.valid.as_ref().map(ranges),
         }
     }
 
-    pub fn window(window: &Window) -> Self {
-        let dims = window.shape.iter().copied().zip(window.strides);
-        Layout::new(window.offset, dims.rev())
+    /// Between the elements of a run.
+    pub fn stride(&self) -> isize {
+        self.strides[0]
     }
 
-    pub fn broadcast(from: &Shape, to: &Shape) -> Self {
-        let mut dense = 1;
-        let dims = to.iter().rev().enumerate().map(|(back, &size)| {
-            let own = from.size_from_end(back);
-            let stride = if own == 1 { 0 } else { dense };
-            dense *= own as isize;
-            (size, stride)
-        });
-        Layout::new(0, dims)
+    pub fn is_partial(&self) -> bool {
+        self.valid.is_some()
     }
 
-    /// Visits the view's elements at these row-major positions.
+    /// Where the first of these positions leads, if the others follow it in memory.
+    pub fn contiguous(&self, positions: &Range<usize>) -> Option<isize> {
+        if self.is_partial() || self.strides[0] != 1 && self.sizes[0] > 1 {
+            return None;
+        }
+        if positions.end <= self.sizes[0] {
+            return Some(self.offset + positions.start as isize);
+        }
+        let (index, offset) = self.locate(positions.start);
+        (index[0] + positions.len() <= self.sizes[0]).then_some(offset)
+    }
+
     #[inline(always)]
-    pub fn walk(&self, positions: Range<usize>, mut visit: impl FnMut(Block)) {
+    fn locate(&self, mut position: usize) -> ([usize; MAX_RANK], isize) {
+        let (mut index, mut offset) = ([0; MAX_RANK], self.offset);
+        for dim in 0..self.rank {
+            if position == 0 {
+                break;
+            }
+            (index[dim], position) = (position % self.sizes[dim], position / self.sizes[dim]);
+            offset += index[dim] as isize * self.strides[dim];
+        }
+        (index, offset)
+    }
+
+    /// Visits the blocks at these positions, each with the index of its first element.
+    #[inline(always)]
+    fn walk(&self, positions: Range<usize>, mut visit: impl FnMut(Block, &[usize; MAX_RANK])) {
         let Layout {
             sizes,
             strides,
             rank,
             ..
         } = self;
-        let (mut index, mut offset, mut rest) = ([0; MAX_RANK], self.offset, positions.start);
-        for dim in 0..*rank {
-            if rest == 0 {
-                break;
-            }
-            (index[dim], rest) = (rest % sizes[dim], rest / sizes[dim]);
-            offset += index[dim] as isize * strides[dim];
-        }
+        let (mut index, mut offset) = self.locate(positions.start);
         let mut done = 0;
         while done < positions.len() {
             let left = positions.len() - done;
@@ -90,14 +114,15 @@ impl Layout {
                 rows if rows * run <= left => rows,
                 _ => left / run,
             };
-            visit(Block {
+            let block = Block {
                 done,
                 offset,
                 rows,
                 row_stride: strides[1],
                 run,
                 stride: strides[0],
-            });
+            };
+            visit(block, &index);
             done += rows * run;
             offset += rows as isize * strides[1] - index[0] as isize * strides[0];
             index[0] = 0;
@@ -113,15 +138,44 @@ impl Layout {
         }
     }
 
-    /// Copies the view's elements at these positions to `to`.
+    /// Visits each run of these positions that leads somewhere: its place among them, and where its
+    /// first element leads.
+    #[inline(always)]
+    pub fn runs(&self, positions: Range<usize>, mut visit: impl FnMut(Range<usize>, isize)) {
+        self.walk(
+            positions,
+            #[inline(always)]
+            |block, index| {
+                let (mut rows, mut columns) = (0..block.rows, 0..block.run);
+                if let Some(valid) = &self.valid {
+                    let clip = |dim: usize, len: usize| {
+                        let place = |edge: usize| edge.saturating_sub(index[dim]).min(len);
+                        place(valid[dim].start)..place(valid[dim].end)
+                    };
+                    (rows, columns) = (clip(1, block.rows), clip(0, block.run));
+                    if columns.is_empty() || (2..self.rank).any(|dim| clip(dim, 1).is_empty()) {
+                        return;
+                    }
+                }
+                for row in rows {
+                    let (done, skipped) = (block.done + row * block.run, columns.start as isize);
+                    let offset =
+                        block.offset + row as isize * block.row_stride + skipped * block.stride;
+                    visit(done + columns.start..done + columns.end, offset);
+                }
+            },
+        )
+    }
+
+    /// Copies the elements at these positions to `to`. The layout is not partial.
     ///
     /// # Safety
-    /// The view lies in the value at `from`, and `to` has room and does not overlap it.
+    /// It leads into the value at `from`, and `to` has room and does not overlap that.
     pub unsafe fn gather<T: Copy>(&self, positions: Range<usize>, from: *const T, to: *mut T) {
         vectorized!(self.walk(
             positions,
             #[inline(always)]
-            |block| {
+            |block, _| {
                 // SAFETY: blocks stay within the view and the positions.
                 unsafe {
                     let (from, to) = (from.offset(block.offset), to.add(block.done));

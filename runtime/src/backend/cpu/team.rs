@@ -21,7 +21,7 @@ use bytemuck::Pod;
 pub(super) const GRAIN: usize = 1 << 15;
 
 /// Each thread's fixed scratch memory, for tiles.
-pub(super) const SCRATCH_BYTES: usize = 320 << 10;
+pub(super) const SCRATCH_BYTES: usize = 768 << 10;
 
 const WATCH: Duration = Duration::from_micros(300);
 const CACHE_LINE: usize = 64;

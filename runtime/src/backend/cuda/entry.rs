@@ -3,7 +3,10 @@
 use std::{
     fmt,
     hash::{Hash, Hasher},
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
 };
 
@@ -34,13 +37,13 @@ pub(super) enum Choice {
     Flag(bool),
 }
 
-/// One instance of a kernel template, or one elementwise program.
+/// One instance of a kernel template, or one generated kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
     source: &'static SourceFile,
     name: &'static str,
     choices: SmallVec<[Choice; 4]>,
-    program: Option<MapCode>,
+    program: Option<Arc<MapCode>>,
     /// Whether it starts with `await_previous_kernel()`, and so may be launched early.
     pub awaits: bool,
 }
@@ -73,7 +76,7 @@ impl Entry {
     }
 
     /// `source` holds what the program's code is made of, and no other kind of entry uses it.
-    pub fn generated(source: &'static SourceFile, program: MapCode) -> Self {
+    pub fn generated(source: &'static SourceFile, program: Arc<MapCode>) -> Self {
         Entry {
             program: Some(program),
             ..Entry::new(source, codegen::KERNEL, &[])

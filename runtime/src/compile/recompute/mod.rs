@@ -1,15 +1,10 @@
 //! Dropping values that only the backward pass needs, and computing them again there.
 
+mod cheap;
 mod restart;
 
 use super::program::{Fate, Program, Source};
-use crate::{
-    graph::{Phase, Primitive, ValueRef, Work},
-    kernel::{Kernel, Scalar, Unary},
-};
-
-/// Smaller activations and norm outputs are kept: the extra kernels would cost more than they save.
-const WORTH_RECOMPUTING: usize = 8 << 20;
+use crate::graph::{Phase, Work};
 
 /// How much to recompute beyond cheap values and checkpoints: the forward pass is cut into
 /// `segments` that save about as much each, and the first `dropped` keep only what leaves them.
@@ -71,7 +66,7 @@ impl Recompute {
         if self.from_start {
             return restart::apply(program, &usage, self.segments);
         }
-        let mut dropped = cheap(program, &usage);
+        let mut dropped = cheap::cheap(program, &usage);
         mark_checkpoints(program, &usage, &mut dropped);
         self.mark_segments(program, &usage, &mut dropped);
         for (dropped, slot) in dropped.iter_mut().zip(&program.slots) {
@@ -181,37 +176,6 @@ fn forward_outputs(program: &Program) -> impl Iterator<Item = (usize, &Work, usi
                 .iter()
                 .map(move |output| (position, work, output.value as usize))
         })
-}
-
-/// Values made from numbers alone, such as dropout masks, and large ones that a single pass over
-/// memory makes from a value that is kept anyway.
-fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
-    let mut free = Vec::from_iter(
-        program
-            .slots
-            .iter()
-            .map(|slot| slot.source == Source::Literal),
-    );
-    let mut dropped = vec![false; program.slots.len()];
-    for (_, work, value) in forward_outputs(program) {
-        let scalar = matches!(work.primitive, Primitive::Scalar(_));
-        free[value] = scalar && work.inputs.iter().all(|input| free[input.value as usize]);
-        let one_pass = matches!(
-            work.primitive,
-            Primitive::Scalar(Scalar::Cast | Scalar::Unary(Unary::Gelu | Unary::GeluTanh))
-                | Primitive::Kernel(Kernel::Norm(_))
-        );
-        let at_hand = |input: &ValueRef| {
-            usage.needed_later[input.value as usize] || dropped[input.value as usize]
-        };
-        let large = program.slots[value].bytes >= WORTH_RECOMPUTING
-            && value == work.outputs[0].value as usize;
-        // A convolution's patches repeat its input several times, so keeping the input is cheaper.
-        let repeats = matches!(work.primitive, Primitive::Kernel(Kernel::Slice(_)))
-            && program.slots[value].bytes >= 2 * work.inputs[0].meta.bytes();
-        dropped[value] = free[value] || large && (repeats || one_pass && at_hand(&work.inputs[0]));
-    }
-    dropped
 }
 
 /// Values that no forward work reads after their checkpoint region.

@@ -176,7 +176,7 @@ macro_rules! methods {
         #[track_caller]
         fn argmax(&self, dim: impl Dim) -> Self {
             op1(self, "argmax", |x| {
-                math::over(x, &[dim.signed()], false, math::extreme(Pick::ArgMax))
+                math::position_of(x, dim.signed(), Pick::Max)
             })
         }
 
@@ -185,7 +185,7 @@ macro_rules! methods {
         #[track_caller]
         fn argmin(&self, dim: impl Dim) -> Self {
             op1(self, "argmin", |x| {
-                math::over(x, &[dim.signed()], false, math::extreme(Pick::ArgMin))
+                math::position_of(x, dim.signed(), Pick::Min)
             })
         }
 
@@ -210,7 +210,7 @@ macro_rules! methods {
         #[track_caller]
         fn max_dim(&self, dim: impl Dim) -> (Self, Self) {
             pair(self, "max_dim", |x| {
-                math::chosen(x, dim.signed(), Pick::ArgMax)
+                math::chosen(x, dim.signed(), Pick::Max)
             })
         }
 
@@ -219,7 +219,7 @@ macro_rules! methods {
         #[track_caller]
         fn min_dim(&self, dim: impl Dim) -> (Self, Self) {
             pair(self, "min_dim", |x| {
-                math::chosen(x, dim.signed(), Pick::ArgMin)
+                math::chosen(x, dim.signed(), Pick::Min)
             })
         }
 

@@ -3,31 +3,39 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::{
-    backend::cpu::{float::Stored, math, philox, simd::vectorized, span::Span},
+    backend::cpu::{float::Stored, math, simd::vectorized, span::Span},
     dtype::{DType, bf16},
-    kernel::{Binary, Instruction, Scalar, Unary},
+    kernel::{Binary, Op, Scalar, Unary},
 };
 
-/// The addresses of an instruction's tiles, and the positions that they cover.
+/// The addresses of an instruction's tiles, and their length.
 #[derive(Clone, Copy)]
 pub(super) struct Operands {
     pub out: u64,
     pub args: [u64; 3],
-    pub start: usize,
     pub len: usize,
 }
 
 /// Roughly how many additions an operation takes as long as.
-pub(super) fn cost(scalar: Scalar) -> usize {
-    use Unary::*;
-    match scalar {
-        Scalar::Unary(Neg | Abs | Sign | Relu | Not | Floor | Ceil | Round) => 1,
-        Scalar::Unary(_) | Scalar::Uniform => 8,
-        Scalar::Binary(
-            Binary::Pow | Binary::Atan2 | Binary::Remainder | Binary::IntDiv | Binary::IntPow,
-        ) => 64,
+pub(super) fn cost(op: Op) -> usize {
+    use Binary::*;
+    match op {
+        // These have no vector form.
+        Op::Scalar(Scalar::Binary(Pow | Atan2 | Remainder | IntDiv | IntPow)) => 64,
+        Op::Scalar(scalar) => scalar.cost(),
+        Op::Uniform => 8,
         _ => 1,
     }
+}
+
+/// Copies indices, with zero for those not below `bound`, and gives the place of the first such.
+pub(super) fn keep_below(bound: usize, from: &[i64], to: &mut [i64]) -> Option<usize> {
+    let is_bad = |index: &i64| *index as u64 >= bound as u64;
+    let any = vectorized!(from.iter().zip(to).fold(false, |any, (index, out)| {
+        *out = if is_bad(index) { 0 } else { *index };
+        any | is_bad(index)
+    }));
+    any.then(|| from.iter().position(is_bad)).flatten()
 }
 
 /// Operands whose tiles are known to be live and of the types that they are read as.
@@ -79,12 +87,12 @@ macro_rules! fast {
 }
 
 /// # Safety
-/// The tiles are live and of the instruction's types, `source` being the first operand's, and the
-/// result overlaps no operand.
-pub(super) unsafe fn execute(step: &Instruction, source: DType, operands: Operands) {
+/// The tiles are live and of these types, `source` being the first operand's, and the result
+/// overlaps no operand.
+pub(super) unsafe fn execute(scalar: Scalar, [source, result]: [DType; 2], operands: Operands) {
     use DType::*;
     let tiles = Tiles(operands);
-    match (step.scalar, source) {
+    match (scalar, source) {
         (Scalar::Unary(op), Bf16 | F32) => unary_f32(op, tiles),
         (Scalar::Unary(op), F64) => unary_f64(op, tiles),
         (Scalar::Unary(op), Bool | U8) => unary_u8(op, tiles),
@@ -97,24 +105,26 @@ pub(super) unsafe fn execute(step: &Instruction, source: DType, operands: Operan
         (Scalar::Binary(Binary::IntDiv), I64) => tiles.binary(floor_quotient),
         (Scalar::Binary(Binary::IntPow), I64) => tiles.binary(power),
         (Scalar::Binary(op), I64) => binary_i64(op, tiles),
-        (Scalar::Cast, Bf16 | F32) => cast_f32(step.dtype, tiles),
-        (Scalar::Cast, F64) => cast_f64(step.dtype, tiles),
-        (Scalar::Cast, Bool | U8) => cast_u8(step.dtype, tiles),
-        (Scalar::Cast, I32) => cast_i32(step.dtype, tiles),
-        (Scalar::Cast, I64) => cast_i64(step.dtype, tiles),
-        (Scalar::Select, _) => match step.dtype {
+        (Scalar::Cast, Bf16 | F32) => cast_f32(result, tiles),
+        (Scalar::Cast, F64) => cast_f64(result, tiles),
+        (Scalar::Cast, Bool | U8) => cast_u8(result, tiles),
+        (Scalar::Cast, I32) => cast_i32(result, tiles),
+        (Scalar::Cast, I64) => cast_i64(result, tiles),
+        (Scalar::Select, _) => match result {
             Bool | U8 => select::<u8>(tiles),
             I32 | Bf16 | F32 => select::<u32>(tiles),
             I64 | F64 => select::<u64>(tiles),
         },
-        (Scalar::Index, _) => {
-            for (out, position) in tiles.out().iter_mut().zip(operands.start..) {
-                *out = position as i64;
-            }
-        }
-        (Scalar::Uniform, _) => {
-            philox::uniform(tiles.out(), operands.start, tiles.arg::<u64>(0)[0])
-        }
+        (Scalar::Zero, _) => match result {
+            Bool | U8 => tiles.out().fill(0_u8),
+            I32 | Bf16 | F32 => tiles.out().fill(0_u32),
+            I64 | F64 => tiles.out().fill(0_u64),
+        },
+    }
+    if result == Bf16 && scalar != Scalar::Cast {
+        vectorized!(for x in tiles.out::<f32>() {
+            *x = bf16::narrow(*x).widen();
+        });
     }
 }
 

@@ -54,28 +54,28 @@ fn windows_are_read_and_written() {
         );
         let (numbers, window) = (base.numbers(), std::sync::Arc::new(window));
 
-        let got = run(
-            &Kernel::Slice(window.clone()),
+        let got = perform(
+            Primitive::Slice(window.clone()),
             &[&base],
-            &[Out::New(dtype, &window.shape)],
+            Out::New(dtype, &window.shape),
         );
         let expected: Vec<f64> = positions.iter().map(|&at| numbers[at]).collect();
-        assert_eq!(got[0].numbers(), expected, "{window:?}");
+        assert_eq!(got.0.numbers(), expected, "{window:?}");
 
         for add in [false, dtype.is_float()] {
             let mut expected = numbers.clone();
             for (&at, x) in positions.iter().zip(part.numbers()) {
                 expected[at] = if add { expected[at] + x } else { x };
             }
-            let kernel = Kernel::Paste {
+            let paste = Primitive::Paste {
                 window: window.clone(),
                 add,
             };
             assert_close(
-                &run(&kernel, &[&base, &part], &[Out::Over(0)])[0],
+                &perform(paste.clone(), &[&base, &part], Out::Over(0)).0,
                 &expected,
                 0.0,
-                kernel,
+                paste,
             );
         }
     }
@@ -129,17 +129,15 @@ fn lookups_skip_bad_indices_and_report_the_first() {
         );
         let (part, mut numbers) = (random.value(part_type, &shape), base.numbers());
 
-        let got = run_faulting(
-            &Kernel::Gather(at),
+        let (picked, found) = perform(
+            Primitive::Gather(at),
             &[&base, &indices],
-            &[Out::New(dtype, &shape)],
+            Out::New(dtype, &shape),
         );
-        let expected = (0..outer * picks * inner).map(|i| source(i).map_or(0.0, |at| numbers[at]));
-        assert_eq!(
-            (got.0[0].numbers(), got.1),
-            (expected.collect(), fault),
-            "{at:?}"
-        );
+        for (i, element) in picked.numbers().into_iter().enumerate() {
+            assert!(source(i).is_none_or(|at| numbers[at] == element), "{at:?}");
+        }
+        assert_eq!(found, fault.filter(|_| part.shape.numel() > 0), "{at:?}");
 
         let got = run_faulting(
             &Kernel::ScatterAdd(at),

@@ -1,33 +1,16 @@
-use std::sync::Arc;
-
 use DType::*;
 
 use super::*;
 use crate::{
     backend::cpu::philox::philox,
-    kernel::{Binary, Instruction, Map, Scalar, Unary},
+    kernel::{Binary, Scalar, Unary},
 };
 
 const INF: f64 = f64::INFINITY;
 const NAN: f64 = f64::NAN;
 
-fn program(inputs: &[&Value], code: Vec<Instruction>, outputs: Vec<u16>) -> Kernel {
-    let inputs = inputs.iter().map(|value| value.dtype).collect();
-    Kernel::Map(Arc::new(Map {
-        inputs,
-        code,
-        outputs,
-    }))
-}
-
 fn apply(scalar: Scalar, dtype: DType, inputs: &[&Value], shape: &[usize]) -> Value {
-    let code = vec![Instruction {
-        scalar,
-        dtype,
-        args: [0, 1, 2],
-    }];
-    let kernel = program(inputs, code, vec![inputs.len() as u16]);
-    run(&kernel, inputs, &[Out::New(dtype, shape)]).remove(0)
+    perform(Primitive::Scalar(scalar), inputs, Out::New(dtype, shape)).0
 }
 
 /// The function's value, and the size that its error is measured against.
@@ -283,106 +266,6 @@ fn exact_operations_at_their_edges() {
 }
 
 #[test]
-fn random_programs_broadcast_and_overwrite() {
-    let mut random = Random(12);
-    for case in 0..500 {
-        let shape: Shape = match case % 25 {
-            0 => Shape::new(&[33, 9, 90, 3]),
-            1 => Shape::new(&[3, 70, 130]),
-            _ => (0..random.below(5)).map(|_| random.below(14)).collect(),
-        };
-        let mut values = vec![];
-        for _ in 0..1 + random.below(Map::MAX_INPUTS) {
-            let (skipped, stretch) = (random.below(3 * shape.len() + 1), random.below(2) == 0);
-            let own = &shape[if skipped <= shape.len() { skipped } else { 0 }..];
-            let own: Shape = own
-                .iter()
-                .map(|&size| {
-                    if stretch && random.below(2) == 0 {
-                        1
-                    } else {
-                        size
-                    }
-                })
-                .collect();
-            let dtype = [F32, F32, Bf16][random.below(3)];
-            values.push(random.value(dtype, &own));
-        }
-        let stretched = |value: &Value| {
-            let (numbers, strides) = (value.numbers(), value.shape.strides());
-            let element = |mut at: usize| {
-                let mut from = 0;
-                for (dim, size) in (0..value.shape.len()).rev().zip(shape.iter().rev()) {
-                    from += at % size % value.shape[dim] * strides[dim] as usize;
-                    at /= size;
-                }
-                numbers[from] as f32
-            };
-            (value.dtype, (0..shape.numel()).map(element).collect())
-        };
-        let mut registers: Vec<(DType, Vec<f32>)> = values.iter().map(stretched).collect();
-        let mut code = vec![];
-        for _ in 0..random.below(Map::MAX_INSTRUCTIONS + 1) {
-            let (args, dtype) = (
-                [0; 3].map(|_| random.below(registers.len()) as u16),
-                [F32, Bf16][random.below(2)],
-            );
-            let (scalar, function): (_, fn(f32, f32) -> f32) = match random.below(5) {
-                0 => (Scalar::Binary(Binary::Add), |a, b| a + b),
-                1 => (Scalar::Binary(Binary::Sub), |a, b| a - b),
-                2 => (Scalar::Binary(Binary::Mul), |a, b| a * b),
-                3 if dtype == Bf16 => (Scalar::Cast, |a, _| bf16::from_f32(a).to_f32()),
-                _ => (Scalar::Unary(Unary::Neg), |a, _| -a),
-            };
-            let pairs = registers[args[0] as usize]
-                .1
-                .iter()
-                .zip(&registers[args[1] as usize].1);
-            registers.push((dtype, pairs.map(|(&a, &b)| function(a, b)).collect()));
-            code.push(Instruction {
-                scalar,
-                dtype,
-                args,
-            });
-        }
-        let stored: Vec<u16> = (0..1 + random.below(Map::MAX_OUTPUTS))
-            .map(|_| random.below(registers.len()) as u16)
-            .collect();
-        let place = |(i, &register): (usize, &u16)| {
-            let dtype = registers[register as usize].0;
-            let fits = values
-                .get(i)
-                .is_some_and(|value| value.shape == shape && value.dtype == dtype);
-            if fits && case % 3 > 0 {
-                Out::Over(i)
-            } else {
-                Out::New(dtype, &shape)
-            }
-        };
-        let (inputs, outputs): (Vec<_>, Vec<_>) = (
-            values.iter().collect(),
-            stored.iter().enumerate().map(place).collect(),
-        );
-        let got = run(&program(&inputs, code, stored.clone()), &inputs, &outputs);
-        for (got, register) in got.iter().zip(stored) {
-            let (dtype, numbers) = &registers[register as usize];
-            let expected = Value::list(
-                *dtype,
-                &numbers.iter().map(|&x| x.into()).collect::<Vec<_>>(),
-            );
-            assert!(
-                got.numbers()
-                    .into_iter()
-                    .zip(expected.numbers())
-                    .all(|(a, b)| close(a, b, 0.0)),
-                "case {case}"
-            );
-        }
-    }
-}
-
-/// The vectors are those that Random123 publishes.
-#[test]
 fn philox_gives_its_known_answers() {
     assert_eq!(
         philox([0; 4], 0),
@@ -403,19 +286,15 @@ fn philox_gives_its_known_answers() {
 fn positions_and_random_numbers_follow_the_element() {
     let key = -0x12_3456_789a_i64;
     for len in [1, 6, 70_003] {
-        let positions = apply(Scalar::Index, I64, &[], &[len]);
+        let positions = perform(Primitive::Positions, &[], Out::New(I64, &[len])).0;
         assert!(
             positions
                 .numbers()
                 .into_iter()
                 .eq((0..len).map(|i| i as f64))
         );
-        let got = apply(
-            Scalar::Uniform,
-            F32,
-            &[&Value::new(I64, &[], &[key as f64])],
-            &[len],
-        );
+        let inputs = [&Value::new(I64, &[], &[key as f64])];
+        let got = perform(Primitive::Uniform, &inputs, Out::New(F32, &[len])).0;
         let uniform = |i: usize| {
             f64::from(philox([i as u32 / 4, 0, 0, 0], key as u64)[i % 4] >> 8) / f64::from(1 << 24)
         };

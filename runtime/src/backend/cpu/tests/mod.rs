@@ -12,11 +12,12 @@ use super::Cpu;
 use crate::{
     backend::{
         Arg, Backend, Call, Report,
-        testing::{bad_index, take_report},
+        testing::{bad_index, kernel_for, take_report},
     },
     dtype::{DType, bf16},
+    graph::Primitive,
     kernel::Kernel,
-    shape::Shape,
+    shape::{Meta, Shape},
 };
 
 const FLOATS: [DType; 3] = [DType::F64, DType::F32, DType::Bf16];
@@ -193,6 +194,23 @@ fn run_faulting(
         "{kernel:?} depends on the number of threads"
     );
     shared
+}
+
+/// Runs the kernel that does one primitive's work.
+fn perform(primitive: Primitive, inputs: &[&Value], out: Out) -> (Value, Option<Report>) {
+    let metas = Vec::from_iter(
+        inputs
+            .iter()
+            .map(|value| Meta::new(&value.shape, value.dtype)),
+    );
+    let result = match out {
+        Out::New(dtype, shape) => Meta::new(shape, dtype),
+        Out::Over(input) => metas[input],
+    };
+    let (kernel, taken) = kernel_for(primitive, &metas, result);
+    let inputs = Vec::from_iter(taken.into_iter().map(|input| inputs[input]));
+    let (mut results, fault) = run_faulting(&kernel, &inputs, &[out]);
+    (results.remove(0), fault)
 }
 
 fn run(kernel: &Kernel, inputs: &[&Value], outputs: &[Out]) -> Vec<Value> {

@@ -49,7 +49,7 @@ fn reductions_along_any_axis() {
                 numbers[(len - 1) * inner] = f64::NAN;
                 numbers[len * inner] = f64::INFINITY;
             }
-            let x = Value::list(dtype, &numbers);
+            let x = Value::new(dtype, &[outer, len, inner], &numbers);
             let line = |i: usize| {
                 (0..len)
                     .map(|j| numbers[(i / inner * len + j) * inner + i % inner])
@@ -57,12 +57,12 @@ fn reductions_along_any_axis() {
             };
             let lines: Vec<Vec<f64>> = (0..outer * inner).map(line).collect();
             let reduce = |reduction, dtype| {
-                run(
-                    &Kernel::Reduce(reduction, axis),
+                perform(
+                    Primitive::Reduce(reduction, 0b10),
                     &[&x],
-                    &[Out::New(dtype, &[outer, inner])],
+                    Out::New(dtype, &[outer, 1, inner]),
                 )
-                .remove(0)
+                .0
             };
 
             let sums: Vec<f64> = lines.iter().map(|line| line.iter().sum()).collect();
@@ -72,11 +72,8 @@ fn reductions_along_any_axis() {
                 (len as f64).sqrt(),
                 axis,
             );
-            let kinds = [
-                (1.0, Reduction::Max, Reduction::ArgMax),
-                (-1.0, Reduction::Min, Reduction::ArgMin),
-            ];
-            for (sign, extreme, position) in kinds.into_iter().filter(|_| len > 0) {
+            let kinds = [(1.0, Reduction::Max), (-1.0, Reduction::Min)];
+            for (sign, extreme) in kinds.into_iter().filter(|_| len > 0) {
                 let winner = |line: &Vec<f64>| {
                     let best = || {
                         (0..len).fold(0, |best, j| {
@@ -89,9 +86,7 @@ fn reductions_along_any_axis() {
                     };
                     line.iter().position(|x| x.is_nan()).unwrap_or_else(best)
                 };
-                let positions: Vec<f64> = lines.iter().map(|line| winner(line) as f64).collect();
                 let values: Vec<f64> = lines.iter().map(|line| line[winner(line)]).collect();
-                assert_close(&reduce(position, DType::I64), &positions, 0.0, axis);
                 assert_close(&reduce(extreme, dtype), &values, 0.0, axis);
             }
         }
@@ -106,61 +101,18 @@ fn long_sums_do_not_drift() {
             len: 2_000_000 / inner,
             inner,
         };
-        let x = Value::list(DType::F32, &vec![0.1; 2_000_000]);
-        let got = run(
-            &Kernel::Reduce(Reduction::Sum, axis),
+        let x = Value::new(DType::F32, &[axis.len, inner], &vec![0.1; 2_000_000]);
+        let got = perform(
+            Primitive::Reduce(Reduction::Sum, 1),
             &[&x],
-            &[Out::New(DType::F32, &[inner])],
+            Out::New(DType::F32, &[1, inner]),
         );
-        assert_close(&got[0], &vec![0.1 * axis.len as f64; inner], 0.0, axis);
+        assert_close(&got.0, &vec![0.1 * axis.len as f64; inner], 0.0, axis);
     }
 }
 
 fn log_sum_exp(row: &[f64]) -> f64 {
     row.iter().map(|x| x.exp()).sum::<f64>().ln()
-}
-
-#[test]
-fn softmax_and_its_logarithm() {
-    let mut random = Random(6);
-    for (dtype, [rows, width]) in cases() {
-        let x = random.value(dtype, &[rows, width]);
-        let log_row = |row: &[f64]| {
-            let total = log_sum_exp(row);
-            row.iter().map(|x| x - total).collect::<Vec<_>>()
-        };
-        let logs: Vec<f64> = x.numbers().chunks(width.max(1)).flat_map(log_row).collect();
-        for log in [false, true] {
-            let kernel = Kernel::Softmax { rows, width, log };
-            let expected: Vec<f64> = logs
-                .iter()
-                .map(|&x| if log { x } else { x.exp() })
-                .collect();
-            let got = run(&kernel, &[&x], &[Out::New(dtype, &[rows, width])]);
-            assert_close(&got[0], &expected, if log { 1.0 } else { 0.0 }, kernel);
-        }
-    }
-}
-
-#[test]
-fn softmax_of_extreme_rows() {
-    let (inf, nan) = (f64::INFINITY, f64::NAN);
-    let x = Value::list(
-        DType::F32,
-        &[1e30, 1e30, -inf, -1e30, -inf, -inf, inf, 0.0, 0.0, nan],
-    );
-    let kernel = Kernel::Softmax {
-        rows: 5,
-        width: 2,
-        log: false,
-    };
-    let got = run(&kernel, &[&x], &[Out::New(DType::F32, &[10])]);
-    assert_close(
-        &got[0],
-        &[0.5, 0.5, 0.0, 1.0, nan, nan, nan, nan, nan, nan],
-        0.0,
-        kernel,
-    );
 }
 
 #[test]

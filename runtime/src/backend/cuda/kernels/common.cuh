@@ -1,4 +1,4 @@
-// Wide memory accesses, strided indexing and sums across threads.
+// Wide memory accesses, tables of operands and sums across threads.
 
 // How many elements fill the widest access.
 template <class T> constexpr int PACK = 16 / sizeof(T);
@@ -118,18 +118,28 @@ INLINE u64 divide(u64& n, u64 by) {
 
 INLINE u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Where each row-major position lies. The innermost dimension comes first.
-struct Layout {
-    u64 rank;
-    u64 sizes[8];
-    i64 strides[8];
+// It travels as a parameter, which a graph can capture. CAPACITY is even.
+// Each entry's elements are cut into tiles, and `ends` counts the tiles up to and including it.
+template <class Entry, int CAPACITY> struct Table {
+    u64 count;
+    u32 ends[CAPACITY];
+    Entry entries[CAPACITY];
 
-    INLINE i64 offset(u64 position) const {
-        i64 offset = 0;
-        _Pragma("unroll 1") for (int dim = 0; dim < int(rank); dim++) {
-            offset += i64(divide(position, sizes[dim])) * strides[dim];
+    INLINE u32 tiles() const { return count ? ends[count - 1] : 0; }
+
+    // Gives the entry that holds `tile`, and makes `tile` count from that entry's start.
+    INLINE u32 find(u32& tile) const {
+        u32 low = 0, high = count - 1;
+        while (low < high) {
+            u32 middle = (low + high) / 2;
+            if (ends[middle] <= tile) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
         }
-        return offset;
+        if (low > 0) tile -= ends[low - 1];
+        return low;
     }
 };
 
@@ -183,17 +193,6 @@ INLINE void fold(T (&values)[N], u32 rank, u32 count, u32 stride, Combine combin
                 values[i] = combine(values[i], posted[i][threadIdx.x + half * stride]);
             }
         }
-    }
-}
-
-// Calls `action` with a zero of the type that has this many bytes.
-template <class Action> INLINE void with_unit(u32 bytes, Action action) {
-    switch (bytes) {
-    case 1: return action(u8());
-    case 2: return action(u16());
-    case 4: return action(u32());
-    case 8: return action(u64());
-    default: return action(uint4());
     }
 }
 

@@ -1,18 +1,18 @@
 //! The host's side of `common.cuh`.
 
-use crate::shape::MAX_RANK;
+use crate::backend::cuda::commands::Bytes;
 
 pub(super) const WARP: usize = 32;
 
 /// The threads of a block, unless a kernel has reason to choose.
 pub(super) const THREADS: usize = 256;
 
-/// A [`SourceFile`](super::super::entry::SourceFile) that is `common.cuh` and then the given file.
+/// A [`SourceFile`](super::super::entry::SourceFile) that is `common.cuh` and then the given files.
 macro_rules! source {
-    ($file:literal) => {
+    ($file:literal $(, $more:literal)*) => {
         $crate::backend::cuda::entry::SourceFile {
             name: $file,
-            text: concat!(include_str!("common.cuh"), include_str!($file)),
+            text: concat!(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/backend/cuda/kernels/common.cuh")), include_str!($file) $(, include_str!($more))*),
         }
     };
 }
@@ -21,14 +21,6 @@ pub(super) use source;
 /// How many elements fill the widest access.
 pub(super) fn pack(dtype: crate::dtype::DType) -> usize {
     16 / dtype.size()
-}
-
-/// The widest access, in bytes, that divides all these byte counts.
-pub(super) fn unit(bytes: impl IntoIterator<Item = u64>) -> usize {
-    1 << bytes
-        .into_iter()
-        .fold(16, |all, n| all | n)
-        .trailing_zeros()
 }
 
 /// The size of a `Team` with a lane for each of `wanted` things, up to `most`.
@@ -47,30 +39,20 @@ pub(super) fn teams_per_block(teams: usize, lanes: usize, multiprocessors: usize
     spread.min(THREADS / lanes).max(fewest)
 }
 
-/// Where each row-major position lies. The innermost dimension comes first.
-#[derive(Clone, Copy, Debug, Default, bytemuck::NoUninit)]
-#[repr(C)]
-pub(super) struct Layout {
-    pub rank: usize,
-    pub sizes: [usize; MAX_RANK],
-    pub strides: [isize; MAX_RANK],
-}
-
-impl Layout {
-    /// Takes sizes and strides from the innermost out, and merges the dimensions that it can.
-    pub fn new(dimensions: impl Iterator<Item = (usize, isize)>) -> Layout {
-        let mut layout = Layout::default();
-        for (size, stride) in dimensions.filter(|(size, _)| *size != 1) {
-            match layout.rank.checked_sub(1) {
-                Some(last) if layout.strides[last] * layout.sizes[last] as isize == stride => {
-                    layout.sizes[last] *= size;
-                }
-                _ => {
-                    (layout.sizes[layout.rank], layout.strides[layout.rank]) = (size, stride);
-                    layout.rank += 1;
-                }
-            }
-        }
-        layout
+/// A `Table` of entries, each with its number of tiles, and how many tiles there are in all.
+pub(super) fn table<E: AsRef<[u8]>>(
+    entries: impl ExactSizeIterator<Item = (E, usize)>,
+    capacity: usize,
+) -> (Bytes, usize) {
+    let mut bytes = (entries.len() as u64).to_ne_bytes().to_vec();
+    let (mut all, mut entry_bytes, mut tiles) = (Vec::new(), 0, 0);
+    for (entry, own) in entries {
+        (entry_bytes, tiles) = (entry.as_ref().len(), tiles + own);
+        bytes.extend((tiles as u32).to_ne_bytes());
+        all.extend_from_slice(entry.as_ref());
     }
+    bytes.resize(size_of::<u64>() + capacity * size_of::<u32>(), 0);
+    all.resize(capacity * entry_bytes, 0);
+    bytes.extend(all);
+    (Bytes(bytes), tiles)
 }

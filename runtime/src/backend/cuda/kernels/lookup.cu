@@ -1,4 +1,4 @@
-// Reading and adding at indices.
+// Adding at indices.
 
 constexpr int THREADS = 256;
 
@@ -14,23 +14,6 @@ struct Lookup {
 
     INLINE bool holds(i64 index) const { return check_index(index, len, signals, tag); }
 };
-
-// `inner` counts units of `unit` bytes.
-template <bool = true>
-__global__ void __launch_bounds__(THREADS) gather(Lookup lookup, const void* x, void* out, u32 unit) {
-    await_previous_kernel();
-    u64 position = thread_index(), outer = position;
-    u64 column = divide(outer, lookup.inner), pick = divide(outer, lookup.picks);
-    if (outer >= lookup.outer) return;
-    i64 index = lookup.indices[lookup.per_element ? position : pick];
-    bool valid = lookup.holds(index);
-    u64 source = (outer * lookup.len + index) * lookup.inner + column;
-    with_unit(unit, [&](auto value) {
-        using Unit = decltype(value);
-        if (valid) value = static_cast<const Unit*>(x)[source];
-        static_cast<Unit*>(out)[position] = value;
-    });
-}
 
 // Integers are added unsigned, where overflow wraps.
 template <class T> struct Summed { using Type = Wide<T>; };

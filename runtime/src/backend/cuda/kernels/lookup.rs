@@ -1,6 +1,6 @@
-//! Launching reads and additions at indices.
+//! Launching additions at indices.
 
-use super::geometry::{THREADS, WARP, pack, source, unit};
+use super::geometry::{THREADS, WARP, pack, source};
 use crate::{
     backend::{
         Call,
@@ -52,19 +52,6 @@ impl Indices {
 
 fn a_thread_each(count: usize) -> Grid {
     Grid::new(count.div_ceil(THREADS), THREADS)
-}
-
-pub(super) fn gather(plan: &mut Commands, lookup: &Lookup, call: &Call) {
-    let (x, mut indices) = (call.inputs[0], Indices::new(plan, lookup, call));
-    let row = indices.inner * x.dtype.size();
-    let unit = match lookup.per_element {
-        true => x.dtype.size(),
-        false => unit([row as u64]),
-    };
-    indices.inner = row / unit;
-    let grid = a_thread_each(indices.outer * indices.picks * indices.inner);
-    launch!(plan, entry!(SOURCE, gather<true>), grid;
-        indices, x.address, call.outputs[0].address, unit as u32);
 }
 
 pub(super) fn scatter_add(plan: &mut Commands, lookup: &Lookup, call: &Call) {

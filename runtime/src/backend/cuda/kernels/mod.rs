@@ -12,15 +12,13 @@ pub(super) mod delay;
 mod foreign;
 mod geometry;
 mod lookup;
+mod loss;
 mod map;
 pub(super) mod matmul;
 mod measure;
 mod norm;
-mod reduce;
-mod softmax;
 mod sort;
 mod update;
-mod window;
 
 use super::{commands::Commands, context::Card};
 use crate::{backend::Call, kernel::Kernel};
@@ -34,19 +32,13 @@ pub(super) fn workspace(card: &Card, call: &Call) -> usize {
 
 pub(super) fn plan(plan: &mut Commands, call: &Call) {
     match &call.kernel {
-        Kernel::Map(program) => map::plan(plan, program, call),
-        Kernel::Reduce(reduction, axis) => reduce::plan(plan, *reduction, *axis, call),
-        Kernel::Slice(window) => window::slice(plan, window, call),
-        Kernel::Paste { window, add } => window::paste(plan, window, *add, call),
-        Kernel::Assign => window::assign(plan, call),
-        Kernel::Gather(lookup) => lookup::gather(plan, lookup, call),
+        Kernel::Fused(fused) => map::plan(plan, fused, call),
         Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
         Kernel::ScatterMax(lookup) => lookup::scatter_max(plan, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
-        Kernel::Softmax { rows, width, log } => softmax::softmax(plan, *rows, *width, *log, call),
-        Kernel::CrossEntropy(loss) => softmax::cross_entropy(plan, loss, call),
-        Kernel::CrossEntropyGrad(loss) => softmax::cross_entropy_grad(plan, loss, call),
+        Kernel::CrossEntropy(loss) => loss::cross_entropy(plan, loss, call),
+        Kernel::CrossEntropyGrad(loss) => loss::cross_entropy_grad(plan, loss, call),
         Kernel::Norm(norm) => norm::forward(plan, norm, call),
         Kernel::NormGrad { norm, .. } => norm::backward(plan, norm, call),
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),

@@ -1,30 +1,6 @@
-// Kernels over many values at once. Their tables travel as parameters, which a graph can capture.
+// Kernels over many values at once.
 
 constexpr int THREADS = 256;
-
-// Each entry's elements are cut into tiles, and `ends` counts the tiles up to and including it.
-template <class Entry, int CAPACITY> struct Table {
-    u64 count;
-    u32 ends[CAPACITY];
-    Entry entries[CAPACITY];
-
-    INLINE u32 tiles() const { return count ? ends[count - 1] : 0; }
-
-    // Gives the entry that holds `tile`, and makes `tile` count from that entry's start.
-    INLINE u32 find(u32& tile) const {
-        u32 low = 0, high = count - 1;
-        while (low < high) {
-            u32 middle = (low + high) / 2;
-            if (ends[middle] <= tile) {
-                low = middle + 1;
-            } else {
-                high = middle;
-            }
-        }
-        if (low > 0) tile -= ends[low - 1];
-        return low;
-    }
-};
 
 template <class T> struct Squared {
     const T* elements;

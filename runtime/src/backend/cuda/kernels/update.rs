@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::geometry::{THREADS, pack, source};
+use super::geometry::{self, THREADS, pack, source};
 use crate::{
     backend::{
         Call,
@@ -41,16 +41,11 @@ fn table<const WORDS: usize>(
     capacity: usize,
     tile: usize,
 ) -> (Bytes, usize) {
-    let mut tiles = 0;
-    let ends = entries.iter().map(|entry| {
-        tiles += (entry[WORDS - 1] as usize).div_ceil(tile);
-        tiles as u32
-    });
-    let ends: Vec<u32> = ends.collect();
-    let mut bytes = (entries.len() as u64).to_ne_bytes().to_vec();
-    bytes.extend(padded(&ends, capacity));
-    bytes.extend(padded(entries.as_flattened(), capacity * WORDS));
-    (Bytes(bytes), tiles)
+    let tiles = |entry: &[u64; WORDS]| (entry[WORDS - 1] as usize).div_ceil(tile);
+    let entries = entries
+        .iter()
+        .map(|entry| (bytemuck::cast_slice::<_, u8>(entry), tiles(entry)));
+    geometry::table(entries, capacity)
 }
 
 fn padded<T: Pod>(items: &[T], capacity: usize) -> Vec<u8> {

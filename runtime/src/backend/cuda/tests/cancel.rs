@@ -12,6 +12,7 @@ use crate::{
         testing::{bad_index, take_report},
     },
     dtype::DType::{F32, F64, I64},
+    graph::Primitive,
     kernel::{Axis, Check, Kernel, Lookup, Requirement, UpdateRule},
 };
 
@@ -46,8 +47,12 @@ fn gather_past_the_end() -> Case {
         picks: 1,
         per_element: false,
     };
-    let inputs = vec![Random(1).value(F32, &[9]), Value::new(I64, &[1], &[1e12])];
-    Case::exact(Kernel::Gather(lookup), inputs, vec![arg(F32, &[1])])
+    let inputs = [Random(1).value(F32, &[9]), Value::new(I64, &[1], &[1e12])];
+    Case::of(
+        Primitive::Gather(lookup),
+        &inputs.each_ref(),
+        arg(F32, &[1]),
+    )
 }
 
 fn run(machine: &mut Machine, case: &Case, mode: Mode) -> Vec<Value> {
@@ -57,8 +62,8 @@ fn run(machine: &mut Machine, case: &Case, mode: Mode) -> Vec<Value> {
 /// Whether an assignment and an update are made now.
 fn makes_changes(machine: &mut Machine, mode: Mode) -> bool {
     let mut random = Random(2);
-    let values = Vec::from([(); 2].map(|()| random.value(F32, &[9])));
-    let assign = Case::exact(Kernel::Assign, values, vec![arg(F32, &[9])]);
+    let values = [(); 2].map(|()| random.value(F32, &[9]));
+    let assign = Case::of(Primitive::Assign, &values.each_ref(), arg(F32, &[9]));
     let [assigns, updates] = [assign, update::update(UpdateRule::AdamW, 3, 1.0)].map(|case| {
         let before = case.placements()[0]
             .iter()

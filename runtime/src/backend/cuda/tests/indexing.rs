@@ -3,18 +3,23 @@
 use std::sync::Arc;
 
 use super::{
-    Case, TYPES,
+    Case,
     value::{Random, Value, arg},
 };
 use crate::{
-    dtype::DType::{Bf16, F32, F64, I64},
+    dtype::DType::{Bf16, Bool, F32, F64, I64, U8},
+    graph::Primitive,
     kernel::{Axis, Kernel, Lookup, Sort, Window},
     shape::{MAX_RANK, Shape},
 };
 
 pub fn windows() -> Vec<Case> {
     let (mut cases, mut random) = (Vec::new(), Random(7));
-    let windows: [(&[usize], usize, &[isize]); 12] = [
+    let windows: [(&[usize], usize, &[isize]); 16] = [
+        (&[80_003], 0, &[1]),
+        (&[1200, 64], 128, &[72, 1]),
+        (&[3, 130, 200], 0, &[26_000, 1, 130]),
+        (&[40, 5, 400], 0, &[1, 16_000, 40]),
         (&[], 5, &[]),
         (&[0, 4], 0, &[4, 1]),
         (&[20_000], 0, &[1]),
@@ -28,8 +33,8 @@ pub fn windows() -> Vec<Case> {
         (&[3, 4, 11, 32], 0, &[1408, 32, 128, 1]),
         (&[2; 8], 0, &[1, 2, 4, 8, 16, 32, 64, 128]),
     ];
-    for dtype in TYPES {
-        let base = random.value(dtype, &[20_000]);
+    for dtype in [U8, Bf16, F32, I64] {
+        let base = random.value(dtype, &[90_000]);
         for (shape, offset, given) in windows {
             let (part, mut strides) = (random.value(dtype, shape), [0; MAX_RANK]);
             strides[..given.len()].copy_from_slice(given);
@@ -38,29 +43,26 @@ pub fn windows() -> Vec<Case> {
                 offset,
                 strides,
             });
-            cases.push(Case::exact(
-                Kernel::Slice(window.clone()),
-                vec![base.clone()],
-                vec![part.arg()],
+            cases.push(Case::of(
+                Primitive::Slice(window.clone()),
+                &[&base],
+                part.arg(),
             ));
             for add in [false, dtype.is_float()] {
-                let kernel = Kernel::Paste {
-                    window: window.clone(),
-                    add,
-                };
-                cases.push(Case::exact(
-                    kernel,
-                    vec![base.clone(), part.clone()],
-                    vec![base.arg()],
+                let window = window.clone();
+                cases.push(Case::of(
+                    Primitive::Paste { window, add },
+                    &[&base, &part],
+                    base.arg(),
                 ));
             }
         }
         for shape in [&[][..], &[0], &[1031], &[64, 64]] {
             let [old, new] = [(); 2].map(|()| random.value(dtype, shape));
-            cases.push(Case::exact(
-                Kernel::Assign,
-                vec![old, new],
-                vec![arg(dtype, shape)],
+            cases.push(Case::of(
+                Primitive::Assign,
+                &[&old, &new],
+                arg(dtype, shape),
             ));
         }
     }
@@ -111,10 +113,10 @@ pub fn gathers() -> Vec<Case> {
     let (mut cases, mut random) = (Vec::new(), Random(8));
     for (lookup, indices) in lookups(&mut random) {
         let Axis { outer, len, inner } = lookup.axis;
-        for dtype in TYPES {
-            let inputs = vec![random.value(dtype, &[outer, len, inner]), indices.clone()];
+        for dtype in [Bool, Bf16, F32, I64] {
+            let inputs = [&random.value(dtype, &[outer, len, inner]), &indices];
             let out = arg(dtype, &[outer, lookup.picks, inner]);
-            cases.push(Case::exact(Kernel::Gather(lookup), inputs, vec![out]));
+            cases.push(Case::of(Primitive::Gather(lookup), &inputs, out));
         }
     }
     cases

@@ -20,10 +20,15 @@ use self::{
 };
 use super::{commands::Commands, context::Card, entry, kernels, nvrtc::Compiler};
 use crate::{
-    backend::{Arg, Call, Cancelled, Start, testing::take_report},
+    backend::{
+        Arg, Call, Cancelled, Start,
+        testing::{kernel_for, take_report},
+    },
     dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
+    graph::Primitive,
     kernel::{Foreign, Kernel},
     settings::DETERMINISTIC,
+    shape::Meta,
 };
 
 const FLOATS: [DType; 3] = [Bf16, F32, F64];
@@ -84,6 +89,15 @@ impl Case {
             scale: None,
             terms: 1,
         }
+    }
+
+    /// For the kernel that does one primitive's work.
+    fn of(primitive: Primitive, inputs: &[&Value], output: Arg) -> Case {
+        let meta = |arg: Arg| Meta::new(&arg.shape, arg.dtype);
+        let metas = Vec::from_iter(inputs.iter().map(|input| meta(input.arg())));
+        let (kernel, taken) = kernel_for(primitive, &metas, meta(output));
+        let inputs = taken.into_iter().map(|input| inputs[input].clone());
+        Case::exact(kernel, inputs.collect(), vec![output])
     }
 
     fn within(self, scale: f64) -> Case {
@@ -223,8 +237,9 @@ suites! {
     gpu_scalar_operations_match: map::operations,
     gpu_casts_match: map::casts,
     gpu_broadcasts_and_random_numbers_match: map::broadcasts,
+    gpu_maps_that_share_a_launch_match: map::shared_launches,
     gpu_reductions_match: rows::reductions,
-    gpu_softmax_and_cross_entropy_match: rows::softmaxes,
+    gpu_cross_entropies_match: rows::cross_entropies,
     gpu_norms_match: rows::norms,
     gpu_windows_match: indexing::windows,
     gpu_gathers_match: indexing::gathers,

@@ -1,4 +1,4 @@
-//! Reductions, softmax, cross-entropy and norms.
+//! Reductions, cross-entropy and norms.
 
 use super::{
     Case, FLOATS,
@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     dtype::DType::{Bf16, F32, F64, I64},
-    kernel::{Axis, CrossEntropy, Kernel, Norm, Real, Reduction},
+    graph::Primitive,
+    kernel::{CrossEntropy, Kernel, Norm, Real, Reduction},
 };
 
 /// Rows and widths on both sides of a pack, a warp, a block and a full card.
@@ -43,15 +44,12 @@ pub fn reductions() -> Vec<Case> {
             (4, 517, 21),
             (70, 3, 1000),
         ] {
-            let (axis, x) = (
-                Axis { outer, len, inner },
-                random.value(dtype, &[outer, len, inner]),
-            );
+            let x = random.value(dtype, &[outer, len, inner]);
             let case = |reduction, x: &Value, result| {
-                Case::exact(
-                    Kernel::Reduce(reduction, axis),
-                    vec![x.clone()],
-                    vec![arg(result, &[outer, inner])],
+                Case::of(
+                    Primitive::Reduce(reduction, 0b10),
+                    &[x],
+                    arg(result, &[outer, 1, inner]),
                 )
             };
             cases.push(case(Sum, &x, dtype.accumulator()).within(1.0).summing(len));
@@ -64,25 +62,19 @@ pub fn reductions() -> Vec<Case> {
                 x,
             ] {
                 cases.extend([Max, Min].map(|reduction| case(reduction, &x, dtype)));
-                cases.extend([ArgMax, ArgMin].map(|reduction| case(reduction, &x, I64)));
             }
         }
     }
     cases
 }
 
-pub fn softmaxes() -> Vec<Case> {
+pub fn cross_entropies() -> Vec<Case> {
     let (mut cases, mut random) = (Vec::new(), Random(5));
     for dtype in FLOATS {
         for (rows, width) in SIZES {
             let plain = random.value(dtype, &[rows, width]);
             let masked = plain.with(1, 5, f64::NEG_INFINITY).with(2, 5003, 100.0);
             let wide = arg(dtype.accumulator(), &[rows]);
-            for (x, log) in [(&plain, false), (&masked, false), (&masked, true)] {
-                let kernel = Kernel::Softmax { rows, width, log };
-                let scale = if log { 1.0 } else { 1.0 / width as f64 };
-                cases.push(Case::exact(kernel, vec![x.clone()], vec![x.arg()]).within(scale));
-            }
             let targets = random.indices(rows, width);
             for (x, targets, ignored, smoothing) in [
                 (&masked, targets.clone(), None, 0.0),

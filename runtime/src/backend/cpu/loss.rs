@@ -1,4 +1,4 @@
-//! Softmax and cross-entropy. The entry points ask what `Backend::launch` does.
+//! Cross-entropy. The entry points ask what `Backend::launch` does.
 
 use super::{
     float::{Float, Stored, narrow_into, sum},
@@ -23,7 +23,7 @@ fn greatest<S: Stored>(row: &[S]) -> S::Wide {
     fold(row, -S::Wide::INFINITY, S::widen, Float::greater)
 }
 
-/// The sum of `exp(x - shift)`. The last chunk's terms are left in `terms`.
+/// The sum of `exp(x - shift)`.
 #[inline(always)]
 fn sum_exp<S: Stored>(row: &[S], shift: S::Wide, terms: &mut [S::Wide]) -> S::Wide {
     let mut total = 0.0;
@@ -35,43 +35,6 @@ fn sum_exp<S: Stored>(row: &[S], shift: S::Wide, terms: &mut [S::Wide]) -> S::Wi
         total += sum(terms, |term| term).to_f64();
     }
     Float::of(total)
-}
-
-pub(super) unsafe fn softmax<S: Stored>(
-    team: &mut Team,
-    rows: usize,
-    width: usize,
-    log: bool,
-    call: &Call,
-) {
-    // SAFETY: the input has this size, and nothing writes it.
-    let x = unsafe { Span::<S>::of(&call.inputs[0], rows * width).all() };
-    let out = Span::<S>::of(&call.outputs[0], rows * width);
-    team.split(rows, EXP_COST * width + 16, &|rows, worker| {
-        let terms = worker.scratch::<S::Wide>();
-        vectorized!(for row in rows {
-            let x = &x[row * width..][..width];
-            // SAFETY: each task has its own rows.
-            let out = unsafe { out.write(row * width, width) };
-            let shift = greatest(x);
-            let total = sum_exp(x, shift, terms);
-            let scale = S::Wide::ONE / total;
-            if log {
-                let log_total = total.ln();
-                for (out, x) in out.iter_mut().zip(x) {
-                    *out = S::narrow(x.widen() - shift - log_total);
-                }
-            } else if width <= CHUNK {
-                for (out, &term) in out.iter_mut().zip(&*terms) {
-                    *out = S::narrow(term * scale);
-                }
-            } else {
-                for (out, x) in out.iter_mut().zip(x) {
-                    *out = S::narrow((x.widen() - shift).exp() * scale);
-                }
-            }
-        })
-    });
 }
 
 pub(super) unsafe fn cross_entropy<S: Stored>(team: &mut Team, loss: &CrossEntropy, call: &Call) {

@@ -1,4 +1,4 @@
-// Softmax and cross-entropy. A team takes a row.
+// Cross-entropy. A team takes a row.
 
 constexpr int MAX_THREADS = 1024;
 
@@ -91,22 +91,6 @@ template <class T> struct Row {
         return {shift, sums[0], sums[1]};
     }
 };
-
-template <class T, bool LOG>
-__global__ void __launch_bounds__(MAX_THREADS) softmax(Rows rows, const T* x, T* y) {
-    await_previous_kernel();
-    using W = Wide<T>;
-    Row<T> row(rows);
-    auto summary = row.summarize(x);
-    W scale = LOG ? log(summary.exp_sum) : 1 / summary.exp_sum;
-    row.each(x, [&](W(&values)[PACK<T>], u64 at) {
-        UNROLL for (W& value : values) {
-            W shifted = value - summary.shift;
-            value = LOG ? shifted - scale : quick_exp(shifted) * scale;
-        }
-        row.store(y, values, at);
-    });
-}
 
 struct Targets {
     const i64* classes;

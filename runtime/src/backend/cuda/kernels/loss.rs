@@ -1,4 +1,4 @@
-//! Launching softmax and cross-entropy.
+//! Launching cross-entropy.
 
 use super::geometry::{THREADS, pack, source, team_lanes, teams_per_block};
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     kernel::{CrossEntropy, Role},
 };
 
-static SOURCE: SourceFile = source!("softmax.cu");
+static SOURCE: SourceFile = source!("loss.cu");
 
 const BATCH: usize = 4;
 const MAX_THREADS: usize = 1024;
@@ -54,13 +54,6 @@ fn arrange(plan: &Commands, rows: usize, width: usize, dtype: DType) -> ([usize;
     let teams = teams_per_block(rows, lanes, multiprocessors);
     let grid = Grid::new(rows.div_ceil(teams), teams * lanes);
     ([rows, width, lanes], grid)
-}
-
-pub(super) fn softmax(plan: &mut Commands, rows: usize, width: usize, log: bool, call: &Call) {
-    let dtype = call.inputs[0].dtype;
-    let (rows, grid) = arrange(plan, rows, width, dtype);
-    launch!(plan, entry!(SOURCE, softmax<dtype, log>), grid;
-        rows, call.inputs[0].address, call.outputs[0].address);
 }
 
 pub(super) fn cross_entropy(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {

@@ -1,56 +1,4 @@
-// What generated elementwise kernels are made of.
-
-enum Access : u64 {
-    // Element i is at i.
-    DENSE,
-    // Each pack's elements are neighbours, and aligned.
-    PACKS,
-    // Each pack is one element, repeated.
-    REPEATS,
-    SCATTERED,
-};
-
-struct MapArgument {
-    const void* address;
-    Access access;
-    Layout layout;
-};
-
-template <class T, int N>
-__device__ __noinline__ Pack<T, N> read_scattered(const MapArgument& operand, u64 first, int count) {
-    auto elements = static_cast<const Bits<sizeof(T)>*>(operand.address);
-    Pack<T, N> pack = {};
-    _Pragma("unroll 1") for (int i = 0; i < count; i++) {
-        auto bits = elements[operand.layout.offset(first + i)];
-        UNROLL for (int slot = 0; slot < N; slot++) {
-            if (slot == i) pack.put(slot, bits);
-        }
-    }
-    return pack;
-}
-
-template <class T, int N> INLINE Pack<T, N> read(const MapArgument& operand, u64 first, i64 count) {
-    auto elements = static_cast<const T*>(operand.address);
-    if (operand.access == DENSE && count >= N) return Pack<T, N>::load(elements + first);
-    if (operand.access == PACKS || operand.access == REPEATS) {
-        elements += operand.layout.offset(first);
-        if (operand.access == PACKS) return Pack<T, N>::load(elements);
-        auto bits = *reinterpret_cast<const Bits<sizeof(T)>*>(elements);
-        Pack<T, N> pack = {};
-        UNROLL for (int i = 0; i < N; i++) pack.put(i, bits);
-        return pack;
-    }
-    return read_scattered<T, N>(operand, first, count < N ? count : N);
-}
-
-template <int N> INLINE void uniform(float (&values)[N], u64 first, u64 key) {
-    UNROLL for (int i = 0; i < N; i += 4) {
-        u64 counter = (first + i) / 4;
-        uint4 bits = philox({u32(counter), u32(counter >> 32), 0, 0}, key);
-        u32 words[] = {bits.x, bits.y, bits.z, bits.w};
-        UNROLL for (int j = 0; j < 4; j++) values[i + j] = float(words[j] >> 8) * 0x1p-24f;
-    }
-}
+// The operations of generated kernels.
 
 template <class T> constexpr bool floating = same<T, float> || same<T, double>;
 
@@ -67,7 +15,7 @@ template <class To, class From> INLINE Wide<To> cast(From x) {
     if constexpr (same<To, bool>) {
         return x != 0;
     } else if constexpr (same<To, bf16>) {
-        return widen(narrow<bf16>(float(x)));
+        return __uint_as_float(pack_bf16(0.0f, float(x)));
     } else if constexpr (floating<From> && !floating<To>) {
         return To(x != x ? 0 : same<From, float> ? __float2ll_rz(x) : __double2ll_rz(x));
     } else {

@@ -1,0 +1,12 @@
+//! Fused kernels: their results against a naive evaluator, their number, and what writes cost.
+
+#[macro_use]
+#[path = "../common/mod.rs"]
+mod common;
+
+mod counts;
+mod naive;
+mod programs;
+mod random;
+mod rows;
+mod writes;
