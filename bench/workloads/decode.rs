@@ -1,0 +1,89 @@
+//! A Llama that writes one token a step, with a cache of keys and values.
+
+use stepscope::prelude::*;
+
+use crate::{
+    job::{Job, Setup},
+    llama::{Config, Context, LLAMA_360M, Llama},
+    weights::Init,
+};
+
+/// The length is the prompt's. The cache has room for as many tokens again.
+const DECODE: Config = Config {
+    dtype: DType::Bf16,
+    rows: 16,
+    length: 128,
+    ..LLAMA_360M
+};
+
+/// Its buffers have a fixed size, so that every token replays one program.
+struct Cache {
+    layers: Vec<[Buffer; 2]>,
+    capacity: usize,
+    filled: usize,
+}
+
+impl Context for Cache {
+    fn start(&self) -> usize {
+        self.filled
+    }
+
+    fn attend<'s>(&self, layer: usize, q: &Var<'s>, k: &Var<'s>, v: &Var<'s>) -> Var<'s> {
+        let (step, [keys, values]) = (q.step(), &self.layers[layer]);
+        let slots = step.arange(self.capacity);
+        if self.filled == 0 {
+            let sources = slots.clamp_max(k.size(2) - 1);
+            step.assign(keys, k.index_select(2, &sources));
+            step.assign(values, v.index_select(2, &sources));
+            return q.attention(k, v, Mask::causal());
+        }
+        let is_new = slots.eq(self.filled).unsqueeze(1);
+        let [k, v] = [(k, keys), (v, values)].map(|(new, kept)| {
+            let all = new.where_(&is_new, step.buffer(kept));
+            step.assign(kept, &all);
+            all
+        });
+        let is_empty = slots
+            .gt(self.filled)
+            .unsqueeze(0)
+            .expand([q.size(0), self.capacity]);
+        q.attention(&k, &v, Mask::padding(&is_empty))
+    }
+}
+
+#[eval_step]
+fn next_token(model: &Llama, cache: &mut Cache, tokens: &Tensor) -> Result<Tensor> {
+    let last = model.states(&step.input(tokens), &*cache)?.select(1, -1);
+    cache.filled += tokens.size(1);
+    Ok(last
+        .linear(&model.embedding)
+        .argmax(-1)
+        .unsqueeze(1)
+        .detach())
+}
+
+pub fn job(setup: &Setup) -> Result<Job> {
+    let config = DECODE.under(setup);
+    let init = Init::new(&setup.device, config.dtype)?;
+    let (model, capacity) = (Llama::new(&init, config), 2 * config.length);
+    let shape = [config.rows, config.key_heads, capacity, config.head_size()];
+    let buffers = |_| [(); 2].map(|()| Buffer::new(init.full(&shape, 0.0)));
+    let mut cache = Cache {
+        layers: (0..config.layers).map(buffers).collect(),
+        capacity,
+        filled: 0,
+    };
+    let mut tokens = config.random_tokens(config.length).to(&setup.device)?;
+    Ok(Job {
+        params: model.num_params(),
+        step: Box::new(move |number| {
+            if number == 0 {
+                tokens = next_token(&model, &mut cache, &tokens)?;
+            }
+            // A full cache goes back to the end of the prompt.
+            cache.filled = config.length + number % config.length;
+            tokens = next_token(&model, &mut cache, &tokens)?;
+            Ok(None)
+        }),
+    })
+}

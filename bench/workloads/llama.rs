@@ -1,0 +1,252 @@
+//! Llamas: RMS norms, rotary grouped attention, SwiGLU, and a head tied to the embedding.
+
+use stepscope::prelude::*;
+
+use crate::{
+    job::{Job, Setup},
+    mlp::{Mlp, Projection},
+    moe::Moe,
+    weights::Init,
+};
+
+const EPS: f64 = 1e-5;
+
+#[derive(Clone, Copy)]
+pub struct Config {
+    pub vocabulary: usize,
+    pub width: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub rotary_base: f64,
+    /// With a rank, only LoRA's adapters train.
+    pub rank: Option<usize>,
+    pub experts: Option<usize>,
+    /// Of the weights, and so of the residual stream, as under PyTorch's autocast.
+    pub dtype: DType,
+    pub rows: usize,
+    pub length: usize,
+    /// Whether each block is a checkpoint.
+    pub recomputes: bool,
+}
+
+pub const LLAMA_360M: Config = Config {
+    vocabulary: 49_152,
+    width: 960,
+    hidden: 2560,
+    layers: 32,
+    heads: 15,
+    key_heads: 5,
+    rotary_base: 1e5,
+    rank: None,
+    experts: None,
+    dtype: DType::F32,
+    rows: 8,
+    length: 2048,
+    recomputes: false,
+};
+
+pub const LLAMA_1B_LORA: Config = Config {
+    vocabulary: 128_256,
+    width: 2048,
+    hidden: 8192,
+    layers: 16,
+    heads: 32,
+    key_heads: 8,
+    rotary_base: 5e5,
+    rank: Some(16),
+    dtype: DType::Bf16,
+    rows: 4,
+    ..LLAMA_360M
+};
+
+pub const LLAMA_LONG: Config = Config {
+    rows: 1,
+    length: 32_768,
+    recomputes: true,
+    ..LLAMA_1B_LORA
+};
+
+pub const MOE: Config = Config {
+    vocabulary: 32_000,
+    width: 768,
+    hidden: 2048,
+    layers: 8,
+    heads: 12,
+    key_heads: 12,
+    rotary_base: 1e4,
+    experts: Some(8),
+    length: 1024,
+    ..LLAMA_360M
+};
+
+impl Config {
+    pub fn under(self, setup: &Setup) -> Self {
+        let full = Config {
+            layers: setup.depth(self.layers),
+            ..self
+        };
+        let tiny = Config {
+            vocabulary: 512,
+            width: 64,
+            hidden: 128,
+            heads: 4,
+            key_heads: 2,
+            rows: self.rows.min(2),
+            length: 16,
+            ..full
+        };
+        setup.pick(full, tiny)
+    }
+
+    pub fn head_size(&self) -> usize {
+        self.width / self.heads
+    }
+
+    pub fn random_tokens(&self, length: usize) -> Tensor {
+        Tensor::randint(1..self.vocabulary as i64, [self.rows, length])
+    }
+}
+
+/// What the tokens of a step attend to.
+pub trait Context {
+    /// The position of the first of them.
+    fn start(&self) -> usize;
+    fn attend<'s>(&self, layer: usize, q: &Var<'s>, k: &Var<'s>, v: &Var<'s>) -> Var<'s>;
+}
+
+/// The step holds the whole text.
+struct WholeText;
+
+impl Context for WholeText {
+    fn start(&self) -> usize {
+        0
+    }
+
+    fn attend<'s>(&self, _: usize, q: &Var<'s>, k: &Var<'s>, v: &Var<'s>) -> Var<'s> {
+        q.attention(k, v, Mask::causal())
+    }
+}
+
+#[derive(Module)]
+struct Block {
+    attention_norm: Param,
+    query: Projection,
+    key: Projection,
+    value: Projection,
+    merge: Projection,
+    mlp_norm: Param,
+    /// A block has one of these two.
+    mlp: Option<Mlp>,
+    moe: Option<Moe>,
+}
+
+#[derive(Module)]
+pub struct Llama {
+    pub embedding: Param,
+    blocks: Vec<Block>,
+    norm: Param,
+    #[module(skip)]
+    config: Config,
+}
+
+impl Llama {
+    pub fn new(init: &Init, config: Config) -> Self {
+        let Config {
+            width,
+            hidden,
+            rank,
+            experts,
+            ..
+        } = config;
+        let key_width = config.key_heads * config.head_size();
+        let projection = |outputs| Projection::new(init, width, outputs, rank);
+        let norm = || Param::new(init.full(&[width], 1.0));
+        let block = |_| Block {
+            attention_norm: norm(),
+            query: projection(width),
+            key: projection(key_width),
+            value: projection(key_width),
+            merge: projection(width),
+            mlp_norm: norm(),
+            mlp: experts
+                .is_none()
+                .then(|| Mlp::new(init, width, hidden, rank)),
+            moe: experts.map(|experts| Moe::new(init, width, hidden, experts)),
+        };
+        let model = Llama {
+            embedding: init.normal(&[config.vocabulary, width]),
+            blocks: (0..config.layers).map(block).collect(),
+            norm: norm(),
+            config,
+        };
+        if rank.is_some() {
+            model.freeze(|name| !name.contains(".lora."));
+        }
+        model
+    }
+
+    fn block<'s>(&self, layer: usize, x: &Var<'s>, context: &impl Context) -> Result<Var<'s>> {
+        let (block, size) = (&self.blocks[layer], self.config.head_size());
+        let rotary = nn::Rotary::new(size).base(self.config.rotary_base);
+        let h = x.rms_norm(&block.attention_norm, EPS);
+        let heads = |projection: &Projection| {
+            let y = projection.forward(&h);
+            y.reshape([y.size(0), y.size(1), y.size(2) / size, size])
+                .transpose(1, 2)
+        };
+        let q = rotary.forward_at(&heads(&block.query), context.start());
+        let k = rotary.forward_at(&heads(&block.key), context.start());
+        let mixed = context.attend(layer, &q, &k, &heads(&block.value));
+        let x = x + block.merge.forward(&mixed.transpose(1, 2).flatten_from(2));
+        let h = x.rms_norm(&block.mlp_norm, EPS);
+        Ok(x + match (&block.mlp, &block.moe) {
+            (Some(mlp), _) => mlp.forward(&h),
+            (_, Some(moe)) => moe.forward(&h)?,
+            (None, None) => unreachable!("a block has an MLP or experts"),
+        })
+    }
+
+    /// What the head reads at each position.
+    pub fn states<'s>(&self, tokens: &Var<'s>, context: &impl Context) -> Result<Var<'s>> {
+        let mut x = tokens
+            .embedding(&self.embedding)
+            .to_dtype(self.config.dtype);
+        for layer in 0..self.blocks.len() {
+            x = match self.config.recomputes {
+                true => tokens
+                    .step()
+                    .checkpoint(|| self.block(layer, &x, context))?,
+                false => self.block(layer, &x, context)?,
+            };
+        }
+        assert_eq!(
+            x.dtype(),
+            self.config.dtype,
+            "the stream must match PyTorch's"
+        );
+        Ok(x.rms_norm(&self.norm, EPS))
+    }
+}
+
+#[train_step]
+fn train(model: &Llama, opt: &mut AdamW, [tokens, next]: &[Tensor; 2]) -> Result<Tensor> {
+    let states = model.states(&step.input(tokens), &WholeText)?;
+    let loss = states.linear(&model.embedding).cross_entropy(next);
+    opt.step(loss.backward())?;
+    Ok(loss.detach())
+}
+
+pub fn job(setup: &Setup, config: Config) -> Result<Job> {
+    let config = config.under(setup);
+    let model = Llama::new(&Init::new(&setup.device, config.dtype)?, config);
+    let mut opt = AdamW::new(&model, 1e-4).clip_norm(1.0);
+    let batches = setup.batches(|| {
+        let text = config.random_tokens(config.length + 1);
+        [text.slice(1, ..-1), text.slice(1, 1..)]
+    })?;
+    Ok(Job::training(model, move |model, number| {
+        train(model, &mut opt, &batches[number % batches.len()])
+    }))
+}

@@ -1,0 +1,135 @@
+//! Our side of the benchmark. The models are in plain ops, because they stand for users' code.
+//! Each has a twin in `bench/peer`.
+
+mod bert;
+#[path = "../../examples/common/mod.rs"]
+mod common;
+mod decode;
+mod gpt;
+mod job;
+mod llama;
+mod lstm;
+mod measure;
+mod mlp;
+mod moe;
+mod pinn;
+mod resnet;
+#[cfg(test)]
+mod tests;
+mod unet;
+mod vit;
+mod weights;
+
+use std::process::ExitCode;
+
+use common::{Outcome, positive};
+use job::{Job, Setup};
+use stepscope::prelude::*;
+
+/// Times one workload of the benchmark. `python bench/compare.py` runs them all against PyTorch.
+#[derive(clap::Parser)]
+struct Arguments {
+    workload: Workload,
+    /// cpu, cuda or cuda:N [default: the best present]
+    #[arg(long)]
+    device: Option<String>,
+    /// Shrink the model and the batch, to try the code on a CPU
+    #[arg(long)]
+    tiny: bool,
+    /// How many layers the model has, or blocks in each of its stages
+    #[arg(long, value_name = "N", value_parser = positive)]
+    layers: Option<usize>,
+    /// How many steps come before the timed ones
+    #[arg(long, value_name = "N", value_parser = positive, default_value_t = 6)]
+    warmup: usize,
+    /// How many steps are timed
+    #[arg(long, value_name = "N", value_parser = positive, default_value_t = 15)]
+    steps: usize,
+    /// Reserve no more than this
+    #[arg(long, value_name = "MIB", value_parser = positive)]
+    memory_limit: Option<usize>,
+    /// Give the peak memory of a step without running it. This needs no GPU
+    #[arg(long)]
+    plan: bool,
+    /// End the output with one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Workload {
+    Resnet50,
+    Unet,
+    Vit,
+    Lstm,
+    Pinn,
+    Llama360m,
+    Llama1bLora,
+    LlamaLong,
+    Bert,
+    Moe,
+    Decode,
+    Gpt2,
+    Small,
+    /// `small` in f32, on the CPU unless --device says otherwise
+    Cpu,
+}
+
+impl Workload {
+    fn precision(self) -> Precision {
+        match self {
+            Workload::Lstm => Precision::F32,
+            Workload::Pinn | Workload::Cpu => Precision::F32,
+            _ => Precision::Bf16,
+        }
+    }
+
+    fn build(self, setup: &Setup) -> Result<Job> {
+        setup.device.set_precision(self.precision());
+        match self {
+            Workload::Resnet50 => resnet::job(setup),
+            Workload::Unet => unet::job(setup),
+            Workload::Vit => vit::job(setup),
+            Workload::Lstm => lstm::job(setup),
+            Workload::Pinn => pinn::job(setup),
+            Workload::Llama360m => llama::job(setup, llama::LLAMA_360M),
+            Workload::Llama1bLora => llama::job(setup, llama::LLAMA_1B_LORA),
+            Workload::LlamaLong => llama::job(setup, llama::LLAMA_LONG),
+            Workload::Bert => bert::job(setup),
+            Workload::Moe => llama::job(setup, llama::MOE),
+            Workload::Decode => decode::job(setup),
+            Workload::Gpt2 => gpt::job(setup, gpt::GPT2),
+            Workload::Small | Workload::Cpu => gpt::job(setup, gpt::SMALL),
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> Outcome<()> {
+    let workload = arguments.workload;
+    let device = match &arguments.device {
+        Some(name) => name.parse()?,
+        None if workload == Workload::Cpu => Device::cpu(),
+        None => Device::best(),
+    };
+    device.seed(0);
+    device.set_memory_limit(arguments.memory_limit.map(|mebibytes| mebibytes << 20));
+    let setup = Setup {
+        device: device.clone(),
+        tiny: arguments.tiny,
+        layers: arguments.layers,
+    };
+    let results = if arguments.plan {
+        measure::plan(&device, || workload.build(&setup))?
+    } else {
+        let job = workload.build(&setup)?;
+        measure::time(&device, job, arguments.warmup, arguments.steps)?
+    };
+    if arguments.json {
+        println!("{results}");
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    common::main(run)
+}
