@@ -32,6 +32,7 @@ pub struct Flags {
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Arithmetic {
     F32,
+    Tf32,
     Bf16,
 }
 
@@ -84,6 +85,7 @@ impl Flags {
     fn prepare(&self, device: &Device, on_gpu: Precision) {
         device.set_precision(match self.precision {
             Some(Arithmetic::Bf16) => Precision::Bf16,
+            Some(Arithmetic::Tf32) => Precision::Tf32,
             None if device.is_cuda() => on_gpu,
             _ => Precision::F32,
         });

@@ -1,4 +1,4 @@
-//! What `Precision::Bf16` changes, and what it leaves in f32.
+//! What each `Precision` changes, and what it leaves in f32.
 
 use stepscope::prelude::*;
 
@@ -6,6 +6,7 @@ use crate::common::*;
 
 on_both_devices!(
     products_are_f32_until_told_otherwise,
+    tf32_rounds_a_gpus_products_and_their_gradients,
     bf16_rounds_products_and_nothing_else,
     what_autocast_keeps_in_f32_is_f32,
     an_f64_batch_takes_the_type_of_the_weights,
@@ -35,6 +36,36 @@ impl Drop for InBf16<'_> {
 fn products_are_f32_until_told_otherwise(device: &Device) -> Result<()> {
     let w = Param::new(Tensor::full([64, 64], FINE).to(device)?);
     assert_eq!(step.eye(64).matmul(&w).min().item()?, FINE);
+    Ok(())
+}
+
+/// It takes a GPU to be of Ampere or later.
+fn tf32_rounds_a_gpus_products_and_their_gradients(device: &Device) -> Result<()> {
+    /// The gradients are recorded after the precision has gone back to f32.
+    #[train_step]
+    fn multiply(device: &Device, precision: Precision, [a, b]: &[Param; 2]) -> [Tensor; 3] {
+        device.set_precision(precision);
+        assert_eq!(device.precision(), precision);
+        let product = step.param(a).matmul(b);
+        device.set_precision(Precision::F32);
+        let grads = product.sum().backward();
+        [product, grads.of(a).unwrap(), grads.of(b).unwrap()].map(|x| x.detach())
+    }
+    for (precision, dtype) in [
+        (Precision::Tf32, DType::F32),
+        (Precision::F32, DType::F32),
+        (Precision::Tf32, DType::F64),
+    ] {
+        let fine = Tensor::full([256, 256], FINE).to_dtype(dtype).to(device)?;
+        let factors = [fine.clone(), fine].map(Param::new);
+        let rounds = device.is_cuda() && (precision, dtype) == (Precision::Tf32, DType::F32);
+        let factor = if rounds { 1.0 } else { f64::from(FINE) };
+        let results = multiply(device, precision, &factors);
+        for (result, term) in results.iter().zip([factor * factor, factor, factor]) {
+            assert_eq!(result.dtype(), dtype);
+            assert_close(&values(result), &vec![256.0 * term; 256 * 256], 1e-5);
+        }
+    }
     Ok(())
 }
 

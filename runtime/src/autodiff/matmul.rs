@@ -104,6 +104,7 @@ impl<'r> Expr<'r> {
             (right, false),
             None,
             sizes,
+            self.recorder.takes_tf32(dtype),
             Meta { shape, dtype },
         )
     }
@@ -134,6 +135,7 @@ impl<'r> Expr<'r> {
             (weight.factor_as(dtype), true),
             bias,
             [1, rows, w[0], inner],
+            self.recorder.takes_tf32(dtype),
             result,
         )
     }
@@ -144,6 +146,7 @@ fn product<'r>(
     b: Factor<'r>,
     bias: Option<Expr<'r>>,
     [batch, m, n, k]: [usize; 4],
+    tf32: bool,
     result: Meta,
 ) -> Expr<'r> {
     let (a_transposed, b_transposed) = (a.1, b.1);
@@ -156,6 +159,7 @@ fn product<'r>(
         b_transposed,
         bias: bias.is_some(),
         addend: false,
+        tf32,
     };
     let inputs = [a.0, b.0, bias.unwrap_or(a.0)];
     let rule = Rule {
@@ -179,6 +183,7 @@ fn product_gradients(p: &mut Pullback) {
         a_transposed,
         b_transposed,
         bias,
+        tf32,
         ..
     }) = p.kernel()
     else {
@@ -198,6 +203,7 @@ fn product_gradients(p: &mut Pullback) {
             (p.input(1), !b_transposed),
             None,
             [batch, m, k, n],
+            tf32,
             result(p, 0),
         ),
         true => product(
@@ -205,6 +211,7 @@ fn product_gradients(p: &mut Pullback) {
             (g, true),
             None,
             [batch, k, m, n],
+            tf32,
             result(p, 0),
         ),
     });
@@ -214,6 +221,7 @@ fn product_gradients(p: &mut Pullback) {
             (g, false),
             None,
             [batch, k, n, m],
+            tf32,
             result(p, 1),
         ),
         true => product(
@@ -221,6 +229,7 @@ fn product_gradients(p: &mut Pullback) {
             (p.input(0), a_transposed),
             None,
             [batch, n, k, m],
+            tf32,
             result(p, 1),
         ),
     });

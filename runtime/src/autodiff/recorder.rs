@@ -44,6 +44,8 @@ pub(crate) struct Recorder {
     pub bf16_products: Cell<bool>,
     /// Whether an op has gone by that.
     pub used_precision: Cell<bool>,
+    /// Products of f32 values may use TF32.
+    pub tf32_products: Cell<bool>,
     /// The widest type among the parameters that the step has used so far.
     pub(super) widest_weight: Cell<DType>,
 }
@@ -65,6 +67,7 @@ impl Recorder {
             phase: Cell::new(Phase::Forward { checkpoint: 0 }),
             bf16_products: Cell::new(false),
             used_precision: Cell::new(false),
+            tf32_products: Cell::new(false),
             widest_weight: Cell::new(DType::Bool),
         }
     }
@@ -72,6 +75,10 @@ impl Recorder {
     pub(super) fn takes_bf16(&self) -> bool {
         self.used_precision.set(true);
         self.bf16_products.get()
+    }
+
+    pub(super) fn takes_tf32(&self, factors: DType) -> bool {
+        factors == DType::F32 && self.tf32_products.get()
     }
 
     pub fn note_weight(&self, dtype: DType) {

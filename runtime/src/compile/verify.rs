@@ -138,6 +138,7 @@ mod tests {
             b_transposed: false,
             bias: false,
             addend: false,
+            tf32: false,
         };
         let work = |primitive, inputs: &[u32], output| Work {
             primitive,

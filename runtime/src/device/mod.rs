@@ -9,7 +9,7 @@ use std::{
     fmt,
     sync::{
         Arc, LazyLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU8, Ordering},
     },
 };
 
@@ -46,6 +46,10 @@ pub enum Precision {
     /// Everything is f32, with TF32 off.
     #[default]
     F32,
+    /// Values stay f32, but inside steps a CUDA card from Ampere on may round the factors of f32
+    /// products and convolutions to TF32's 10 bits of fraction, and so multiply on tensor cores. So
+    /// may their gradients. Attention's own kernels, older cards and the CPU compute as under `F32`.
+    Tf32,
     /// Inside steps, products, attention and embeddings take and give bf16. Reductions, norms and
     /// losses accumulate in f32, and weights, their gradients and optimizer state stay f32.
     /// `softmax`, `exp`, `log`, `pow` and the others that CUDA's autocast runs in f32 give f32. Layer
@@ -68,7 +72,7 @@ pub struct Device(&'static State);
 
 struct State {
     place: Place,
-    bf16: AtomicBool,
+    precision: AtomicU8,
     detect_nan: AtomicBool,
     limit: Mutex<Option<usize>>,
     open: Mutex<Option<Arc<Open>>>,
@@ -102,7 +106,7 @@ impl State {
     fn new(place: Place, open: Option<Arc<Open>>) -> Self {
         State {
             place,
-            bf16: AtomicBool::new(false),
+            precision: AtomicU8::new(Precision::F32 as u8),
             detect_nan: AtomicBool::new(*crate::settings::DETECT_NAN),
             limit: Mutex::new(None),
             open: Mutex::new(open),
@@ -206,18 +210,13 @@ impl Device {
 
     /// Sets the arithmetic of the steps that run here.
     pub fn set_precision(&self, precision: Precision) {
-        self.0
-            .bf16
-            .store(precision == Precision::Bf16, Ordering::Relaxed);
+        self.0.precision.store(precision as u8, Ordering::Relaxed);
     }
 
     /// The arithmetic of the steps that run here.
     pub fn precision(&self) -> Precision {
-        if self.0.bf16.load(Ordering::Relaxed) {
-            Precision::Bf16
-        } else {
-            Precision::F32
-        }
+        const DECLARED: [Precision; 3] = [Precision::F32, Precision::Tf32, Precision::Bf16];
+        DECLARED[usize::from(self.0.precision.load(Ordering::Relaxed))]
     }
 
     /// Makes work that gives a NaN fail with [`ErrorKind::Nan`] before it changes anything. The error

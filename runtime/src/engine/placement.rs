@@ -52,12 +52,17 @@ impl Engine {
         self.is_step && self.expected_device().precision() == Precision::Bf16
     }
 
+    pub(super) fn takes_tf32(&self) -> bool {
+        self.is_step && self.expected_device().precision() == Precision::Tf32
+    }
+
     /// For an op whose result has depended on the precision.
     pub(super) fn keep_to_precision(&mut self) {
         if !self.is_step || self.anchor.is_some() {
             return;
         }
-        if self.expected_device().precision() != self.device.precision() {
+        // TF32 changes no type, so it is no reason to move.
+        if self.takes_bf16() != (self.device.precision() == Precision::Bf16) {
             self.device = self.expected_device().clone();
         }
         if self.takes_bf16() && self.assumed_bf16.is_none() {

@@ -316,6 +316,7 @@ impl Engine {
             });
         }
         self.recorder.bf16_products.set(self.takes_bf16());
+        self.recorder.tf32_products.set(self.takes_tf32());
         let beside = nodes
             .iter()
             .flatten()

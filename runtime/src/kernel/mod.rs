@@ -202,7 +202,7 @@ pub(crate) struct Sort {
 /// `a · b + bias + addend`, which may overwrite `addend`.
 ///
 /// `a` and `b` share a float type. The result has that type, or is f32 when they are bf16; `bias`
-/// and `addend` have the result's type. f32 products do not use TF32.
+/// and `addend` have the result's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Matmul {
     pub batch: usize,
@@ -215,6 +215,8 @@ pub(crate) struct Matmul {
     pub b_transposed: bool,
     pub bias: bool,
     pub addend: bool,
+    /// The factors are f32, and may be rounded to TF32.
+    pub tf32: bool,
 }
 
 /// Layer norm of a float `[rows, width]`, or RMS norm if it is not centred.

@@ -52,6 +52,7 @@ function_table! {
 const ALLOC_FAILED: Status = 3;
 const COMPUTE_32F: c_int = 68;
 const COMPUTE_64F: c_int = 70;
+const COMPUTE_32F_FAST_TF32: c_int = 77;
 const DESC_TRANSA: c_int = 3;
 const DESC_TRANSB: c_int = 4;
 const DESC_EPILOGUE: c_int = 7;
@@ -63,6 +64,9 @@ const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENTS: [c_int; 4] = [5, 6, 7, 8];
 const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
+
+/// The first architecture with TF32.
+const AMPERE: u32 = 80;
 
 /// What every argument's address is a multiple of.
 const ALIGNMENT: u32 = 16;
@@ -214,10 +218,10 @@ impl Handle {
         let (api, product) = (&self.api, problem.product);
         let Matmul { batch, m, n, k, .. } = product;
         let scale = problem.factors.accumulator();
-        let compute = if scale == DType::F64 {
-            COMPUTE_64F
-        } else {
-            COMPUTE_32F
+        let compute = match scale {
+            DType::F64 => COMPUTE_64F,
+            _ if product.tf32 && self.context.card.arch >= AMPERE => COMPUTE_32F_FAST_TF32,
+            _ => COMPUTE_32F,
         };
         let operation = Descriptor::new(
             // SAFETY: the pointer is to a local.

@@ -18,6 +18,7 @@ fn check(
         b_transposed,
         bias,
         addend,
+        tf32: false,
     };
     let (a, b) = (
         random.value(input, &[batch, m, k]),

@@ -38,6 +38,7 @@ pub fn products() -> Vec<Case> {
                     b_transposed,
                     bias,
                     addend,
+                    tf32: false,
                 };
                 let mut inputs =
                     Vec::from([m * k, k * n].map(|size| random.value(factors, &[batch, size])));
