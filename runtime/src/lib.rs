@@ -70,8 +70,8 @@ pub use io::TensorBoard;
 pub use memory::{Holder, Holders, MemoryKind, PlannedValue};
 pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{
-    Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction,
-    Subscript,
+    Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduce,
+    Reduction, Subscript,
 };
 pub use optim::{AdamW, GradSum, Group, Optimizer, Plateau, Schedule, Sgd};
 pub use shape::{Dim, Dims};
@@ -86,7 +86,7 @@ pub mod prelude {
     pub use crate::{
         AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device, Error, ErrorKind,
         GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding,
-        Param, Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var,
+        Param, Pool, Precision, Reduce, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var,
         Weights, World, eval_step, nn, train_step,
     };
 }

@@ -99,16 +99,12 @@ impl<'r> AttentionInputs<'r> {
                          head size], keys and values match, and their heads divide the queries'"
                     );
                 }
-                let layouts = [
-                    stacked(0, &q),
-                    stacked(1, &k),
-                    stacked(2, &v),
-                    stacked(0, &q),
-                ];
+                let rows = side_by_side(0, &[q[0], q[2], q[1] * q[3]], 0, 1, q[3]);
+                let layouts = [stacked(0, &q), stacked(1, &k), stacked(2, &v), rows];
                 Geometry {
                     sizes: [q[0], q[1], k[1], q[2], k[2], q[3]],
                     layouts,
-                    out: q,
+                    out: Shape::new(&[q[0], q[2], q[1], q[3]]),
                 }
             }
             AttentionInputs::Packed { qkv, heads } => {
@@ -153,7 +149,16 @@ impl<'r> AttentionInputs<'r> {
         }
     }
 
+    /// The kernel writes each row's heads side by side, as the projection after it wants them. The
+    /// transpose that a caller makes for that then undoes the one here, and neither is run.
     pub fn attend(self, settings: AttentionSettings<'r>) -> Expr<'r> {
+        match (self.by_row(settings), self) {
+            (rows, AttentionInputs::Heads(_)) => rows.transpose(1, 2),
+            (rows, _) => rows,
+        }
+    }
+
+    fn by_row(&self, settings: AttentionSettings<'r>) -> Expr<'r> {
         let Geometry {
             sizes,
             layouts: [q, k, v, out],

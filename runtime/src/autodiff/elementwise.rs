@@ -5,6 +5,8 @@ use std::{
     ops::{Add, Div, Mul, Neg, Sub},
 };
 
+use smallvec::smallvec;
+
 use super::{
     pullback::Pullback,
     recorder::{Expr, Recorder},
@@ -13,7 +15,7 @@ use super::{
 use crate::{
     dtype::{DType, Literal},
     error::mistake,
-    graph::Primitive,
+    graph::{Data, Primitive},
     kernel::{Binary, Scalar, Unary},
     shape::{Meta, Shape},
 };
@@ -38,8 +40,10 @@ impl Recorder {
             .convert(meta)
     }
 
+    /// No other literal is a bool, so a program shows these to be zeros although it holds no numbers.
     pub fn zeros(&self, meta: Meta) -> Expr<'_> {
-        self.full(Literal::Int(0), meta)
+        let zero = Data::Literal(smallvec![0]);
+        self.value(zero, Meta::new(&[], DType::Bool)).convert(meta)
     }
 
     /// Each element's row-major position.

@@ -3,12 +3,13 @@
 use super::{
     pullback::Pullback,
     recorder::Expr,
-    tape::{Rule, input},
+    tape::{ALL_INPUTS, Detail, Rule, input, output},
 };
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Axis, Kernel, Lookup},
+    graph::Primitive,
+    kernel::{Axis, Combine, Kernel, Lookup},
     shape::{Meta, Shape},
 };
 
@@ -51,6 +52,14 @@ impl<'r> Expr<'r> {
         self.look_up(lookup, indices, shape)
     }
 
+    /// The rows at `indices`, in the type that products take. Only those rows are rounded.
+    pub fn rows_for_products(self, indices: Self) -> Self {
+        let (lookup, shape) = self.slices_at(0, indices);
+        let narrows = self.dtype() == DType::F32 && self.recorder.takes_bf16();
+        let dtype = if narrows { DType::Bf16 } else { self.dtype() };
+        self.look_up_as(lookup, indices, Meta { shape, dtype })
+    }
+
     pub fn gather(self, dim: usize, indices: Self) -> Self {
         self.look_up(self.elements_at(dim, indices), indices, indices.shape())
     }
@@ -70,13 +79,34 @@ impl<'r> Expr<'r> {
 
     /// These i64 values, each raised to the largest of `part` that `indices` send to it.
     pub fn scatter_max(self, dim: usize, indices: Self, part: Self) -> Self {
-        let kernel = Kernel::ScatterMax(self.elements_at(dim, indices));
+        let kernel = Kernel::ScatterReduce(Combine::Max, self.elements_at(dim, indices));
         let inputs = [
             self,
             indices.into_indices(),
             part.require_shape(indices.shape()),
         ];
         self.recorder.launch(kernel, &inputs, &[self.meta()])[0]
+    }
+
+    /// This f32, f64 or i64 value, combined with the slices of `part` at the indices. The gradient of
+    /// a product holds only if no factor is zero.
+    pub fn index_combine(self, how: Combine, dim: usize, indices: Self, part: Self) -> Self {
+        let (lookup, shape) = self.slices_at(dim, indices);
+        let inputs = [
+            self,
+            indices.into_indices(),
+            part.require_shape(shape).cast(self.dtype()),
+        ];
+        let rule = Rule {
+            needs: const { &[ALL_INPUTS | output(0)] },
+            apply: combined_gradients,
+        };
+        self.record(
+            Kernel::ScatterReduce(how, lookup),
+            &inputs,
+            &[self.meta()],
+            rule,
+        )
     }
 
     pub fn require_shape(self, shape: Shape) -> Self {
@@ -90,28 +120,37 @@ impl<'r> Expr<'r> {
     }
 
     fn look_up(self, lookup: Lookup, indices: Self, shape: Shape) -> Self {
+        self.look_up_as(
+            lookup,
+            indices,
+            Meta {
+                shape,
+                ..self.meta()
+            },
+        )
+    }
+
+    /// The cast shares the lookup's history, so that a bf16 gradient is added as it is.
+    fn look_up_as(self, lookup: Lookup, indices: Self, result: Meta) -> Self {
         let apply = |p: &mut Pullback| {
             let Kernel::Gather(lookup) = p.kernel() else {
                 unreachable!()
             };
             p.give(0, |p| p.take_sum(0).add_at(lookup, p.input(1), p.gradient));
         };
-        let (inputs, result) = (
-            [self, indices.into_indices()],
-            Meta {
-                shape,
-                ..self.meta()
-            },
-        );
-        self.record(
-            Kernel::Gather(lookup),
-            &inputs,
-            &[result],
-            Rule {
-                needs: const { &[input(1)] },
-                apply,
-            },
-        )
+        let (inputs, kernel) = ([self, indices.into_indices()], Kernel::Gather(lookup));
+        let picked = Meta {
+            dtype: self.dtype(),
+            ..result
+        };
+        let picked = self.recorder.launch(kernel.clone(), &inputs, &[picked])[0];
+        let rule = Rule {
+            needs: const { &[input(1)] },
+            apply,
+        };
+        let detail = Detail::Primitive(Primitive::Kernel(kernel));
+        self.recorder
+            .derive(&[picked.cast(result.dtype)], &inputs, rule, detail)
     }
 
     fn add_at(self, lookup: Lookup, indices: Self, part: Self) -> Self {
@@ -145,4 +184,24 @@ impl<'r> Expr<'r> {
         self.record(Kernel::ScatterAdd(lookup), &inputs, &[base.meta()], rule)
             .cast(self.dtype())
     }
+}
+
+fn combined_gradients(p: &mut Pullback) {
+    let Kernel::ScatterReduce(how, lookup) = p.kernel() else {
+        unreachable!()
+    };
+    let (g, base, indices, part, result) =
+        (p.gradient, p.input(0), p.input(1), p.input(2), p.output(0));
+    if how == Combine::Product {
+        let scaled = g * result;
+        p.give(0, |_| scaled / base);
+        p.give(2, |_| scaled.look_up(lookup, indices, part.shape()) / part);
+        return;
+    }
+    // Equal extremes share the gradient.
+    let reached = result.look_up(lookup, indices, part.shape());
+    let [own, given] = [base.equals(result), part.equals(reached)].map(|wins| wins.cast(g.dtype()));
+    let share = g / own.add_at(lookup, indices, given);
+    p.give(0, |_| share * own);
+    p.give(2, |_| share.look_up(lookup, indices, part.shape()) * given);
 }

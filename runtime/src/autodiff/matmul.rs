@@ -145,21 +145,14 @@ fn product<'r>(
     a: Factor<'r>,
     b: Factor<'r>,
     bias: Option<Expr<'r>>,
-    [batch, m, n, k]: [usize; 4],
+    sizes: [usize; 4],
     tf32: bool,
     result: Meta,
 ) -> Expr<'r> {
-    let (a_transposed, b_transposed) = (a.1, b.1);
     let kernel = Matmul {
-        batch,
-        m,
-        n,
-        k,
-        a_transposed,
-        b_transposed,
         bias: bias.is_some(),
-        addend: false,
         tf32,
+        ..Matmul::dense(sizes, [a.1, b.1])
     };
     let inputs = [a.0, b.0, bias.unwrap_or(a.0)];
     let rule = Rule {
@@ -167,7 +160,7 @@ fn product<'r>(
         apply: product_gradients,
     };
     a.0.record(
-        Kernel::Matmul(kernel),
+        Kernel::Matmul(kernel.into()),
         &inputs[..2 + usize::from(kernel.bias)],
         &[result],
         rule,
@@ -175,20 +168,19 @@ fn product<'r>(
 }
 
 fn product_gradients(p: &mut Pullback) {
-    let Kernel::Matmul(Matmul {
+    let Kernel::Matmul(forward) = p.kernel() else {
+        unreachable!()
+    };
+    let Matmul {
         batch,
         m,
         n,
         k,
-        a_transposed,
-        b_transposed,
         bias,
         tf32,
         ..
-    }) = p.kernel()
-    else {
-        unreachable!()
-    };
+    } = *forward;
+    let (a_transposed, b_transposed) = (forward.a.transposed, forward.b.transposed);
     let g = p.gradient.cast(p.meta(0).dtype);
     let result = |p: &Pullback, side| Meta {
         dtype: p.gradient_dtype(side),

@@ -41,6 +41,7 @@ impl<'r> Expr<'r> {
             centred,
             weight: weight.is_some(),
             bias: bias.is_some(),
+            rounded: false,
         };
         let rule = Rule {
             needs: const { &[ALL_INPUTS | output(1)] },

@@ -175,6 +175,7 @@ impl Recorder {
     }
 
     pub fn literal(&self, bytes: &[u8], meta: Meta) -> Expr<'_> {
+        assert!(meta.dtype != DType::Bool, "a bool literal stands for zeros");
         self.value(Data::Literal(SmallVec::from_slice(bytes)), meta)
     }
 

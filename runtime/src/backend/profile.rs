@@ -84,13 +84,13 @@ fn variant(call: &Call) -> String {
     let largest = largest.max_by_key(|arg| arg.shape.numel());
     match (&call.kernel, largest) {
         (Kernel::Matmul(product), _) => {
-            let Matmul { batch, m, n, k, .. } = *product;
+            let Matmul { batch, m, n, k, .. } = **product;
             let mark = |on, text| if on { text } else { "" };
             format!(
                 "{name} {} {batch} x [{m}, {k}]{} [{k}, {n}]{}{}{}",
                 call.inputs[0].dtype,
-                mark(product.a_transposed, "T"),
-                mark(product.b_transposed, "T"),
+                mark(product.a.transposed, "T"),
+                mark(product.b.transposed, "T"),
                 mark(product.bias, " + bias"),
                 mark(product.addend, " + addend"),
             )

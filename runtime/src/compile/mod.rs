@@ -1,7 +1,7 @@
 //! From recorded work to kernels and the memory that they use.
 //!
 //! The passes run in a fixed order: `recompute` trades time for memory, `rewrite` folds neighbours
-//! into products and norms, `fuse` joins elementwise chains, `siblings` joins chains that read the
+//! into products, attention and norms, `fuse` joins elementwise chains, `siblings` joins chains that read the
 //! same value, `overlap` starts reductions across ranks early, `schedule` gives each value a buffer
 //! and a lifetime, and `place` gives each buffer an offset in the arena.
 
@@ -26,10 +26,12 @@ use crate::settings;
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
-    let (mut program, redo) = recompute.apply(program);
+    let recorded = program;
+    let (mut program, mut redo) = recompute.apply(recorded);
     finish_pass("recompute", &program);
-    let passes: [(_, fn(&mut Program)); 4] = [
-        ("rewrite", rewrite::fold),
+    rewrite::fold(recorded, &mut program, &mut redo);
+    finish_pass("rewrite", &program);
+    let passes: [(_, fn(&mut Program)); 3] = [
         ("fuse", fuse::fuse),
         ("siblings", siblings::join_siblings),
         ("overlap", overlap::hoist),

@@ -82,6 +82,13 @@ fn shapes(work: &Work) -> Checked {
         let fits = len.is_none_or(|len| len == meta.shape.numel());
         require(fits, || format!("has {meta:?} as its {role:?}"))?;
     }
+    if let Kernel::Matmul(product) = kernel {
+        let sides = product.factors().into_iter().zip(&signature.inputs);
+        for (((factor, sizes), port), ValueRef { meta, .. }) in sides.zip(&work.inputs) {
+            let fits = factor.reach(sizes) <= meta.shape.numel();
+            require(fits, || format!("has {meta:?} as its {:?}", port.role))?;
+        }
+    }
     signature.in_place().try_for_each(|(input, output)| {
         let (from, to) = (work.inputs[input].meta, work.outputs[output].meta);
         let fits = from.dtype == to.dtype && from.bytes() == to.bytes();
@@ -129,17 +136,7 @@ mod tests {
             source,
             fate,
         };
-        let product = Matmul {
-            batch: 1,
-            m: 2,
-            n: 2,
-            k: 2,
-            a_transposed: false,
-            b_transposed: false,
-            bias: false,
-            addend: false,
-            tf32: false,
-        };
+        let product = Matmul::dense([1, 2, 2, 2], [false; 2]);
         let work = |primitive, inputs: &[u32], output| Work {
             primitive,
             inputs: inputs.iter().map(|input| value(*input, &[2, 2])).collect(),
@@ -154,7 +151,11 @@ mod tests {
                 slot(Source::Computed, Fate::Exported),
             ],
             works: vec![
-                work(Primitive::Kernel(Kernel::Matmul(product)), &[0, 0], 1),
+                work(
+                    Primitive::Kernel(Kernel::Matmul(product.into())),
+                    &[0, 0],
+                    1,
+                ),
                 work(Primitive::Scalar(Scalar::Unary(Unary::Tanh)), &[1], 2),
             ],
         }
@@ -176,7 +177,7 @@ mod tests {
             (
                 |p| {
                     if let Primitive::Kernel(Kernel::Matmul(product)) = &mut p.works[0].primitive {
-                        product.k = 3;
+                        std::sync::Arc::make_mut(product).k = 3;
                     }
                 },
                 "as its Left",

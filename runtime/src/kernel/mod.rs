@@ -14,6 +14,7 @@
 mod attention;
 mod collective;
 mod map;
+mod matmul;
 mod requirement;
 mod signature;
 mod update;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub(crate) use attention::{Attention, HeadLayout};
 pub(crate) use collective::{Collective, Exchange, share};
 pub(crate) use map::{Binary, Instruction, Map, Scalar, Unary};
+pub(crate) use matmul::{Factor, Matmul};
 pub(crate) use requirement::Requirement;
 pub(crate) use signature::{Effect, Port, Role};
 pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight, WeightOperands};
@@ -48,10 +50,10 @@ pub(crate) enum Kernel {
     /// `base [outer, len, inner], indices, part [outer, picks, inner]` gives `base`, in place, with
     /// `part` added at the indices. Both are f32, f64 or i64, or `base` is f32 and `part` bf16.
     ScatterAdd(Lookup),
-    /// As `ScatterAdd` of i64 values with an index for each element, but it keeps the largest.
-    ScatterMax(Lookup),
+    /// As `ScatterAdd` of values of one type, but it combines them in another way.
+    ScatterReduce(Combine, Lookup),
     Sort(Sort),
-    Matmul(Matmul),
+    Matmul(Arc<Matmul>),
     /// A float `[rows, width]` gives the softmax of each row or its logarithm, in the same type.
     Softmax {
         rows: usize,
@@ -60,6 +62,7 @@ pub(crate) enum Kernel {
     },
     /// `x, weight?, bias?` gives `y` in `x`'s type, and wide `statistics [rows, 2]`: each row's
     /// mean (zero unless centred) and `1 / sqrt(variance + eps)`. `weight` and `bias` are wide.
+    /// If `x` is f32, `y` may be bf16.
     Norm(Norm),
     /// `x, statistics, dy, weight?, addend?` gives `dx + addend` in the type that `x`, `dy` and
     /// `addend` share, then wide `dweight?` and `dbias?`. `dx` may overwrite `dy` or `addend`.
@@ -188,6 +191,14 @@ pub(crate) struct Lookup {
     pub per_element: bool,
 }
 
+/// A NaN wins over any number, and a product of integers wraps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Combine {
+    Max,
+    Min,
+    Product,
+}
+
 /// A float or i64 `[rows, width]` gives i64 `[rows, kept]`: the positions of each row's first `kept`
 /// elements in sorted order. Equal elements keep their order, and NaN is above every number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -196,27 +207,6 @@ pub(crate) struct Sort {
     pub width: usize,
     pub kept: usize,
     pub descending: bool,
-}
-
-/// `a [batch, m, k], b [batch, k, n], bias [n]?, addend [batch, m, n]?` gives
-/// `a · b + bias + addend`, which may overwrite `addend`.
-///
-/// `a` and `b` share a float type. The result has that type, or is f32 when they are bf16; `bias`
-/// and `addend` have the result's type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Matmul {
-    pub batch: usize,
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    /// `a` is stored as `[batch, k, m]`.
-    pub a_transposed: bool,
-    /// `b` is stored as `[batch, n, k]`.
-    pub b_transposed: bool,
-    pub bias: bool,
-    pub addend: bool,
-    /// The factors are f32, and may be rounded to TF32.
-    pub tf32: bool,
 }
 
 /// Layer norm of a float `[rows, width]`, or RMS norm if it is not centred.
@@ -228,6 +218,8 @@ pub(crate) struct Norm {
     pub centred: bool,
     pub weight: bool,
     pub bias: bool,
+    /// The kernel's first output is f32, and a last one is its copy in bf16.
+    pub rounded: bool,
 }
 
 /// A row's loss is `log_sum_exp - (1 - smoothing) * logits[target] - smoothing * mean(logits)`,

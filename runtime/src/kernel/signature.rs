@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Matmul, Norm, Sort, Update};
+use super::{Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Norm, Sort, Update};
 
 /// What an operand is to its kernel. An output that is written in place has its input's role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub(crate) enum Role {
     Upstream,
     /// The forward kernel's result.
     Forward,
+    /// The main output as bf16.
+    Rounded,
     Padding,
     RandomKey,
     /// This rank's share of the value in that place of the list.
@@ -300,30 +302,24 @@ impl Kernel {
                 .reads(Main, at.axis.numel())
                 .reads(Indices, at.index_count())
                 .gives(Main, at.picked_len()),
-            Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => s
+            Kernel::ScatterAdd(at) | Kernel::ScatterReduce(_, at) => s
                 .rewrites(Main, at.axis.numel())
                 .reads(Indices, at.index_count())
                 .reads(Part, at.picked_len()),
             &Kernel::Sort(Sort {
                 rows, width, kept, ..
             }) => s.reads(Main, rows * width).gives(Main, rows * kept),
-            &Kernel::Matmul(Matmul {
-                batch,
-                m,
-                n,
-                k,
-                bias,
-                addend,
-                ..
-            }) => s
-                .reads(Left, batch * m * k)
-                .reads(Right, batch * k * n)
-                .when(bias, |s| s.reads(Bias, n))
-                .when(addend, |s| {
-                    s.input(Addend, FirstOutputMayOverwrite, batch * m * n)
-                })
-                .gives(Main, batch * m * n)
-                .costs((batch * m * n).saturating_mul(2 * k)),
+            Kernel::Matmul(spec) => {
+                let len = spec.batch * spec.m * spec.n;
+                s.reads(Left, None)
+                    .reads(Right, None)
+                    .when(spec.bias, |s| s.reads(Bias, spec.n))
+                    .when(spec.addend, |s| {
+                        s.input(Addend, FirstOutputMayOverwrite, len)
+                    })
+                    .gives(Main, len)
+                    .costs(spec.flops())
+            }
             Kernel::Softmax { rows, width, .. } => {
                 s.reads(Main, rows * width).gives(Main, rows * width)
             }
@@ -332,13 +328,15 @@ impl Kernel {
                 width,
                 weight,
                 bias,
+                rounded,
                 ..
             }) => s
                 .reads(Main, rows * width)
                 .when(weight, |s| s.reads(Scale, width))
                 .when(bias, |s| s.reads(Bias, width))
                 .gives(Main, rows * width)
-                .gives(Statistics, 2 * rows),
+                .gives(Statistics, 2 * rows)
+                .when(rounded, |s| s.gives(Rounded, rows * width)),
             Kernel::NormGrad { norm, addend } => {
                 let len = norm.rows * norm.width;
                 s.reads(Main, len)
@@ -349,6 +347,7 @@ impl Kernel {
                     .gives(Main, len)
                     .when(norm.weight, |s| s.gives(Scale, norm.width))
                     .when(norm.bias, |s| s.gives(Bias, norm.width))
+                    .when(norm.rounded, |s| s.gives(Rounded, len))
             }
             &Kernel::CrossEntropy(CrossEntropy { rows, classes, .. }) => s
                 .reads(Main, rows * classes)
@@ -391,9 +390,8 @@ impl Kernel {
     pub fn effect(&self) -> Effect {
         use Kernel::*;
         match self {
-            Gather(_) | ScatterAdd(_) | ScatterMax(_) | CrossEntropy(_) | CrossEntropyGrad(_) => {
-                Effect::Checks
-            }
+            Gather(_) | ScatterAdd(_) | ScatterReduce(..) | CrossEntropy(_)
+            | CrossEntropyGrad(_) => Effect::Checks,
             Check(self::Check::Fail | self::Check::Skip | self::Check::Unmet(_)) => Effect::Checks,
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
             Update(_) | Assign => Effect::Changes,
@@ -428,7 +426,7 @@ impl Kernel {
             Kernel::Paste { .. } => "paste",
             Kernel::Gather(_) => "gather",
             Kernel::ScatterAdd(_) => "scatter_add",
-            Kernel::ScatterMax(_) => "scatter_max",
+            Kernel::ScatterReduce(..) => "scatter_reduce",
             Kernel::Sort(_) => "sort",
             Kernel::Matmul(_) => "matmul",
             Kernel::Softmax { .. } => "softmax",

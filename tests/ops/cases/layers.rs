@@ -34,6 +34,26 @@ cases! {
     [padded([false, true, false, false, false, true]), padded([false, false, true, true, true, true])],
         |q, k, v, hidden| q.attention(k, v, Mask::padding(hidden)) => "sdpa(q, k, v, ~hidden[:, None, None])";
     each(&[&[1, 2, 3, 4]]), |x| x.attention(x, x, Mask::causal()) => "sdpa(x, x, x, is_causal=True)";
+    each(&[&[2, 5, 24], &[1, 1, 24]]), |x| {
+        let [q, k, v] = [(0, 16), (16, 4), (20, 4)].map(|(start, len)| by_head(&x.narrow(2, start, len), 4));
+        q.attention(k, v, Mask::causal()).transpose(1, 2).flatten_from(2)
+    } => "sdpa(*(p.unflatten(2, (-1, 4)).transpose(1, 2) for p in x.split([16, 4, 4], 2)), is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)";
+    each(&[&[2, 3, 3, 2, 4]]), |x| {
+        let parts = x.permute([2, 0, 3, 1, 4]);
+        parts.select(0, 2).attention(parts.select(0, 0), parts.select(0, 1), Mask::none())
+    } => "sdpa(*(x.permute(2, 0, 3, 1, 4)[i] for i in (2, 0, 1)))";
+    each(&[&[2, 3, 8]]), |x| by_head(x, 4).attention(by_head(x, 4), by_head(x, 4).flip(2), Mask::none()).transpose(1, 2).flatten_from(2) + x
+        => "sdpa(*[x.unflatten(2, (2, 4)).transpose(1, 2)] * 2, x.unflatten(2, (2, 4)).transpose(1, 2).flip(2)).transpose(1, 2).flatten(2) + x";
+    each(&[&[2, 2, 6, 5]]), |x| x.narrow(2, 0, 3).narrow(3, 1, 3).attention(x.narrow(2, 2, 4).narrow(3, 0, 3), x.narrow(2, 1, 4).narrow(3, 2, 3), Mask::none())
+        => "sdpa(x[:, :, :3, 1:4], x[:, :, 2:, :3], x[:, :, 1:5, 2:])";
+    [reals(&[&[3, 6, 7], &[8, 5]])], |x, w| x.narrow(1, 2, 3).narrow(2, 2, 4).matmul(w.narrow(0, 2, 5).narrow(1, 0, 4).t())
+        => "x[:, 2:5, 2:6] @ w[2:7, :4].T";
+    [reals(&[&[4, 3, 5], &[2, 3, 5]]), reals(&[&[4, 3, 1], &[1, 3, 1]])], |x, y| x.transpose(0, 1).matmul(y.permute([1, 2, 0])).transpose(1, 2)
+        => "(x.transpose(0, 1) @ y.permute(1, 2, 0)).mT";
+    [reals(&[&[4, 3], &[5, 4, 2]])], |w, x| w.t().matmul(x) => "w.T @ x";
+    [reals(&[&[4, 2, 3], &[3, 3], &[3, 3], &[3]])], |x, w, u, b| {
+        (0..4).fold(x.select(0, 0), |h, t| (x.select(0, t).matmul(w.t()) + h.linear(u) + b).tanh())
+    } => "[h := x[0], *(h := (t @ w.T + h @ u.T + b).tanh() for t in x)][-1]";
     each(&[&[3, 5]]), |x| x.layer_norm(1, 0, 1e-5) => "F.layer_norm(x, [5])";
     [reals(&[&[2, 6, 3, 2], &[6], &[6]]), reals(&[&[3, 3, 5], &[3], &[3]]), reals(&[&[0, 3, 2], &[3], &[3]])],
         |x, w, b| x.group_norm(3, w, b, 1e-3) => "F.group_norm(x, 3, w, b, 1e-3)";
@@ -74,6 +94,11 @@ cases! {
         |x, at| nn::Rotary::new(4).forward_at(x, at) => "rotary(x, at[:, None])";
     [smooth([real(&[2, 2, 3, 4]), indices(99, &[])])], |x, first| nn::Rotary::new(4).forward_at(x, first)
         => "rotary(x, torch.arange(3) + first)";
+}
+
+fn by_head<'s>(x: &Var<'s>, size: usize) -> Var<'s> {
+    x.reshape([x.size(0), x.size(1), x.size(2) / size, size])
+        .transpose(1, 2)
 }
 
 fn heads(heads: usize, kv_heads: usize, queries: usize, keys: usize) -> Inputs {

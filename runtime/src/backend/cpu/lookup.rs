@@ -11,7 +11,7 @@ use super::{
 use crate::{
     backend::Call,
     dtype::{DType, bf16},
-    kernel::{Axis, Lookup, Role},
+    kernel::{Axis, Combine, Lookup, Role},
 };
 
 /// The position that an index names, if it is below `len`.
@@ -72,8 +72,40 @@ pub(super) unsafe fn scatter_add(team: &mut Team, at: &Lookup, call: &Call) {
     }
 }
 
+pub(super) unsafe fn scatter_reduce(team: &mut Team, how: Combine, at: &Lookup, call: &Call) {
+    // SAFETY: passed on from the caller, with the types that the arguments declare.
+    unsafe {
+        match call[Role::Part].dtype {
+            DType::F32 => combine(team, how, at, call, |a: f32, b| a * b),
+            DType::F64 => combine(team, how, at, call, |a: f64, b| a * b),
+            DType::I64 => combine(team, how, at, call, i64::wrapping_mul),
+            other => unreachable!("scatter_reduce of {other}"),
+        }
+    }
+}
+
+unsafe fn combine<T: Pod + Send + Sync + PartialOrd>(
+    team: &mut Team,
+    how: Combine,
+    at: &Lookup,
+    call: &Call,
+    multiply: impl Fn(T, T) -> T + Sync + Copy,
+) {
+    let is_nan = |x: T| x.partial_cmp(&x).is_none();
+    let larger = move |old, new| if new > old || is_nan(new) { new } else { old };
+    let smaller = move |old, new| if new < old || is_nan(new) { new } else { old };
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match how {
+            Combine::Max => scatter(team, at, call, larger),
+            Combine::Min => scatter(team, at, call, smaller),
+            Combine::Product => scatter(team, at, call, multiply),
+        }
+    }
+}
+
 /// Tasks own bands of destination rows, so each element takes its parts in the order given.
-pub(super) unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
+unsafe fn scatter<T: Pod + Send, P: Pod + Sync>(
     team: &mut Team,
     at: &Lookup,
     call: &Call,

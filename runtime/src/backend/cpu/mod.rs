@@ -105,7 +105,7 @@ impl Cpu {
     /// As for [`Backend::launch`].
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
-            Kernel::Gather(at) | Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
+            Kernel::Gather(at) | Kernel::ScatterAdd(at) | Kernel::ScatterReduce(_, at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
@@ -148,7 +148,7 @@ impl Cpu {
                 }
                 Kernel::Gather(at) => with_bits!(first(), lookup::gather(team, at, call)),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
-                Kernel::ScatterMax(at) => lookup::scatter(team, at, call, i64::max),
+                Kernel::ScatterReduce(how, at) => lookup::scatter_reduce(team, *how, at, call),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 &Kernel::Softmax { rows, width, log } => {
@@ -219,7 +219,7 @@ impl Backend for Cpu {
             | Kernel::Paste { .. }
             | Kernel::Gather(_)
             | Kernel::ScatterAdd(_)
-            | Kernel::ScatterMax(_)
+            | Kernel::ScatterReduce(..)
             | Kernel::Softmax { .. }
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     backend::Call,
-    dtype::DType,
+    dtype::{DType, bf16},
     kernel::{Norm, Role},
 };
 
@@ -16,6 +16,42 @@ use crate::{
 const CHUNK: usize = 1024;
 
 pub(super) unsafe fn forward<S: Stored>(team: &mut Team, norm: &Norm, call: &Call) {
+    // SAFETY: passed on from the caller, with the types that the arguments declare.
+    unsafe {
+        match call.inputs[0].dtype == call.outputs[0].dtype {
+            true => normalise::<S, S>(team, norm, call),
+            false => normalise::<f32, bf16>(team, norm, call),
+        }
+        round(team, call);
+    }
+}
+
+/// Copies the first output to the rounded one, if there is one.
+unsafe fn round(team: &mut Team, call: &Call) {
+    let Some(rounded) = call.output(Role::Rounded) else {
+        return;
+    };
+    let (from, to) = (
+        Span::<f32>::whole(&call.outputs[0]),
+        Span::<bf16>::whole(rounded),
+    );
+    team.split(to.len(), 1, &|part, _| {
+        // SAFETY: each task has its own part.
+        let (to, from) = unsafe {
+            (
+                to.write(part.start, part.len()),
+                from.read(part.start, part.len()),
+            )
+        };
+        vectorized!(narrow_into(to, from))
+    });
+}
+
+unsafe fn normalise<S: Stored, Y: Stored<Wide = S::Wide>>(
+    team: &mut Team,
+    norm: &Norm,
+    call: &Call,
+) {
     let Norm {
         rows,
         width,
@@ -32,7 +68,7 @@ pub(super) unsafe fn forward<S: Stored>(team: &mut Team, norm: &Norm, call: &Cal
             vector(Role::Bias),
         )
     };
-    let y = Span::<S>::of(&call.outputs[0], rows * width);
+    let y = Span::<Y>::of(&call.outputs[0], rows * width);
     let statistics = Span::<[S::Wide; 2]>::of(&call.outputs[1], rows);
     team.split(rows, 2 * width + 16, &|rows, _| {
         // SAFETY: each task has its own rows.
@@ -65,22 +101,22 @@ pub(super) unsafe fn forward<S: Stored>(team: &mut Team, norm: &Norm, call: &Cal
                     match (weight, bias) {
                         (Some(weight), Some(bias)) => {
                             for (((y, x), &weight), &bias) in pairs.zip(weight).zip(bias) {
-                                *y = S::narrow(unit(x) * weight + bias);
+                                *y = Y::narrow(unit(x) * weight + bias);
                             }
                         }
                         (Some(weight), None) => {
                             for ((y, x), &weight) in pairs.zip(weight) {
-                                *y = S::narrow(unit(x) * weight);
+                                *y = Y::narrow(unit(x) * weight);
                             }
                         }
                         (None, Some(bias)) => {
                             for ((y, x), &bias) in pairs.zip(bias) {
-                                *y = S::narrow(unit(x) + bias);
+                                *y = Y::narrow(unit(x) + bias);
                             }
                         }
                         (None, None) => {
                             for (y, x) in pairs {
-                                *y = S::narrow(unit(x));
+                                *y = Y::narrow(unit(x));
                             }
                         }
                     }
@@ -216,6 +252,8 @@ pub(super) unsafe fn backward<S: Stored>(team: &mut Team, norm: &Norm, call: &Ca
             }
         }
     }
+    // SAFETY: passed on from the caller.
+    unsafe { round(team, call) };
 }
 
 /// Sets `units` to the normalised `x`, and `slopes` to the gradient by them, as far as `dy` goes.

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::{Error, ErrorKind, Result},
-    kernel::Matmul,
+    kernel::{Factor, Matmul},
 };
 
 type Object = *mut c_void;
@@ -68,8 +68,9 @@ const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
 /// The first architecture with TF32.
 const AMPERE: u32 = 80;
 
-/// What every argument's address is a multiple of.
-const ALIGNMENT: u32 = 16;
+/// What every operand's address is a multiple of. That is all that tensor cores need, and a promise
+/// that followed the addresses would make the algorithm, and so the rounding, depend on them.
+const ALIGNMENT: u32 = Factor::ALIGNMENT as u32;
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
@@ -149,7 +150,7 @@ impl Drop for Descriptor {
     }
 }
 
-/// A product with its types.
+/// A product with its types. The factors' offsets are left to their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub product: Matmul,
@@ -216,7 +217,7 @@ impl Handle {
 
     pub fn describe(&self, problem: Problem) -> Result<Described> {
         let (api, product) = (&self.api, problem.product);
-        let Matmul { batch, m, n, k, .. } = product;
+        let Matmul { batch, m, n, .. } = product;
         let scale = problem.factors.accumulator();
         let compute = match scale {
             DType::F64 => COMPUTE_64F,
@@ -229,19 +230,19 @@ impl Handle {
             api.cublasLtMatmulDescSetAttribute,
             api.cublasLtMatmulDescDestroy,
         )?;
-        operation.set(DESC_TRANSA, i32::from(product.b_transposed))?;
-        operation.set(DESC_TRANSB, i32::from(product.a_transposed))?;
+        operation.set(DESC_TRANSA, i32::from(product.b.transposed))?;
+        operation.set(DESC_TRANSB, i32::from(product.a.transposed))?;
         if product.bias {
             operation.set(DESC_EPILOGUE, EPILOGUE_BIAS)?;
             // The choice of algorithm looks only at this pointer's alignment.
             operation.set(DESC_BIAS_POINTER, u64::from(ALIGNMENT))?;
         }
-        let layout = |dtype, rows: usize, columns: usize, transposed| {
-            let (fast, slow) = match transposed {
+        let layout = |dtype, (factor, [_, rows, columns]): (Factor, [usize; 3])| {
+            let (fast, slow) = match factor.transposed {
                 true => (rows as u64, columns as u64),
                 false => (columns as u64, rows as u64),
             };
-            let (dtype, leading) = (data_type(dtype), fast as i64);
+            let (dtype, leading) = (data_type(dtype), factor.leading as i64);
             let layout = Descriptor::new(
                 // SAFETY: the pointer is to a local.
                 |object| unsafe {
@@ -252,14 +253,15 @@ impl Handle {
             )?;
             if batch > 1 {
                 layout.set(LAYOUT_BATCH_COUNT, batch as i32)?;
-                layout.set(LAYOUT_STRIDED_BATCH_OFFSET, fast * slow)?;
+                layout.set(LAYOUT_STRIDED_BATCH_OFFSET, factor.batch_stride as i64)?;
             }
             Ok::<_, Error>(layout)
         };
+        let ([a, b], out) = (product.factors(), [batch, m, n]);
         let layouts = [
-            layout(problem.factors, k, n, product.b_transposed)?,
-            layout(problem.factors, m, k, product.a_transposed)?,
-            layout(problem.result, m, n, false)?,
+            layout(problem.factors, b)?,
+            layout(problem.factors, a)?,
+            layout(problem.result, (Factor::dense(out, false), out))?,
         ];
         Ok(Described {
             problem,

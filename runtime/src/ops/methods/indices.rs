@@ -57,6 +57,42 @@ macro_rules! methods {
             )
         }
 
+        /// This with each of its slices along `dim` combined with the slices of `values` that `indices`
+        /// send there.
+        #[must_use]
+        #[track_caller]
+        fn index_reduce(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+            reduce: Reduce,
+        ) -> Self {
+            let arguments = [self.argument(), indices.argument(), values.argument()];
+            op(self, "index_reduce", &arguments, |recording, x| {
+                let dim = index::checked(recording, x[0], dim.signed(), x[1]);
+                reduce.at(dim, [x[0], x[1], x[2]], true)
+            })
+        }
+
+        /// As [`index_reduce`](Ops::index_reduce), but a slice that is sent any values takes no part
+        /// itself: PyTorch's `include_self=False`.
+        #[must_use]
+        #[track_caller]
+        fn index_reduce_without_self(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+            reduce: Reduce,
+        ) -> Self {
+            let arguments = [self.argument(), indices.argument(), values.argument()];
+            op(self, "index_reduce", &arguments, |recording, x| {
+                let dim = index::checked(recording, x[0], dim.signed(), x[1]);
+                reduce.at(dim, [x[0], x[1], x[2]], false)
+            })
+        }
+
         /// This with each of `values` added where `indices`, of the same shape, says along `dim`.
         #[must_use]
         #[track_caller]

@@ -34,12 +34,14 @@ macro_rules! methods {
         #[must_use]
         #[track_caller]
         fn embedding(&self, table: impl Operand<Self>) -> Self {
-            op(
-                self,
-                "embedding",
-                &[table.factor(), self.argument()],
-                |recording, x| x[0].index_select(index::checked(recording, x[0], 0, x[1]), x[1]),
-            )
+            let arguments = [table.argument(), self.argument()];
+            op(self, "embedding", &arguments, |recording, x| {
+                let dim = index::checked(recording, x[0], 0, x[1]);
+                match arguments[0] {
+                    Argument::Param { .. } => x[0].rows_for_products(x[1]),
+                    _ => x[0].index_select(dim, x[1]),
+                }
+            })
         }
 
         /// Normalises the last dimension to mean 0 and variance 1, then scales and shifts it.

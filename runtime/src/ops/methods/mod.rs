@@ -16,8 +16,8 @@ use std::{
 };
 
 use super::{
-    Conv, CrossEntropy, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduction, Sizes,
-    Subscript,
+    Conv, CrossEntropy, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduce, Reduction,
+    Sizes, Subscript,
     apply::{Value, join, op, op1, op2, pair, parts},
     division, einsum,
     fill::{self, Side},
@@ -30,7 +30,7 @@ use crate::{
     dtype::{DType, Number},
     kernel::{Binary, Reduction as Pick, Unary},
     shape::{Dim, Dims},
-    step::{Operand, Var},
+    step::{Argument, Operand, Var},
     tensor::{Fill, Tensor},
 };
 

@@ -99,13 +99,11 @@ impl<O: Stored> Target<O> {
 }
 
 unsafe fn typed<S: Stored, O: Stored<Wide = S::Wide>>(team: &mut Team, spec: &Matmul, call: &Call) {
-    let (Matmul { batch, m, n, k, .. }, pieces) = (*spec, pieces(spec));
+    let (Matmul { batch, m, n, .. }, pieces) = (*spec, pieces(spec));
     let results = batch * m * n;
-    // SAFETY: the inputs have these sizes, and nothing writes them.
-    let (a, b) = unsafe {
-        let a = Span::<S>::of(&call[Role::Left], batch * m * k).all();
-        (a, Span::<S>::of(&call[Role::Right], batch * k * n).all())
-    };
+    // SAFETY: nothing writes the factors.
+    let [a, b] =
+        [Role::Left, Role::Right].map(|role| unsafe { Span::<S>::whole(&call[role]).all() });
     let target = Target::<O> {
         out: Span::of(&call.outputs[0], results),
         bias: call.input(Role::Bias).map(|bias| Span::of(bias, n)),
@@ -204,8 +202,8 @@ unsafe fn multiply<S: Stored, O: Stored<Wide = S::Wide>>(
                 share(panels, across, part % across),
             );
             let part = Part {
-                a: Matrix::new(&a[item * m * k..][..m * k], m, k, spec.a_transposed),
-                b: Matrix::new(&b[item * n * k..][..n * k], n, k, !spec.b_transposed),
+                a: Matrix::new(a, &spec.a, item, [m, k]),
+                b: Matrix::new(b, &spec.b, item, [k, n]).transposed(),
                 rows: strips.start * STRIP..m.min(strips.end * STRIP),
                 columns: panels.start * panel..n.min(panels.end * panel),
                 terms: share(k, pieces, piece),

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::{
-    float::{Float, Stored, widen_into},
-    simd::vectorized,
-    tile::{STRIP, prefetch},
-    transpose::transpose,
+use crate::{
+    backend::cpu::{
+        float::{Float, Stored, widen_into},
+        simd::vectorized,
+        tile::{STRIP, prefetch},
+        transpose::transpose,
+    },
+    kernel::Factor,
 };
 
 /// How many terms ahead a copy asks for memory; processors do not follow such long strides.
@@ -23,15 +26,28 @@ pub(super) struct Matrix<'a, S> {
 }
 
 impl<'a, S> Matrix<'a, S> {
-    /// `data` is `[lines, terms]`, or `[terms, lines]` if transposed.
-    pub fn new(data: &'a [S], lines: usize, terms: usize, transposed: bool) -> Self {
-        let (row, step) = if transposed { (1, lines) } else { (terms, 1) };
+    /// Number `item` of a factor's matrices.
+    pub fn new(value: &'a [S], factor: &Factor, item: usize, [lines, terms]: [usize; 2]) -> Self {
+        // With no terms there are no elements, so no line may start past the first.
+        let [between, row, step] = factor
+            .strides()
+            .map(|stride| stride * terms.min(lines).min(1));
         Matrix {
-            data,
+            data: &value[value.len().min(factor.offset + item * between)..],
             lines,
             terms,
             row,
             step,
+        }
+    }
+
+    pub fn transposed(self) -> Self {
+        Matrix {
+            data: self.data,
+            lines: self.terms,
+            terms: self.lines,
+            row: self.step,
+            step: self.row,
         }
     }
 

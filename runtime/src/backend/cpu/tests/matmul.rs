@@ -1,5 +1,8 @@
 use super::*;
-use crate::kernel::Matmul;
+use crate::{
+    backend::testing::with_gaps,
+    kernel::{Factor, Matmul},
+};
 
 fn check(
     random: &mut Random,
@@ -7,23 +10,19 @@ fn check(
     [input, output]: [DType; 2],
     flags: usize,
 ) {
-    let [a_transposed, b_transposed, bias, addend, in_place] =
-        [1, 2, 4, 8, 16].map(|bit| flags & bit != 0);
-    let spec = Matmul {
-        batch,
-        m,
-        n,
-        k,
-        a_transposed,
-        b_transposed,
+    let [a_transposed, b_transposed, bias, addend, in_place, gapped] =
+        [1, 2, 4, 8, 16, 32].map(|bit| flags & bit != 0);
+    let mut spec = Matmul {
         bias,
         addend,
-        tf32: false,
+        ..Matmul::dense([batch, m, n, k], [a_transposed, b_transposed])
     };
-    let (a, b) = (
-        random.value(input, &[batch, m, k]),
-        random.value(input, &[batch, k, n]),
-    );
+    if gapped {
+        spec = with_gaps(spec, |bound| random.below(bound));
+    }
+    let [a, b] = spec
+        .factors()
+        .map(|(factor, sizes)| random.value(input, &[factor.reach(sizes)]));
     let (row, extra) = (
         random.value(output, &[n]),
         random.value(output, &[batch, m, n]),
@@ -40,15 +39,20 @@ fn check(
     } else {
         Out::New(output, &shape)
     };
-    let got = run(&Kernel::Matmul(spec), &inputs, &[out]);
+    let got = run(&Kernel::Matmul(spec.into()), &inputs, &[out]);
 
     let [a, b, row, extra] = [&a, &b, &row, &extra].map(Value::numbers);
     let element = |at: usize| {
         let (item, i, j) = (at / (m * n), at / n % m, at % n);
-        let term = |p: usize| {
-            a[item * m * k + if a_transposed { p * m + i } else { i * k + p }]
-                * b[item * k * n + if b_transposed { j * k + p } else { p * n + j }]
+        let place = |factor: Factor, row: usize, column: usize| {
+            let (line, along) = if factor.transposed {
+                (column, row)
+            } else {
+                (row, column)
+            };
+            factor.offset + item * factor.batch_stride + line * factor.leading + along
         };
+        let term = |p: usize| a[place(spec.a, i, p)] * b[place(spec.b, p, j)];
         (0..k).map(term).sum::<f64>()
             + if bias { row[j] } else { 0.0 }
             + if addend { extra[at] } else { 0.0 }
@@ -79,7 +83,7 @@ fn small_products_of_every_form() {
             random.below(80),
             random.below(24),
         ];
-        let flags = random.below(32);
+        let flags = random.below(64);
         check(&mut random, sizes, TYPES[case % 4], flags);
     }
 }
@@ -101,7 +105,7 @@ fn products_that_cross_blocks_threads_and_paths() {
     ];
     for sizes in sizes {
         for case in 0..16 {
-            let flags = case % 4 + 4 * random.below(8);
+            let flags = case % 4 + 4 * random.below(16);
             check(&mut random, sizes, TYPES[case / 4], flags);
         }
     }

@@ -242,6 +242,7 @@ fn norms_and_their_gradients() {
                 centred,
                 weight,
                 bias,
+                rounded: false,
             },
             dtype.accumulator(),
         );

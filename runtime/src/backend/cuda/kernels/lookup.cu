@@ -55,16 +55,60 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-template <bool = true>
-__global__ void __launch_bounds__(THREADS) scatter_max(Lookup lookup, const i64* part, i64* base) {
+// Mirrors `Combine` in kernel/mod.rs.
+enum Combine : u32 { LARGEST, SMALLEST, PRODUCT };
+
+template <class T> INLINE void multiply_at(T* target, T factor) {
+    using Word = Bits<sizeof(T)>;
+    Word* word = reinterpret_cast<Word*>(target);
+    for (Word seen = *word;;) {
+        Sum<T> product = bit_cast<Sum<T>>(seen) * Sum<T>(factor);
+        Word found = atomicCAS(word, seen, bit_cast<Word>(product));
+        if (found == seen) return;
+        seen = found;
+    }
+}
+
+// A float's bits are in its order as signed integers if its sign is clear, and in the opposite order
+// as unsigned ones if it is set. A NaN is given the bits that beat all others.
+template <class Signed, class T> INLINE void keep_extreme(T* target, T value, bool largest) {
+    using Word = Bits<sizeof(T)>;
+    T old = *target;
+    if (old != old) return;
+    Word bits = value == value ? bit_cast<Word>(value) : largest ? ~Word(0) >> 1 : ~Word(0);
+    if (Signed(bits) >= 0) {
+        Signed* word = reinterpret_cast<Signed*>(target);
+        largest ? atomicMax(word, Signed(bits)) : atomicMin(word, Signed(bits));
+    } else {
+        Word* word = reinterpret_cast<Word*>(target);
+        largest ? atomicMin(word, bits) : atomicMax(word, bits);
+    }
+}
+
+// `sharers` threads split each column's picks.
+template <class T>
+__global__ void __launch_bounds__(THREADS)
+    scatter_reduce(Lookup lookup, const T* part, T* base, u64 sharers, u32 how) {
     await_previous_kernel();
-    u64 position = thread_index(), outer = position;
-    u64 column = divide(outer, lookup.inner);
-    divide(outer, lookup.picks);
+    u64 outer = thread_index();
+    u64 column = divide(outer, lookup.inner), first = divide(outer, sharers);
     if (outer >= lookup.outer) return;
-    i64 index = lookup.indices[position];
-    if (!lookup.holds(index)) return;
-    atomicMax(base + (outer * lookup.len + index) * lookup.inner + column, part[position]);
+    for (u64 pick = first; pick < lookup.picks; pick += sharers) {
+        u64 position = (outer * lookup.picks + pick) * lookup.inner + column;
+        i64 index = lookup.indices[lookup.per_element ? position : pick];
+        if (!lookup.holds(index)) continue;
+        T* target = base + (outer * lookup.len + index) * lookup.inner + column;
+        T value = part[position];
+        if (how == PRODUCT) {
+            multiply_at(target, value);
+        } else if constexpr (same<T, i64>) {
+            how == LARGEST ? atomicMax(target, value) : atomicMin(target, value);
+        } else if constexpr (same<T, float>) {
+            keep_extreme<i32>(target, value, how == LARGEST);
+        } else {
+            keep_extreme<i64>(target, value, how == LARGEST);
+        }
+    }
 }
 
 // Indices that whole rows share are sorted first, so that each row of the base has one owner, who

@@ -10,7 +10,7 @@ use crate::{
         },
     },
     dtype::DType,
-    kernel::{Axis, Lookup, Role},
+    kernel::{Axis, Combine, Lookup, Role},
     settings::DETERMINISTIC,
 };
 
@@ -20,6 +20,8 @@ static SOURCE: SourceFile = source!("lookup.cu");
 const MOST_PICKS: usize = 1 << 22;
 const RUN: usize = 2048;
 const WAYS: usize = 16;
+/// A thread adds this many picks in about the time that a launch takes.
+const FEW_PICKS: usize = 64;
 
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 #[repr(C)]
@@ -76,14 +78,20 @@ pub(super) fn scatter_add(plan: &mut Commands, lookup: &Lookup, call: &Call) {
     }
 }
 
-pub(super) fn scatter_max(plan: &mut Commands, lookup: &Lookup, call: &Call) {
-    launch!(plan, entry!(SOURCE, scatter_max<true>), a_thread_each(lookup.index_count());
-        Indices::new(plan, lookup, call), call[Role::Part].address, call.outputs[0].address);
+pub(super) fn scatter_reduce(plan: &mut Commands, how: Combine, lookup: &Lookup, call: &Call) {
+    let (part, dtype) = (call[Role::Part].address, call[Role::Part].dtype);
+    // Threads retry a product until none comes between, and its order decides how floats round.
+    let sharers = match how {
+        Combine::Max | Combine::Min => lookup.picks,
+        Combine::Product if *DETERMINISTIC && dtype.is_float() => lookup.picks.min(1),
+        Combine::Product => lookup.picks.div_ceil(FEW_PICKS),
+    };
+    let grid = a_thread_each(lookup.axis.outer * lookup.axis.inner * sharers);
+    launch!(plan, entry!(SOURCE, scatter_reduce<dtype>), grid;
+        Indices::new(plan, lookup, call), part, call.outputs[0].address, sharers, how as u32);
 }
 
 fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: &Call) {
-    /// A thread adds this many picks in about the time that a launch takes.
-    const FEW_PICKS: usize = 64;
     let (part, dtype) = (call[Role::Part].address, call[Role::Part].dtype);
     let fills_card = columns >= plan.card.multiprocessors * THREADS;
     let exact = dtype == DType::I64;

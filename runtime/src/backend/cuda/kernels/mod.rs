@@ -41,7 +41,7 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::Assign => window::assign(plan, call),
         Kernel::Gather(lookup) => lookup::gather(plan, lookup, call),
         Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
-        Kernel::ScatterMax(lookup) => lookup::scatter_max(plan, lookup, call),
+        Kernel::ScatterReduce(how, lookup) => lookup::scatter_reduce(plan, *how, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
         Kernel::Softmax { rows, width, log } => softmax::softmax(plan, *rows, *width, *log, call),

@@ -36,9 +36,15 @@ template <class T> struct Strip {
         }
     }
 
-    INLINE void store(T* y, const Wide<T> (&values)[N], int r, u64 column, int count) const {
-        T* to = y + (row + r) * norm.width + column;
-        Pack<T, N>::of(values).store(to, has(r) ? count : 0, aligned());
+    // Only f32 has a `rounded` copy, and then either destination may be null.
+    INLINE void store(T* y, bf16* rounded, const Wide<T> (&values)[N], int r, u64 column,
+                      int count) const {
+        u64 at = (row + r) * norm.width + column;
+        if constexpr (same<T, float>) {
+            if (rounded) Pack<bf16, N>::of(values).store(rounded + at, has(r) ? count : 0, aligned());
+            if (!y) return;
+        }
+        Pack<T, N>::of(values).store(y + at, has(r) ? count : 0, aligned());
     }
 
     static INLINE Pack<Wide<T>, N> affine(const Wide<T>* vector, u64 column, int count, int absent) {
@@ -52,7 +58,7 @@ template <class T> struct Strip {
 template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     norm_forward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* weight,
-                 const Wide<T>* bias, T* y, Wide<T>* statistics) {
+                 const Wide<T>* bias, T* y, bf16* rounded, Wide<T>* statistics) {
     await_previous_kernel();
     using W = Wide<T>;
     constexpr int N = PACK<T>;
@@ -95,7 +101,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
             UNROLL for (int j = 0; j < N; j++) {
                 values[j] = (xs[r][j] - means[r]) * scales[r] * weights[j] + biases[j];
             }
-            strip.store(y, values, r, column, count);
+            strip.store(y, rounded, values, r, column, count);
         }
     });
 }
@@ -105,7 +111,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
 template <class T>
 __global__ void __launch_bounds__(MAX_THREADS)
     norm_backward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* statistics,
-                  const T* dy, const Wide<T>* weight, const T* addend, T* dx, Wide<T>* partials) {
+                  const T* dy, const Wide<T>* weight, const T* addend, T* dx, bf16* rounded,
+                  Wide<T>* partials) {
     await_previous_kernel();
     using W = Wide<T>;
     constexpr int N = PACK<T>;
@@ -166,7 +173,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
                     W projected = dys[r][j] * weights[j] - mean - normalized(r, j) * along;
                     values[j] = projected * moments[r][1] + addends[r][j];
                 }
-                strip.store(dx, values, r, column, count);
+                strip.store(dx, rounded, values, r, column, count);
             }
         });
     }

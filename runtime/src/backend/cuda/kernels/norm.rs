@@ -49,15 +49,20 @@ pub(super) fn forward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let (x, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (geometry, grid) = arrange(plan, norm, dtype);
     let [weight, bias] = [Role::Scale, Role::Bias].map(|role| address(call.input(role)));
+    let (y, rounded) = match call.outputs[0] {
+        y if y.dtype == dtype => (y.address, address(call.output(Role::Rounded))),
+        rounded => (0, rounded.address),
+    };
     launch!(plan, entry!(SOURCE, norm_forward<dtype>), grid;
-        geometry, x, weight, bias, call.outputs[0].address, call.outputs[1].address);
+        geometry, x, weight, bias, y, rounded, call.outputs[1].address);
 }
 
 pub(super) fn backward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let [x, statistics, dy] =
         [Role::Main, Role::Statistics, Role::Upstream].map(|role| call[role].address);
     let [weight, addend] = [Role::Scale, Role::Addend].map(|role| address(call.input(role)));
-    let [dweight, dbias] = [Role::Scale, Role::Bias].map(|role| address(call.output(role)));
+    let [dweight, dbias, rounded] =
+        [Role::Scale, Role::Bias, Role::Rounded].map(|role| address(call.output(role)));
     let (dtype, wide) = (call.inputs[0].dtype, call.inputs[0].dtype.accumulator());
     let (geometry, mut grid) = arrange(plan, norm, dtype);
     // As many blocks as can run at once, so that there are few partial sums.
@@ -70,7 +75,7 @@ pub(super) fn backward(plan: &mut Commands, norm: &Norm, call: &Call) {
         false => 0,
     };
     launch!(plan, entry!(SOURCE, norm_backward<dtype>), grid;
-        geometry, x, statistics, dy, weight, addend, call.outputs[0].address, partials);
+        geometry, x, statistics, dy, weight, addend, call.outputs[0].address, rounded, partials);
     if affine {
         let grid = Grid::new(norm.width.div_ceil(SUM_COLUMNS), SUM_THREADS);
         launch!(plan, entry!(SOURCE, sum_partials<wide>), grid;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     dtype::DType::{Bf16, F32, F64, I64},
-    kernel::{Axis, Kernel, Lookup, Sort, Window},
+    kernel::{Axis, Combine, Kernel, Lookup, Sort, Window},
     shape::{MAX_RANK, Shape},
 };
 
@@ -135,15 +135,27 @@ pub fn scatters() -> Vec<Case> {
             );
             cases.push(case.within(4.0).summing(lookup.picks));
         }
-        if lookup.per_element {
-            let base = random.value(I64, &[outer, len, inner]);
-            let part = random.value(I64, &[outer, lookup.picks, inner]);
-            let outputs = vec![base.arg()];
-            cases.push(Case::exact(
-                Kernel::ScatterMax(lookup),
-                vec![base, indices, part],
-                outputs,
-            ));
+        for dtype in [F32, F64, I64] {
+            let sizes = [outer, lookup.picks, inner];
+            for how in [Combine::Max, Combine::Min, Combine::Product] {
+                let mut base = random.value(dtype, &[outer, len, inner]);
+                let mut part = random.value(dtype, &sizes);
+                let rounds = how == Combine::Product && dtype != I64;
+                if rounds {
+                    part = random.positive(dtype, &sizes);
+                } else if dtype != I64 {
+                    base = base.with(1, 13, -f64::NAN).with(2, 13, f64::NAN);
+                    part = part.with(5, 1009, f64::NAN).with(7, 211, f64::NEG_INFINITY);
+                }
+                let outputs = vec![base.arg()];
+                let inputs = vec![base, indices.clone(), part];
+                let case = Case::exact(Kernel::ScatterReduce(how, lookup), inputs, outputs);
+                cases.push(if rounds {
+                    case.within(4.0).summing(lookup.picks)
+                } else {
+                    case
+                });
+            }
         }
     }
     cases

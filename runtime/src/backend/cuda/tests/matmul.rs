@@ -5,14 +5,38 @@ use super::{
     value::{Random, arg},
 };
 use crate::{
-    dtype::DType::{Bf16, F32, F64},
-    kernel::{Kernel, Matmul},
+    backend::testing::with_gaps,
+    dtype::DType::{self, Bf16, F32, F64},
+    kernel::{Factor, Kernel, Matmul},
 };
+
+const TYPES: [[DType; 2]; 4] = [[Bf16, Bf16], [Bf16, F32], [F32, F32], [F64, F64]];
+
+/// `options` has a bit for each transposition, the bias and the addend.
+fn product(sizes: [usize; 4], options: usize) -> Matmul {
+    let [a_transposed, b_transposed, bias, addend] = [1, 2, 4, 8].map(|bit| options & bit != 0);
+    Matmul {
+        bias,
+        addend,
+        ..Matmul::dense(sizes, [a_transposed, b_transposed])
+    }
+}
+
+fn case(random: &mut Random, product: Matmul, [factors, result]: [DType; 2]) -> Case {
+    let Matmul { batch, m, n, k, .. } = product;
+    let factor = |(factor, sizes): (Factor, _)| random.value(factors, &[factor.reach(sizes)]);
+    let mut inputs = Vec::from(product.factors().map(factor));
+    inputs.extend(product.bias.then(|| random.value(result, &[n])));
+    inputs.extend(product.addend.then(|| random.value(result, &[batch, m, n])));
+    let outputs = vec![arg(result, &[batch, m, n])];
+    let case = Case::exact(Kernel::Matmul(product.into()), inputs, outputs);
+    case.within(4.0).summing(k.max(1))
+}
 
 pub fn products() -> Vec<Case> {
     let (mut cases, mut random) = (Vec::new(), Random(10));
-    for (factors, result) in [(Bf16, Bf16), (Bf16, F32), (F32, F32), (F64, F64)] {
-        for [batch, m, n, k] in [
+    for types in TYPES {
+        for sizes in [
             [1, 1, 1, 1],
             [1, 0, 3, 2],
             [0, 2, 3, 2],
@@ -26,30 +50,54 @@ pub fn products() -> Vec<Case> {
             [5, 32, 48, 16],
             [66_000, 1, 2, 3],
         ] {
+            cases.extend((0..16).map(|options| case(&mut random, product(sizes, options), types)));
+        }
+    }
+    cases
+}
+
+pub fn views() -> Vec<Case> {
+    let (mut cases, mut random) = (Vec::new(), Random(12));
+    for types in TYPES {
+        for sizes in [
+            [1, 1, 130, 65],
+            [2, 67, 1, 33],
+            [1, 37, 19, 53],
+            [3, 17, 9, 31],
+            [5, 64, 48, 32],
+        ] {
             for options in 0..16 {
-                let [a_transposed, b_transposed, bias, addend] =
-                    [1, 2, 4, 8].map(|bit| options & bit != 0);
-                let product = Matmul {
-                    batch,
-                    m,
-                    n,
-                    k,
-                    a_transposed,
-                    b_transposed,
-                    bias,
-                    addend,
-                    tf32: false,
+                // In half of them the gaps keep aligned sizes aligned, which the fastest kernels need.
+                let aligned = random.below(2) == 0;
+                let gap = |bound| match random.below(bound) {
+                    gap if aligned && bound > 8 => gap % 2 * 8,
+                    gap => gap,
                 };
-                let mut inputs =
-                    Vec::from([m * k, k * n].map(|size| random.value(factors, &[batch, size])));
-                inputs.extend(bias.then(|| random.value(result, &[n])));
-                inputs.extend(addend.then(|| random.value(result, &[batch, m, n])));
-                let case = Case::exact(
-                    Kernel::Matmul(product),
-                    inputs,
-                    vec![arg(result, &[batch, m, n])],
-                );
-                cases.push(case.within(4.0).summing(k.max(1)));
+                let product = with_gaps(product(sizes, options), gap);
+                cases.push(case(&mut random, product, types));
+            }
+        }
+    }
+    cases
+}
+
+/// These are split along the sum, evenly and with terms left over.
+pub fn long_and_thin() -> Vec<Case> {
+    let (mut cases, mut random) = (Vec::new(), Random(13));
+    for types in TYPES {
+        for [m, n, k] in [
+            [64, 64, 20_000],
+            [1, 1, 4097],
+            [67, 27, 9001],
+            [16, 300, 4096],
+            [3, 1, 70_001],
+        ] {
+            for transpositions in 0..4 {
+                let mut product = product([1, m, n, k], transpositions + 4 * random.below(4));
+                if random.below(2) == 0 {
+                    product = with_gaps(product, |bound| random.below(bound));
+                }
+                cases.push(case(&mut random, product, types));
             }
         }
     }

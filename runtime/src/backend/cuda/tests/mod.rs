@@ -22,7 +22,7 @@ use super::{commands::Commands, context::Card, entry, kernels, nvrtc::Compiler};
 use crate::{
     backend::{Arg, Call, Cancelled, Start, testing::take_report},
     dtype::DType::{self, Bf16, Bool, F32, F64, I32, I64, U8},
-    kernel::{Foreign, Kernel},
+    kernel::{Combine, Foreign, Kernel},
     settings::DETERMINISTIC,
 };
 
@@ -202,7 +202,8 @@ fn compare(cases: Vec<Case>) {
 }
 
 fn repeats(kernel: &Kernel) -> bool {
-    let races = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element);
+    let races = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element)
+        || matches!(kernel, Kernel::ScatterReduce(Combine::Product, _));
     !races || *DETERMINISTIC
 }
 
@@ -231,6 +232,8 @@ suites! {
     gpu_scatters_match: indexing::scatters,
     gpu_sorts_match: indexing::sorts,
     gpu_products_match: matmul::products,
+    gpu_products_of_views_match: matmul::views,
+    gpu_long_thin_products_match: matmul::long_and_thin,
     gpu_checks_match: cancel::checks,
     gpu_updates_match: update::updates,
     gpu_measures_match: update::measures,
@@ -297,6 +300,9 @@ fn nvrtc_compiles_every_kernel() {
             .filter(chosen)
             .for_each(|call| kernels::plan(&mut plan, call));
         kernels::delay::plan(&mut plan, 1);
+        for dtype in FLOATS {
+            plan.preload(kernels::matmul::sum_entry(dtype));
+        }
         kernels::cancel::start_report(&mut plan, 0, Start::Known(Cancelled::No), |_| 0);
         let entries: FxHashSet<_> = plan.launches().map(|(entry, _)| entry).collect();
         assert!(entries.iter().all(|entry| entry.awaits_previous_kernel()));

@@ -127,6 +127,8 @@ pub fn norms() -> Vec<Case> {
                 [true, false, true, false],
             ] {
                 let eps = Real::new(1e-3);
+                let narrow = arg(Bf16, &[rows, width]);
+                let rounded = dtype == F32 && addend;
                 let norm = Norm {
                     rows,
                     width,
@@ -134,12 +136,19 @@ pub fn norms() -> Vec<Case> {
                     centred,
                     weight,
                     bias,
+                    rounded,
                 };
                 let affine = [weight.then(|| scales.clone()), bias.then(|| shifts.clone())];
                 let inputs = [x.clone()]
                     .into_iter()
                     .chain(affine.clone().into_iter().flatten());
-                let outputs = vec![x.arg(), statistics.arg()];
+                let y = if dtype == F32 && !centred {
+                    narrow
+                } else {
+                    x.arg()
+                };
+                let mut outputs = vec![y, statistics.arg()];
+                outputs.extend(rounded.then_some(narrow));
                 cases.push(Case::exact(Kernel::Norm(norm), inputs.collect(), outputs).within(2.0));
 
                 let statistics = if centred {
@@ -156,6 +165,7 @@ pub fn norms() -> Vec<Case> {
                 );
                 let mut outputs = vec![x.arg()];
                 outputs.extend(affine.iter().flatten().map(Value::arg));
+                outputs.extend(rounded.then_some(narrow));
                 let case = Case::exact(Kernel::NormGrad { norm, addend }, inputs, outputs);
                 cases.push(case.within(2.0).summing(rows));
             }

@@ -19,6 +19,9 @@ pub enum Layout {
     Packed,
     /// As `Packed`, with this many unused elements before each view.
     Gapped(usize),
+    /// As `HeadsFirst`, but the values and the output have each row's heads side by side, as after
+    /// a rotary embedding of the queries and keys.
+    Mixed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +66,9 @@ impl Case {
         };
         let (q, kv) = (self.heads, self.kv_heads);
         let sources: &[(usize, &[usize])] = match self.layout {
-            Layout::HeadsFirst => &[(self.queries, &[q]), (self.keys, &[kv]), (self.keys, &[kv])],
+            Layout::HeadsFirst | Layout::Mixed => {
+                &[(self.queries, &[q]), (self.keys, &[kv]), (self.keys, &[kv])]
+            }
             _ if self.queries == self.keys => &[(self.queries, &[q, kv, kv])],
             _ => &[(self.queries, &[q]), (self.keys, &[kv, kv])],
         };
@@ -76,6 +81,11 @@ impl Case {
                 offset += gap + heads * self.head_size;
             }
             counts.push(self.batch * rows * width);
+        }
+        if self.layout == Layout::Mixed {
+            for (view, rows) in views.iter_mut().zip([self.queries, self.keys]) {
+                (view.head_stride, view.row_stride) = (rows * self.head_size, self.head_size);
+            }
         }
         let attention = Attention {
             batch: self.batch,

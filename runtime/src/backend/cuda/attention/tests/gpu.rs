@@ -164,6 +164,21 @@ fn gpu_portable_takes_any_head_size_and_alignment() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_each_view_may_have_its_own_layout() {
+    Pair::with(|pair| {
+        for (dtype, head_size) in [(Bf16, 64), (F32, 7)] {
+            pair.check(Case {
+                causal: Some(13),
+                heads: 6,
+                layout: Layout::Mixed,
+                ..Case::new(dtype, 70, 83, head_size)
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_handles_extremes() {
     Pair::with(|pair| {
         for dtype in [Bf16, F64] {
@@ -282,6 +297,16 @@ fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
                 layout: Layout::HeadsFirst,
                 heads: 6,
                 ..Case::new(Bf16, 530, 601, 128)
+            },
+            Case {
+                layout: Layout::Mixed,
+                heads: 6,
+                ..long_case()
+            },
+            Case {
+                batch: 1,
+                heads: 6,
+                ..long_case()
             },
         ] {
             for modes in [

@@ -1,0 +1,35 @@
+//! Folding the work beside products, attention and norms into them.
+
+mod additions;
+mod aliases;
+mod edits;
+mod factors;
+mod heads;
+mod padding;
+mod recurrence;
+mod rounding;
+mod saved;
+mod scales;
+mod strided;
+mod views;
+
+use super::program::Program;
+
+/// `program` is `recorded` after recomputation, and `redo` has the positions in `recorded` of the
+/// work that stays queued.
+pub(super) fn fold(recorded: &Program, program: &mut Program, redo: &mut Vec<usize>) {
+    // Recomputation leaves work that nothing reads, which would count as a use.
+    program.prune();
+    heads::fold_views(program);
+    aliases::forward(program);
+    // These three need the factors to be whole values, as they were recorded.
+    factors::fold_transposed_results(program);
+    scales::move_to_small_factors(program);
+    recurrence::join_time_steps(program);
+    factors::fold_views(program);
+    padding::align_large_products(program);
+    additions::fold(program);
+    rounding::fold_into_norms(program);
+    saved::leave_views_queued(recorded, program, redo);
+    log::trace!("before fusion:\n{program}");
+}

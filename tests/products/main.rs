@@ -1,0 +1,12 @@
+//! What the compiler folds into products, attention and norms: the results against the same sums
+//! written with no product, and the work that is left.
+
+#[macro_use]
+#[path = "../common/mod.rs"]
+mod common;
+
+mod attention;
+mod epilogues;
+mod factors;
+mod harness;
+mod recurrences;
