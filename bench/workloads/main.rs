@@ -78,7 +78,7 @@ enum Workload {
 impl Workload {
     fn precision(self) -> Precision {
         match self {
-            Workload::Lstm => Precision::F32,
+            Workload::Lstm => Precision::Tf32,
             Workload::Pinn | Workload::Cpu => Precision::F32,
             _ => Precision::Bf16,
         }

@@ -1,7 +1,7 @@
 //! From recorded work to kernels and the memory that they use.
 //!
 //! The passes run in a fixed order: `repeats` computes each subexpression once, `recompute` trades
-//! time for memory, `rewrite` folds neighbours into products and norms, `in_place` lets assignments
+//! time for memory, `rewrite` folds neighbours into products, attention and norms, `in_place` lets assignments
 //! write only what they change, `fuse` makes maps of all that is not yet a kernel, `overlap`
 //! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
 //! `place` gives each buffer an offset in the arena.
@@ -30,14 +30,15 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
     finish_pass("recording", program);
     let shared = repeats::without_repeats(program);
     finish_pass("repeats", &shared);
-    let (mut program, redo) = recompute.apply(&shared);
+    let (mut program, mut redo) = recompute.apply(&shared);
+    finish_pass("recompute", &program);
+    rewrite::fold(&shared, &mut program, &mut redo);
+    finish_pass("rewrite", &program);
     let redo = redo
         .into_iter()
         .map(|position| shared.works[position].clone())
         .collect();
-    finish_pass("recompute", &program);
-    let passes: [(_, fn(&mut Program)); 4] = [
-        ("rewrite", rewrite::fold),
+    let passes: [(_, fn(&mut Program)); 3] = [
         ("in_place", in_place::write_in_place),
         ("fuse", fuse::fuse),
         ("overlap", overlap::hoist),

@@ -100,7 +100,7 @@ impl Cpu {
     /// As for [`Backend::launch`].
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
-            Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
+            Kernel::ScatterAdd(at) | Kernel::ScatterReduce(_, at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
@@ -143,7 +143,7 @@ impl Cpu {
             match &call.kernel {
                 Kernel::Fused(fused) => self.run_maps(fused, call),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
-                Kernel::ScatterMax(at) => lookup::scatter(team, at, call, i64::max),
+                Kernel::ScatterReduce(how, at) => lookup::scatter_reduce(team, *how, at, call),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
@@ -202,7 +202,7 @@ impl Backend for Cpu {
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
             Kernel::ScatterAdd(_)
-            | Kernel::ScatterMax(_)
+            | Kernel::ScatterReduce(..)
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)

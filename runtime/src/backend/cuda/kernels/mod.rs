@@ -34,7 +34,7 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
     match &call.kernel {
         Kernel::Fused(fused) => map::plan(plan, fused, call),
         Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
-        Kernel::ScatterMax(lookup) => lookup::scatter_max(plan, lookup, call),
+        Kernel::ScatterReduce(how, lookup) => lookup::scatter_reduce(plan, *how, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
         Kernel::CrossEntropy(loss) => loss::cross_entropy(plan, loss, call),
