@@ -15,7 +15,7 @@ impl Device {
     /// Waits until every rank's device is linked.
     pub(crate) fn link(&self, lines: &Arc<Lines>) -> Result<Link> {
         let open = self.open()?;
-        let peers = open.runner.lock().queue.connect(lines)?;
+        let peers = open.runners.first().queue.connect(lines)?;
         Ok(Link { peers, open })
     }
 }
@@ -24,13 +24,13 @@ impl Link {
     /// Waits for this rank's part of all queued collectives.
     pub fn drain(&self) {
         // A device that is lost fails its next call too.
-        let _ = self.open.runner.lock().synchronize();
+        let _ = self.open.runners.first().synchronize();
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let mut runner = self.open.runner.lock();
+        let mut runner = self.open.runners.first();
         runner.forget_plans();
         runner.queue.disconnect();
     }

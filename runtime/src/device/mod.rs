@@ -22,7 +22,7 @@ pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable
 use crate::{
     backend::{self, Backend},
     error::{Error, ErrorKind, Result},
-    execute::Runner,
+    execute::{Runner, Runners},
     memory::{Holders, MemoryKind, Place, Pool},
     random,
 };
@@ -77,18 +77,28 @@ struct State {
 // Its locks are never held while user code runs, so no panic there leaves it half changed.
 impl std::panic::RefUnwindSafe for State {}
 
-/// What a device holds until it is closed. Locks are taken in the order engine, runner, allocator.
+/// What a device holds until it is closed. Locks are taken in the order engine, claim, runner,
+/// the pool's turn, allocator.
 pub(crate) struct Open {
-    pub runner: Mutex<Runner>,
+    pub runners: Runners,
     pub pool: Arc<Pool>,
     pub replays: bool,
 }
 
 impl Open {
+    fn cpu() -> Result<Arc<Self>> {
+        let pool = Pool::host()?;
+        Ok(Arc::new(Open {
+            runners: Runners::many(backend::cpu::Cpu::with_shared_threads(), pool.clone()),
+            pool,
+            replays: false,
+        }))
+    }
+
     fn new(pool: Arc<Pool>, backend: Box<dyn Backend>) -> Arc<Self> {
         let replays = backend.replays();
         Arc::new(Open {
-            runner: Mutex::new(Runner::new(backend, pool.clone())),
+            runners: Runners::one(backend, pool.clone()),
             pool,
             replays,
         })
@@ -112,7 +122,7 @@ impl State {
 
 fn start(place: Place) -> Result<Arc<Open>> {
     match place {
-        Place::Cpu => Ok(Open::new(Pool::host()?, Box::new(backend::cpu::Cpu::new()))),
+        Place::Cpu => Open::cpu(),
         Place::Cuda(ordinal) => {
             let (driver, backend) = backend::cuda::open(ordinal)?;
             Ok(Open::new(Pool::device(place, driver)?, backend))
@@ -236,13 +246,15 @@ impl Device {
     pub fn set_memory_limit(&self, bytes: Option<usize>) {
         *self.0.limit.lock() = bytes;
         if let Some(open) = self.if_open() {
-            let mut runner = open.runner.lock();
-            runner.forget_plans();
+            let mut turn = open.pool.turn();
+            turn.be_alone();
             let mut allocator = open.pool.allocator();
             allocator.limit = bytes;
             if bytes.is_some_and(|limit| allocator.statistics().reserved > limit) {
                 allocator.empty_cache();
             }
+            drop((allocator, turn));
+            open.runners.each(Runner::forget_plans);
         }
     }
 
@@ -256,8 +268,14 @@ impl Device {
 
     /// Waits for all queued work, which gives each program its verdict.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.if_open()
-            .map_or(Ok(()), |open| open.runner.lock().synchronize())
+        self.with_queue(Runner::synchronize)
+    }
+
+    /// Does nothing if no work can be unfinished here, and then waits for no other thread's either.
+    fn with_queue(&self, action: fn(&mut Runner) -> Result<()>) -> Result<()> {
+        let open = self.if_open();
+        let runner = open.as_ref().and_then(|open| open.runners.queueing());
+        runner.map_or(Ok(()), |mut runner| action(&mut runner))
     }
 
     /// Gives back all memory, the libraries and the context. The next use opens the device again.
@@ -292,8 +310,7 @@ impl Device {
 
     /// Marks the end of a step that ran here.
     pub(crate) fn end_step(&self) -> Result<()> {
-        self.if_open()
-            .map_or(Ok(()), |open| open.runner.lock().end_step())
+        self.with_queue(Runner::end_step)
     }
 
     /// The GPU that holds the most weights, or the CPU if none holds any.

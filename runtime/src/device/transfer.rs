@@ -4,15 +4,24 @@ use std::sync::Arc;
 
 use super::{Device, DryRun};
 use crate::{
-    error::{Result, Site},
+    error::{ErrorKind, Result, Site},
     memory::{Block, Place, Storage},
 };
 
 /// A block with arbitrary contents. Inside `plan` it is only counted.
 pub(crate) fn allocate(place: Place, bytes: usize, site: Site) -> Result<Block> {
-    match DryRun::current() {
-        Some(dry_run) => dry_run.pool(place)?.allocate(bytes, site),
-        None => Device::at(place).open()?.pool.allocate(bytes, site),
+    if let Some(dry_run) = DryRun::current() {
+        return dry_run.pool(place)?.allocate(bytes, site);
+    }
+    let open = Device::at(place).open()?;
+    match open.pool.allocate(bytes, site) {
+        // The memory may be that of programs which other threads are running.
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+            let mut turn = open.pool.turn();
+            turn.be_alone();
+            open.pool.allocate(bytes, site)
+        }
+        outcome => outcome,
     }
 }
 
@@ -22,7 +31,7 @@ pub(crate) fn overwrite(block: &mut Block, bytes: &[u8]) -> Result<()> {
         memory.copy_from_slice(bytes);
     } else if block.pool.is_backed() {
         let open = Device::at(block.pool.place).open()?;
-        open.runner.lock().queue.upload(block.span(), bytes)?;
+        open.runners.first().queue.upload(block.span(), bytes)?;
     }
     Ok(())
 }
@@ -42,7 +51,7 @@ pub(crate) fn read_bytes(storage: &Storage, bytes: &mut [u8]) -> Result<()> {
     }
     storage.require_data()?;
     let open = Device::at(storage.pool.place).open()?;
-    open.runner.lock().download(storage.span(), bytes)
+    open.runners.first().download(storage.span(), bytes)
 }
 
 /// Fails if the storage has no data, unless this is inside `plan`, where none is needed.
@@ -67,7 +76,7 @@ pub(crate) fn moved(storage: &Storage, place: Place, site: Site) -> Result<Stora
     if let Some(bytes) = storage.host_bytes() {
         return write_bytes(place, bytes, site);
     }
-    let mut block = Device::cpu().open()?.pool.allocate(storage.len(), site)?;
+    let mut block = allocate(Place::Cpu, storage.len(), site)?;
     read_bytes(
         storage,
         block

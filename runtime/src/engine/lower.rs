@@ -1,6 +1,6 @@
 //! Turning chosen work into a closed program.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic};
 
 use rustc_hash::FxHashMap;
 
@@ -158,5 +158,7 @@ impl Engine {
                 *donated = is_stored && Arc::strong_count(storage) == 2;
             }
         }
+        // Orders our writes after the reads of any program that has just let go of the storage.
+        atomic::fence(atomic::Ordering::Acquire);
     }
 }

@@ -38,8 +38,8 @@ impl Engine {
             return;
         }
         (self.drained, self.activity) = (false, self.activity + 1);
-        let has_collective = || works.iter().any(|work| work.exchange().is_some());
-        let gate = self.gate.clone().filter(|_| has_collective());
+        let has_collective = works.iter().any(|work| work.exchange().is_some());
+        let gate = self.gate.clone().filter(|_| has_collective);
         let open = self.device.open();
         let replays = self.is_step && open.as_ref().is_ok_and(|open| open.replays);
         let staged_bytes = if replays { STAGED_BYTES } else { 0 };
@@ -57,7 +57,11 @@ impl Engine {
                     .map(|()| open.pool.clone())?,
             };
             let lineage = self.lineage()?;
-            open.runner.lock().run(Job {
+            let mut runner = match has_collective {
+                true => open.runners.first(),
+                false => open.runners.any(),
+            };
+            runner.run(Job {
                 program,
                 inputs: &mut inputs,
                 pool: &pool,

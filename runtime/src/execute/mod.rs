@@ -4,7 +4,9 @@ mod eager;
 mod nan;
 mod plans;
 mod runner;
+mod runners;
 mod status;
 
 pub(crate) use runner::{Done, Job, RunGate, Runner};
+pub(crate) use runners::Runners;
 pub(crate) use status::{Committed, Lineage, Status, Verdict};

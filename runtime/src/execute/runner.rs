@@ -14,7 +14,7 @@ use crate::{
     fit::{Compiled, Fitter, Grant},
     graph::{Data, Work},
     kernel::Effect,
-    memory::{Place, Pool, Ranges, Span, Storage},
+    memory::{Place, Pool, Span, Storage, gaps_between},
     settings,
 };
 
@@ -106,7 +106,10 @@ impl Runner {
                 .try_for_each(|storage| storage.require_data())?;
         }
         let key = Key::new(program);
+        let mut turn = pool.turn();
         let done = if real && (*settings::EAGER || detect_nan) {
+            // It takes its memory as it goes, and so could not wait for any.
+            turn.be_alone();
             status = begin(self)?;
             eager::run(&mut self.queue, pool, &key.program, inputs, detect_nan)?
         } else {
@@ -126,15 +129,18 @@ impl Runner {
             };
             let remembered = real && may_recur;
             let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {
-                Some(compiled) => fitter.refit(compiled)?,
-                None => fitter.fit()?,
+                Some(compiled) => fitter.refit(compiled, &mut turn)?,
+                None => fitter.fit(&mut turn)?,
             };
-            pool.allocator()
-                .note_peak(Some(&compiled.schedule.footprint));
-            if real {
-                status = begin(self)?;
-                self.launch(&key.program, &mut compiled, inputs, &grant)?;
-            }
+            turn.start_running();
+            let footprint = compiled.schedule.footprint.clone();
+            grant.lease.counting(&footprint, || -> Result<()> {
+                if real {
+                    status = begin(self)?;
+                    self.launch(&key.program, &mut compiled, inputs, &grant)?;
+                }
+                Ok(())
+            })?;
             let done = collect(&key.program, &compiled, inputs, grant);
             if remembered {
                 self.plans.put(key, compiled);
@@ -172,13 +178,8 @@ impl Runner {
         grant: &Grant,
     ) -> Result<()> {
         if *settings::POISON {
-            let mut occupied = Ranges::default();
-            compiled
-                .surroundings
-                .occupied
-                .iter()
-                .for_each(|run| occupied.insert(run.clone()));
-            for gap in occupied.gaps(0..compiled.extent()) {
+            let occupied = compiled.surroundings.occupied.iter().cloned();
+            for gap in gaps_between(occupied, 0..compiled.placement.extent) {
                 self.queue
                     .poison(grant.lease.span(gap.start, gap.len()), gap.len())?;
             }

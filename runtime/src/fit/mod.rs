@@ -11,7 +11,7 @@ use crate::{
     },
     error::{Error, ErrorKind, Result},
     graph::{Data, Phase, Work},
-    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool},
+    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool, Turn},
 };
 
 /// How many values and holders an out-of-memory error lists.
@@ -29,7 +29,7 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
-    /// How much of the arena must be mapped. Results may take the place of inherited values.
+    /// How far into the arena it and its surroundings reach.
     pub fn extent(&self) -> usize {
         self.placement
             .extent
@@ -110,16 +110,16 @@ impl Fitter<'_> {
         self.pool.allocator().arena_room(schedule.exported_bytes())
     }
 
+    fn leaves_saved_values(&self) -> bool {
+        let mut slots = self.program.slots.iter();
+        slots.any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved))
+    }
+
     /// How much of the arena costs nothing to use. Under a limit, or before a later program of the
     /// step, every byte may count.
     fn spare_arena(&self) -> usize {
         let allocator = self.pool.allocator();
-        let leaves_values = self
-            .program
-            .slots
-            .iter()
-            .any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved));
-        if allocator.limit.is_some() || leaves_values {
+        if allocator.limit.is_some() || self.leaves_saved_values() {
             0
         } else {
             allocator.arena_mapped()
@@ -138,7 +138,9 @@ impl Fitter<'_> {
             .map(|outcome| outcome.buffer);
         let mut wanted = Vec::from_iter(direct.chain(copied));
         // A failed run must leave no trace in the peak, so the lease comes first and blocks are quiet.
-        let lease = self.pool.lease(compiled.extent())?;
+        let inherited = (compiled.surroundings.inherited.iter())
+            .map(|&(buffer, offset)| offset..offset + schedule.buffers[buffer].stay.bytes);
+        let lease = (self.pool).lease(compiled.placement.extent, &Vec::from_iter(inherited))?;
         wanted.sort_unstable();
         for index in wanted {
             let buffer = &schedule.buffers[index];
@@ -151,10 +153,7 @@ impl Fitter<'_> {
     /// not exist yet, and a few temporaries.
     fn headroom(&self) -> usize {
         let slots = self.program.slots.iter();
-        if !slots
-            .clone()
-            .any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved))
-        {
+        if !self.leaves_saved_values() {
             return 0;
         }
         let weights: usize = slots
@@ -173,8 +172,8 @@ impl Fitter<'_> {
         }
     }
 
-    /// Reuses a compiled program, unless memory has become too tight or much less so.
-    pub fn refit(&self, mut compiled: Box<Compiled>) -> Result<(Box<Compiled>, Grant)> {
+    /// Places it anew if the arena has changed.
+    fn follow_arena(&self, compiled: &mut Compiled) {
         let surroundings = self.surroundings(&compiled.schedule);
         let Placement {
             is_loose, extent, ..
@@ -185,21 +184,65 @@ impl Fitter<'_> {
             compiled.placement = compiled.schedule.place(&surroundings, self.spare_arena());
             compiled.surroundings = surroundings;
         }
-        let roomier = compiled
-            .squeezed_into
-            .is_some_and(|room| self.room(&compiled.schedule) > room + room / 4);
-        if !roomier && let Some(grant) = self.attempt(&compiled)? {
-            return Ok((compiled, grant));
-        }
-        self.fit()
     }
 
-    pub fn fit(&self) -> Result<(Box<Compiled>, Grant)> {
-        let headroom = self.headroom();
-        let usual = self.place(self.schedule(self.usual), self.spare_arena());
-        if (headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule))
-            && let Some(grant) = self.attempt(&usual)?
-        {
+    /// Gets its memory if it `suits`: beside the programs that are running, or else after them.
+    fn attempt_in_turn(
+        &self,
+        compiled: &mut Compiled,
+        turn: &mut Turn,
+        suits: impl Fn(&Compiled) -> bool,
+    ) -> Result<Option<Grant>> {
+        loop {
+            if suits(compiled)
+                && let Some(grant) = self.attempt(compiled)?
+            {
+                return Ok(Some(grant));
+            }
+            if !turn.be_alone() {
+                return Ok(None);
+            }
+            self.follow_arena(compiled);
+        }
+    }
+
+    /// Under a limit, values that wait for a backward pass must lie where they would if alone.
+    fn start_placing(&self, turn: &mut Turn) {
+        turn.start_placing();
+        if self.pool.allocator().limit.is_some() && self.leaves_saved_values() {
+            turn.be_alone();
+        }
+    }
+
+    /// Reuses a compiled program, unless memory has become too tight or much less so.
+    pub fn refit(
+        &self,
+        mut compiled: Box<Compiled>,
+        turn: &mut Turn,
+    ) -> Result<(Box<Compiled>, Grant)> {
+        self.start_placing(turn);
+        if compiled.squeezed_into.is_some() {
+            turn.be_alone();
+        }
+        self.follow_arena(&mut compiled);
+        let suits = |compiled: &Compiled| {
+            (compiled.squeezed_into)
+                .is_none_or(|room| self.room(&compiled.schedule) <= room + room / 4)
+        };
+        match self.attempt_in_turn(&mut compiled, turn, suits)? {
+            Some(grant) => Ok((compiled, grant)),
+            None => self.fit(turn),
+        }
+    }
+
+    pub fn fit(&self, turn: &mut Turn) -> Result<(Box<Compiled>, Grant)> {
+        let (headroom, schedule) = (self.headroom(), self.schedule(self.usual));
+        self.start_placing(turn);
+        let mut usual = self.place(schedule, self.spare_arena());
+        let suits = |usual: &Compiled| {
+            headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule)
+        };
+        if let Some(grant) = self.attempt_in_turn(&mut usual, turn, suits)? {
             return Ok((usual, grant));
         }
         let recomputable = headroom > 0

@@ -1,12 +1,15 @@
 //! Two growing ranges of virtual memory: a heap for values that outlive a step, and the arena in
-//! which each program places its own.
+//! which each program places its own, around those of any others that are running.
 //!
 //! Pages are mapped when first needed and stay mapped, as a cache, until something else needs the
 //! room. Because both ranges grow in place, no change of shapes strands a segment.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use super::{ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Peak, Ranges};
+use super::{
+    ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Peak, Ranges, gaps_between,
+    leases::{Leases, Load},
+};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Cached heap pages are given back before the arena grows if they pass this share of the total.
@@ -48,8 +51,7 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
     regions: [Region; 2],
     blocks: BTreeMap<u64, Holding>,
     by_kind: ByKind,
-    /// The extent of the arena that the running program uses.
-    leased: Option<usize>,
+    leases: Leases,
     pub limit: Option<usize>,
     statistics: Statistics,
     peak: Peak,
@@ -83,7 +85,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
             regions: [region(base), region(base + span as u64)],
             blocks: BTreeMap::new(),
             by_kind: Default::default(),
-            leased: None,
+            leases: Leases::default(),
             limit: None,
             statistics: Statistics::default(),
             peak: Peak::default(),
@@ -147,10 +149,10 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.ceiling().saturating_sub(heap) / page * page
     }
 
-    /// The runs of the arena that unfinished steps occupy.
+    /// The runs of the arena that unfinished steps and running programs occupy.
     pub fn arena_occupied(&self) -> Vec<Range<usize>> {
         let arena = &self.regions[Zone::Arena as usize];
-        arena.free.gaps(0..arena.span)
+        self.leases.joined_with(arena.free.gaps(0..arena.span))
     }
 
     /// How much of the arena a program can use with nothing more being mapped.
@@ -240,40 +242,56 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.by_kind[holding.kind as usize] += holding.bytes;
     }
 
-    /// Backs the first `extent` bytes of the arena for one program.
-    pub(super) fn lease(&mut self, extent: usize) -> Result<()> {
-        assert!(self.leased.is_none(), "two programs are using one arena");
+    /// Gives one program what is free of the arena's first `extent` bytes, and the places of the
+    /// blocks that it inherits. The result is the lease's number.
+    pub(super) fn lease(&mut self, extent: usize, inherited: &[Range<usize>]) -> Result<usize> {
         self.take_grant(extent)?;
         let arena = &self.regions[Zone::Arena as usize];
         if extent > arena.span {
             return Err(self.shortage(extent));
         }
-        if !arena.mapped.gaps(0..extent).is_empty() {
+        let is_mapped = extent <= self.arena_mapped();
+        if !is_mapped {
             let cached: usize = self.cached(Zone::Heap).iter().map(Range::len).sum();
             if cached > self.statistics.reserved / CACHE_SHARE {
                 self.trim(Zone::Heap);
             }
         }
-        self.leased = Some(extent);
+        let mut runs = gaps_between(self.arena_occupied(), 0..extent);
+        runs.extend_from_slice(inherited);
+        let lease = self.leases.add(runs);
+        if is_mapped {
+            return Ok(lease);
+        }
         self.back(Zone::Arena, 0..extent)
-            .inspect_err(|_| self.leased = None)
+            .map(|()| lease)
+            .inspect_err(|_| self.end_lease(lease))
     }
 
-    pub(super) fn end_lease(&mut self) {
-        self.leased = None;
+    pub(super) fn end_lease(&mut self, lease: usize) {
+        self.leases.remove(lease);
     }
 
-    /// Makes a block of what the running program leaves at `offset` in the arena.
+    /// Counts a lease's program toward the peak from now on, or with `None` no longer.
+    pub(super) fn set_running(&mut self, lease: usize, program: Option<&Arc<Footprint>>) {
+        let load = program.map_or_else(Load::default, |program| Load::of(program));
+        self.leases.set_load(lease, load);
+        if program.is_some() {
+            self.note_peak(program);
+        }
+    }
+
+    /// Makes a block of what a program leaves at `offset` in its lease.
     pub(super) fn keep(&mut self, offset: usize, holding: Holding) -> u64 {
         let range = offset..offset + holding.bytes;
-        assert!(self.leased >= Some(range.end), "kept outside the lease");
         self.regions[Zone::Arena as usize].free.remove(range);
         self.register(Zone::Arena, offset, holding)
     }
 
-    /// Counts the live blocks, with the running program's temporaries if any, toward the peak.
+    /// Counts the live blocks and the running programs' temporaries toward the peak. Reports
+    /// describe it by `program`.
     pub fn note_peak(&mut self, program: Option<&Arc<Footprint>>) {
-        let (growth, workspace) = program.map_or((0, 0), |p| (p.growth, p.workspace));
+        let Load { growth, workspace } = self.leases.load();
         let mut by_kind = self.by_kind;
         by_kind[MemoryKind::Activations as usize] += growth;
         by_kind[MemoryKind::Activations as usize] -= workspace;
@@ -338,9 +356,12 @@ impl<D: Driver + ?Sized> Allocator<D> {
     fn cached(&self, zone: Zone) -> Vec<Range<usize>> {
         let page = self.driver.page();
         let region = &self.regions[zone as usize];
-        let floor = self.leased.filter(|_| zone == Zone::Arena).unwrap_or(0);
-        let free = region.free.within(floor..region.span);
-        free.map(|run| run.start.next_multiple_of(page)..run.end / page * page)
+        let free = match zone {
+            Zone::Heap => region.free.iter().collect(),
+            Zone::Arena => gaps_between(self.arena_occupied(), 0..region.span),
+        };
+        free.into_iter()
+            .map(|run| run.start.next_multiple_of(page)..run.end / page * page)
             .filter(|pages| !pages.is_empty())
             .flat_map(|pages| region.mapped.within(pages))
             .collect()

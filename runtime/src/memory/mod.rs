@@ -10,12 +10,14 @@ mod history;
 mod holders;
 mod holding;
 mod host;
+mod leases;
 mod planned_value;
 mod pool;
 mod ranges;
 mod routines;
 #[cfg(test)]
 mod tests;
+mod turn;
 mod unbacked;
 mod vector;
 
@@ -30,7 +32,8 @@ pub(crate) use holding::{ByKind, Bytes, Holding, Label};
 pub(crate) use host::HostDriver;
 pub use planned_value::PlannedValue;
 pub(crate) use pool::{Block, Lease, Place, Pool, Span, Storage};
-pub(crate) use ranges::Ranges;
+pub(crate) use ranges::{Ranges, gaps_between};
 pub(crate) use routines::Swell;
+pub(crate) use turn::Turn;
 pub(crate) use unbacked::Unbacked;
 pub(crate) use vector::filled;

@@ -1,10 +1,13 @@
 //! Owned memory: blocks that free themselves, and a program's lease of the arena.
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData, ops::Range, sync::Arc};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::{Allocator, Driver, Holding, HostDriver, Label, MemoryKind, Unbacked, allocator::Zone};
+use super::{
+    Allocator, Driver, Footprint, Holding, HostDriver, Label, MemoryKind, Turn, Unbacked,
+    allocator::Zone,
+};
 use crate::error::{Error, ErrorKind, Result, Site};
 
 /// Which device memory belongs to.
@@ -44,6 +47,7 @@ pub(crate) struct Pool {
     pub place: Place,
     backing: Backing,
     arena_base: u64,
+    turns: RwLock<()>,
     allocator: Mutex<Allocator>,
 }
 
@@ -67,6 +71,7 @@ impl Pool {
             place,
             backing,
             arena_base: allocator.arena_base(),
+            turns: RwLock::default(),
             allocator: Mutex::new(allocator),
         }))
     }
@@ -77,6 +82,11 @@ impl Pool {
 
     pub fn allocator(&self) -> MutexGuard<'_, Allocator> {
         self.allocator.lock()
+    }
+
+    /// It holds no lock yet.
+    pub fn turn(&self) -> Turn<'_> {
+        Turn::new(&self.turns)
     }
 
     /// A block on the heap, with arbitrary contents.
@@ -105,10 +115,15 @@ impl Pool {
         Ok(self.block(Zone::Heap, address, bytes))
     }
 
-    pub fn lease(self: &Arc<Self>, extent: usize) -> Result<Lease> {
-        self.allocator().lease(extent)?;
-        let pool = self.clone();
-        Ok(Lease { pool, extent })
+    /// What is free of the arena's first `extent` bytes, and the places of inherited blocks.
+    pub fn lease(self: &Arc<Self>, extent: usize, inherited: &[Range<usize>]) -> Result<Lease> {
+        let number = self.allocator().lease(extent, inherited)?;
+        Ok(Lease {
+            pool: self.clone(),
+            number,
+            extent,
+            end: inherited.iter().map(|run| run.end).fold(extent, usize::max),
+        })
     }
 
     fn block(self: &Arc<Self>, zone: Zone, address: u64, bytes: usize) -> Block {
@@ -221,13 +236,24 @@ impl Drop for Block {
     }
 }
 
-/// The start of the arena, mapped for as long as one program runs.
+/// A part of the arena, mapped for as long as one program runs.
 pub(crate) struct Lease {
     pool: Arc<Pool>,
+    number: usize,
     extent: usize,
+    /// With the places that it inherits.
+    end: usize,
 }
 
 impl Lease {
+    /// Counts the program's temporaries as live while `run` lasts.
+    pub fn counting<T>(&self, program: &Arc<Footprint>, run: impl FnOnce() -> T) -> T {
+        (self.pool.allocator()).set_running(self.number, Some(program));
+        let outcome = run();
+        self.pool.allocator().set_running(self.number, None);
+        outcome
+    }
+
     pub fn span(&self, offset: usize, bytes: usize) -> Span<'_> {
         assert!(offset + bytes <= self.extent, "placed outside the lease");
         Span::new(&self.pool, self.pool.arena_base + offset as u64, bytes)
@@ -235,6 +261,7 @@ impl Lease {
 
     /// Keeps a value where the program left it, for a later program of its step.
     pub fn keep(&self, offset: usize, bytes: usize, site: Site) -> Block {
+        assert!(offset + bytes <= self.end, "kept outside the lease");
         let mut allocator = self.pool.allocator();
         let holding = Holding {
             bytes: allocator.rounded(bytes),
@@ -251,7 +278,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.pool.allocator().end_lease();
+        self.pool.allocator().end_lease(self.number);
     }
 }
 

@@ -11,6 +11,22 @@ pub(crate) struct Ranges {
     by_length: BTreeSet<(usize, usize)>,
 }
 
+/// The parts of `range` that are in none of `runs`, which are in order and apart.
+pub(crate) fn gaps_between(
+    runs: impl IntoIterator<Item = Range<usize>>,
+    range: Range<usize>,
+) -> Vec<Range<usize>> {
+    let (mut gaps, mut from) = (Vec::new(), range.start);
+    let before_end = runs.into_iter().take_while(|run| run.start < range.end);
+    for run in before_end.chain(Some(range.end..range.end)) {
+        if from < run.start {
+            gaps.push(from..run.start);
+        }
+        from = from.max(run.end);
+    }
+    gaps
+}
+
 impl Ranges {
     pub fn of(range: Range<usize>) -> Self {
         let mut ranges = Ranges::default();
@@ -70,15 +86,7 @@ impl Ranges {
 
     /// The parts of `range` that are not in the set, in order.
     pub fn gaps(&self, range: Range<usize>) -> Vec<Range<usize>> {
-        let mut gaps = Vec::new();
-        let mut from = range.start;
-        for run in self.within(range.clone()).chain(Some(range.end..range.end)) {
-            if from < run.start {
-                gaps.push(from..run.start);
-            }
-            from = run.end;
-        }
-        gaps
+        gaps_between(self.within(range.clone()), range)
     }
 
     fn run_before(&self, offset: usize) -> Option<Range<usize>> {

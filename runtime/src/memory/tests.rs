@@ -5,7 +5,7 @@ use std::{panic::Location, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{
-    Block, Place, Pool, Ranges,
+    Block, Footprint, Place, Pool, Ranges,
     fake::{Fake, Ledger, PAGE},
 };
 use crate::{error::ErrorKind, random::Position};
@@ -70,7 +70,7 @@ fn random_traces_overlap_nothing_lose_nothing_and_return_everything() {
                         .arena_occupied()
                         .last()
                         .map_or(0, |run| run.end);
-                    pool.lease(offset + bytes.max(1).next_multiple_of(256))
+                    pool.lease(offset + bytes.max(1).next_multiple_of(256), &[])
                         .map(|lease| {
                             blocks.push(lease.keep(offset, bytes, Location::caller()));
                             pool.allocator().note_peak(None);
@@ -114,7 +114,7 @@ fn freed_memory_is_reused_without_the_driver() {
 fn growing_requests_strand_nothing() {
     let (pool, _ledger) = pool();
     for pages in 1..=CAPACITY / PAGE {
-        drop(pool.lease(pages * PAGE).unwrap());
+        drop(pool.lease(pages * PAGE, &[]).unwrap());
         assert_eq!(pool.allocator().statistics().reserved, pages * PAGE);
     }
 }
@@ -122,11 +122,45 @@ fn growing_requests_strand_nothing() {
 #[test]
 fn the_cache_is_freed_before_a_request_fails() {
     let (pool, _ledger) = pool();
-    drop(pool.lease(CAPACITY).unwrap());
+    drop(pool.lease(CAPACITY, &[]).unwrap());
     let whole = pool.allocate(CAPACITY, Location::caller()).unwrap();
-    assert!(pool.lease(1).is_err());
+    assert!(pool.lease(1, &[]).is_err());
     drop(whole);
     pool.allocator().limit = Some(10 * PAGE);
-    assert!(pool.lease(10 * PAGE).is_ok());
-    assert!(pool.lease(10 * PAGE + 1).is_err());
+    assert!(pool.lease(10 * PAGE, &[]).is_ok());
+    assert!(pool.lease(10 * PAGE + 1, &[]).is_err());
+}
+
+#[test]
+fn leases_stay_apart_and_mapped_and_add_up_in_the_peak() {
+    let (pool, ledger) = pool();
+    let program = |growth| {
+        Arc::new(Footprint {
+            growth,
+            ..Footprint::default()
+        })
+    };
+    let occupied = || {
+        let runs = pool.allocator().arena_occupied();
+        Vec::from_iter(runs.iter().map(|run| (run.start / PAGE, run.end / PAGE)))
+    };
+    let first = pool.lease(4 * PAGE, &[]).unwrap();
+    let second = pool.lease(6 * PAGE, &[]).unwrap();
+    first.counting(&program(4 * PAGE), || {
+        second.counting(&program(2 * PAGE), || ());
+    });
+    assert_eq!(pool.allocator().statistics().peak_allocated, 6 * PAGE);
+    let kept = first.keep(PAGE, PAGE, Location::caller());
+    drop(first);
+    assert_eq!(occupied(), [(1, 2), (4, 6)]);
+    // An inherited place stays the program's when its block has been spent.
+    let third = pool
+        .lease(0, std::slice::from_ref(&(PAGE..2 * PAGE)))
+        .unwrap();
+    drop(kept);
+    pool.allocator().empty_cache();
+    assert_eq!(occupied(), [(1, 2), (4, 6)]);
+    assert_eq!(ledger.lock().mapped_bytes(), 3 * PAGE);
+    drop((second, third));
+    assert_eq!(occupied(), []);
 }

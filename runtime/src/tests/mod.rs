@@ -7,6 +7,7 @@ mod counters;
 mod dice;
 mod late;
 mod programs;
+mod side_by_side;
 mod turns;
 
 use std::{
@@ -130,11 +131,10 @@ fn random_programs_match_when_recomputed_from_the_start() {
 
 fn assert_recomputation_matches(ways: &[Recompute]) {
     compare(program_count(108), 1e-6, |seed, _| {
-        let open = Device::cpu().open()?;
-        let mut runner = open.runner.lock();
-        runner.usual_recompute = ways[seed as usize % ways.len()];
-        runner.forget_plans();
-        drop(runner);
+        Device::cpu().open()?.runners.each(|runner| {
+            runner.usual_recompute = ways[seed as usize % ways.len()];
+            runner.forget_plans();
+        });
         let options = Options {
             dtype: DType::F64,
             fails: false,

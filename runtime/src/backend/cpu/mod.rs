@@ -34,7 +34,7 @@ use std::{
 use self::{
     float::{with_bits, with_float},
     span::Span,
-    team::Team,
+    team::{Helpers, Team},
 };
 use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Double};
 use crate::{
@@ -51,14 +51,26 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    /// Uses every core, or as many as `RAYON_NUM_THREADS` says. Threads start when first needed.
+    /// Makes back ends that run side by side, and among them use every core, or as many as
+    /// `RAYON_NUM_THREADS` says. Threads start when first needed.
+    pub fn with_shared_threads() -> impl Fn() -> Self + Send + Sync {
+        let helpers = Helpers::new(team::default_threads());
+        move || Cpu::with_team(Team::with(helpers.clone()))
+    }
+
+    #[cfg(test)]
     pub fn new() -> Self {
         Cpu::with_threads(team::default_threads())
     }
 
+    #[cfg(test)]
     fn with_threads(threads: usize) -> Self {
+        Cpu::with_team(Team::new(threads))
+    }
+
+    fn with_team(team: Team) -> Self {
         Cpu {
-            team: Team::new(threads),
+            team,
             reports: vec![Report::default(); REPORTS],
             current: 0,
         }

@@ -4,12 +4,13 @@
 //! rayon's scheduler: a user's rayon thread that did so could pick up another of the user's jobs
 //! while it holds the device's lock. Helpers come from a private pool and stay on watch for a
 //! moment after each kernel, because waking one takes longer than many kernels do.
+//! Teams that run side by side share their helpers, which join whichever has tasks on offer.
 
 use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*},
     },
     time::{Duration, Instant},
@@ -65,33 +66,106 @@ struct Board {
     /// Helpers that may be using `job`.
     inside: AtomicUsize,
     seats_taken: AtomicUsize,
-    watching: AtomicUsize,
     panicked: AtomicBool,
+    /// That of the next team with the same helpers.
+    next: OnceLock<Arc<Board>>,
 }
 
 impl Board {
+    /// Joins the open round, unless that is the one last `served`. Says whether there was one.
+    fn serve(&self, served: &mut usize) -> bool {
+        let round = self.round.load(SeqCst);
+        if round.is_multiple_of(2) || round == *served {
+            return false;
+        }
+        self.inside.fetch_add(1, SeqCst);
+        if self.round.load(SeqCst) == round {
+            // SAFETY: the round was open after we counted ourselves inside, and its owner keeps
+            // the job alive until it has closed the round and seen nobody inside.
+            let job = unsafe { *self.job.load(SeqCst) };
+            let seat = self.seats_taken.fetch_add(1, SeqCst);
+            if catch_unwind(AssertUnwindSafe(|| job(seat))).is_err() {
+                self.panicked.store(true, SeqCst);
+            }
+        }
+        self.inside.fetch_sub(1, SeqCst);
+        *served = round;
+        true
+    }
+}
+
+#[derive(Default)]
+struct Boards {
+    first: OnceLock<Arc<Board>>,
+    /// Helpers that are on watch or at work, or have been called.
+    watching: AtomicUsize,
+    /// How many the open rounds could use.
+    wanted: AtomicUsize,
+}
+
+impl Boards {
+    fn add(&self) -> Arc<Board> {
+        let (board, mut link) = (Arc::<Board>::default(), &self.first);
+        loop {
+            let linked = link.get_or_init(|| board.clone());
+            if Arc::ptr_eq(linked, &board) {
+                return board;
+            }
+            link = &linked.next;
+        }
+    }
+
     fn watch(&self) {
-        let (mut served, mut since) = (0, Instant::now());
-        while since.elapsed() < WATCH {
-            let round = self.round.load(SeqCst);
-            if round.is_multiple_of(2) || round == served {
-                pause();
-                continue;
+        let (mut served, mut since) = (Vec::new(), Instant::now());
+        loop {
+            let mut has_served = false;
+            let boards = std::iter::successors(self.first.get(), |board| board.next.get());
+            for (position, board) in boards.enumerate() {
+                served.resize(served.len().max(position + 1), 0);
+                has_served |= board.serve(&mut served[position]);
             }
-            self.inside.fetch_add(1, SeqCst);
-            if self.round.load(SeqCst) == round {
-                // SAFETY: the round was open after we counted ourselves inside, and its owner keeps
-                // the job alive until it has closed the round and seen nobody inside.
-                let job = unsafe { *self.job.load(SeqCst) };
-                let seat = self.seats_taken.fetch_add(1, SeqCst);
-                if catch_unwind(AssertUnwindSafe(|| job(seat))).is_err() {
-                    self.panicked.store(true, SeqCst);
-                }
+            match has_served {
+                true => since = Instant::now(),
+                false if since.elapsed() < WATCH => pause(),
+                false => break,
             }
-            self.inside.fetch_sub(1, SeqCst);
-            (served, since) = (round, Instant::now());
         }
         self.watching.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The threads that help one team or several.
+pub(super) struct Helpers {
+    /// With one caller.
+    threads: usize,
+    pool: OnceLock<Option<rayon::ThreadPool>>,
+    boards: Arc<Boards>,
+}
+
+impl Helpers {
+    pub fn new(threads: usize) -> Arc<Self> {
+        Arc::new(Helpers {
+            threads,
+            pool: OnceLock::new(),
+            boards: Arc::default(),
+        })
+    }
+
+    /// Has up to so many on watch. If the system refuses threads, the callers do all the work.
+    fn call(&self, wanted: usize) {
+        let pool = self.pool.get_or_init(|| {
+            rayon::ThreadPoolBuilder::new()
+                .num_threads(self.threads - 1)
+                .thread_name(|index| format!("stepscope-{index}"))
+                .build()
+                .ok()
+        });
+        let Some(pool) = pool else { return };
+        for _ in self.boards.watching.load(SeqCst)..wanted.min(self.threads - 1) {
+            self.boards.watching.fetch_add(1, SeqCst);
+            let boards = self.boards.clone();
+            pool.spawn(move || boards.watch());
+        }
     }
 }
 
@@ -104,12 +178,17 @@ fn pause() {
 }
 
 /// Closes the round when dropped, so that the job outlives its helpers even in a panic.
-struct OpenRound<'a>(&'a Board);
+struct OpenRound<'a> {
+    team: &'a Team,
+    helpers: usize,
+}
 
 impl Drop for OpenRound<'_> {
     fn drop(&mut self) {
-        self.0.round.fetch_add(1, SeqCst);
-        while self.0.inside.load(SeqCst) > 0 {
+        let Team { board, helpers, .. } = self.team;
+        board.round.fetch_add(1, SeqCst);
+        helpers.boards.wanted.fetch_sub(self.helpers, SeqCst);
+        while board.inside.load(SeqCst) > 0 {
             pause();
         }
     }
@@ -117,19 +196,24 @@ impl Drop for OpenRound<'_> {
 
 pub(super) struct Team {
     threads: usize,
-    pool: Option<rayon::ThreadPool>,
+    helpers: Arc<Helpers>,
     board: Arc<Board>,
     /// Zeroed by the system, so pages that no tile reaches cost nothing.
     scratch: Vec<u8>,
 }
 
 impl Team {
+    #[cfg(test)]
     pub fn new(threads: usize) -> Self {
+        Team::with(Helpers::new(threads))
+    }
+
+    pub fn with(helpers: Arc<Helpers>) -> Self {
         Team {
-            threads,
-            pool: None,
-            board: Arc::default(),
-            scratch: vec![0; threads * SCRATCH_BYTES + CACHE_LINE],
+            threads: helpers.threads,
+            board: helpers.boards.add(),
+            scratch: vec![0; helpers.threads * SCRATCH_BYTES + CACHE_LINE],
+            helpers,
         }
     }
 
@@ -183,26 +267,16 @@ impl Team {
 
     /// Runs `job(0)` here, and `job(1..)` on whichever helpers arrive before that returns.
     fn offer(&mut self, helpers: usize, job: Job) {
-        if self.pool.is_none() {
-            // If the system refuses threads, this one does all the work.
-            self.pool = rayon::ThreadPoolBuilder::new()
-                .num_threads(self.threads - 1)
-                .thread_name(|index| format!("stepscope-{index}"))
-                .build()
-                .ok();
-        }
         let board = &self.board;
         board.job.store((&raw const job).cast_mut().cast(), SeqCst);
         board.seats_taken.store(1, SeqCst);
         board.round.fetch_add(1, SeqCst);
-        let round = OpenRound(board);
-        if let Some(pool) = &self.pool {
-            for _ in board.watching.load(SeqCst)..helpers {
-                board.watching.fetch_add(1, SeqCst);
-                let board = Arc::clone(board);
-                pool.spawn(move || board.watch());
-            }
-        }
+        let others = self.helpers.boards.wanted.fetch_add(helpers, SeqCst);
+        let round = OpenRound {
+            team: self,
+            helpers,
+        };
+        self.helpers.call(others + helpers);
         job(0);
         drop(round);
         assert!(!board.panicked.swap(false, SeqCst), "a CPU kernel panicked");

@@ -4,7 +4,7 @@ use std::{
 };
 
 use super::*;
-use crate::backend::cpu::team::Team;
+use crate::backend::cpu::team::{Helpers, Team};
 
 #[test]
 fn each_task_runs_once_in_a_seat_of_its_own() {
@@ -39,6 +39,18 @@ fn a_helpers_panic_reaches_the_caller_and_the_team_goes_on() {
     let runs = AtomicUsize::new(0);
     team.each(5, &|_, _| _ = runs.fetch_add(1, SeqCst));
     assert_eq!(runs.into_inner(), 5);
+}
+
+#[test]
+fn teams_with_the_same_helpers_run_side_by_side_and_are_both_helped() {
+    let helpers = Helpers::new(3);
+    // Each task ends only once two threads are inside each team's kernel.
+    let all_inside = std::sync::Barrier::new(4);
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| Team::with(helpers.clone()).each(2, &|_, _| _ = all_inside.wait()));
+        }
+    });
 }
 
 #[test]
