@@ -16,47 +16,53 @@ pub(crate) const MAX_RANK: usize = 8;
 /// More than any device holds, and few enough that byte counts and their sums cannot overflow.
 const MAX_ELEMENTS: usize = 1 << (usize::BITS - 14);
 
-/// Sizes, outermost first. Entries past the rank are zero, so equality can be derived.
-#[derive(Clone, Copy, PartialEq, Eq, Default)]
+/// Sizes, outermost first. Entries past the rank are zero.
+#[derive(Clone, Copy, Eq)]
 pub(crate) struct Shape {
     sizes: [usize; MAX_RANK],
-    rank: u8,
+    /// The number of elements, above a byte for the rank.
+    summary: u64,
 }
 
 impl Shape {
     pub const SCALAR: Shape = Shape {
         sizes: [0; MAX_RANK],
-        rank: 0,
+        summary: 1 << u8::BITS,
     };
 
+    #[inline]
     pub fn new(sizes: &[usize]) -> Self {
-        Shape::checked(sizes).unwrap_or_else(|fault| mistake!("{fault}"))
+        sizes.iter().copied().collect()
     }
 
     /// For sizes that come from a file.
     pub fn checked(sizes: &[usize]) -> Result<Self, String> {
-        if sizes.len() > MAX_RANK {
-            let shown = &sizes[..sizes.len().min(4 * MAX_RANK)];
-            return Err(format!(
-                "shape {shown:?} has more than {MAX_RANK} dimensions"
-            ));
-        }
-        let extent = sizes
-            .iter()
-            .fold(1_usize, |n, s| n.saturating_mul(*s.max(&1)));
-        if extent > MAX_ELEMENTS {
-            return Err(format!(
-                "shape {sizes:?} has more than {MAX_ELEMENTS} elements"
-            ));
-        }
-        let mut shape = Shape::SCALAR;
-        shape.sizes[..sizes.len()].copy_from_slice(sizes);
-        shape.rank = sizes.len() as u8;
-        Ok(shape)
+        Shape::within_bounds(sizes.iter().copied()).map_err(|sizes| fault(&sizes))
     }
 
+    /// The error has the sizes, or as many as are worth showing.
+    #[inline]
+    fn within_bounds(mut given: impl Iterator<Item = usize>) -> Result<Self, Vec<usize>> {
+        let (mut sizes, mut rank) = ([0; MAX_RANK], 0);
+        let (mut extent, mut numel) = (1_usize, 1_usize);
+        while let Some(size) = given.next() {
+            let Some(place) = sizes.get_mut(rank) else {
+                let all = sizes.into_iter().chain([size]).chain(given);
+                return Err(all.take(4 * MAX_RANK).collect());
+            };
+            (*place, rank) = (size, rank + 1);
+            (extent, numel) = (extent.saturating_mul(size.max(1)), numel.wrapping_mul(size));
+        }
+        if extent > MAX_ELEMENTS {
+            return Err(sizes[..rank].to_vec());
+        }
+        let summary = (numel as u64) << u8::BITS | rank as u64;
+        Ok(Shape { sizes, summary })
+    }
+
+    #[inline]
     pub fn numel(&self) -> usize {
-        self.iter().product()
+        (self.summary >> u8::BITS) as usize
     }
 
     /// Elements between neighbours along each dimension.
@@ -129,17 +135,45 @@ impl Shape {
     }
 }
 
+#[cold]
+fn fault(sizes: &[usize]) -> String {
+    match sizes.len() > MAX_RANK {
+        true => format!("shape {sizes:?} has more than {MAX_RANK} dimensions"),
+        false => format!("shape {sizes:?} has more than {MAX_ELEMENTS} elements"),
+    }
+}
+
+impl Default for Shape {
+    fn default() -> Self {
+        Shape::SCALAR
+    }
+}
+
 impl Deref for Shape {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
-        &self.sizes[..self.rank as usize]
+        &self.sizes[..usize::from(self.summary as u8)]
     }
 }
 
 impl FromIterator<usize> for Shape {
+    #[inline]
     fn from_iter<I: IntoIterator<Item = usize>>(sizes: I) -> Self {
-        Shape::new(&smallvec::SmallVec::<[usize; MAX_RANK]>::from_iter(sizes))
+        Shape::within_bounds(sizes.into_iter())
+            .unwrap_or_else(|sizes| mistake!("{}", fault(&sizes)))
+    }
+}
+
+// Every operand of a step is compared, and most have so few dimensions that the summary says all.
+impl PartialEq for Shape {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.summary == other.summary
+            && (self.len() < 2
+                || self.sizes[..4] == other.sizes[..4]
+                    && (self.len() <= 4 || self.sizes[4..] == other.sizes[4..]))
     }
 }
 
@@ -163,11 +197,13 @@ pub(crate) struct Meta {
 }
 
 impl Meta {
+    #[inline]
     pub fn new(sizes: &[usize], dtype: DType) -> Self {
         let shape = Shape::new(sizes);
         Meta { shape, dtype }
     }
 
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.shape.numel() * self.dtype.size()
     }

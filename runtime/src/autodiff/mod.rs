@@ -24,5 +24,5 @@ pub(crate) use elementwise::common_dtype;
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
 pub(crate) use sliding::Sweep;
-pub(crate) use tape::Leaf;
+pub(crate) use tape::{Leaf, TapeId};
 pub(crate) use walk::Walk;

@@ -24,7 +24,8 @@ pub(super) struct Pullback<'r, 'a> {
     pub id: TapeId,
     pub inputs: &'a [Link],
     pub outputs: &'a [Link],
-    pub wanted: &'a FxHashSet<TapeId>,
+    /// `None` stands for all.
+    pub wanted: Option<&'a FxHashSet<TapeId>>,
     pub sums: &'a mut FxHashMap<TapeId, Node>,
 }
 
@@ -86,19 +87,27 @@ impl<'r> Pullback<'r, '_> {
     fn target(&self, input: usize) -> Option<TapeId> {
         self.inputs[input]
             .tape
-            .filter(|id| self.wanted.contains(id))
+            .filter(|id| self.wanted.is_none_or(|wanted| wanted.contains(id)))
     }
 
     /// Adds to an input's gradient, if it is wanted. Broadcasting and casts are undone here.
     pub fn give(&mut self, input: usize, gradient: impl FnOnce(&mut Self) -> Expr<'r>) {
         let Some(id) = self.target(input) else { return };
-        let gradient = gradient(self).sum_to(self.meta(input).shape);
-        let gradient = gradient.cast(self.gradient_dtype(input));
-        let sum = match self.sums.get(&id) {
-            Some(sum) => gradient.recorder.expr(*sum) + gradient,
-            None => gradient,
-        };
-        self.sums.insert(id, sum.node);
+        let mut gradient = gradient(self);
+        let shape = &self.inputs[input].meta.shape;
+        if gradient.node.meta.shape != *shape {
+            gradient = gradient.sum_to(*shape);
+        }
+        self.add(id, &gradient);
+    }
+
+    fn add(&mut self, id: TapeId, gradient: &Expr<'r>) {
+        let recorder = gradient.recorder;
+        let dtype = recorder.tape.borrow().entries[id].meta.dtype;
+        let gradient = gradient.cast(dtype);
+        (self.sums.entry(id))
+            .and_modify(|sum| *sum = (recorder.expr(*sum) + gradient).node)
+            .or_insert(gradient.node);
     }
 
     /// Adds gradients that were computed elsewhere, one or none for each input.

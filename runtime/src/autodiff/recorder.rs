@@ -8,7 +8,7 @@ use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
 use crate::{
     dtype::{DType, Literal},
     error::Site,
-    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef, Work},
+    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef},
     kernel::Kernel,
     shape::{Meta, Shape},
 };
@@ -24,6 +24,18 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    /// With no history.
+    #[inline]
+    pub fn plain(value: ValueId, meta: Meta) -> Self {
+        Node {
+            value,
+            tape: None,
+            meta,
+            weak: false,
+        }
+    }
+
+    #[inline]
     pub fn operand(&self) -> ValueRef {
         ValueRef {
             value: self.value,
@@ -95,17 +107,28 @@ impl Recorder {
 
     #[inline]
     pub fn retain(&self, node: &Node) {
-        self.graph.borrow_mut().retain(node.value, Claim::Hold);
-        if let Some(id) = node.tape {
+        self.hold(node.value, node.tape);
+    }
+
+    #[inline]
+    pub fn release(&self, node: &Node) {
+        self.let_go(node.value, node.tape);
+    }
+
+    /// As [`Recorder::retain`], for those who keep only a node's ids.
+    #[inline]
+    pub fn hold(&self, value: ValueId, tape: Option<TapeId>) {
+        self.graph.borrow_mut().retain(value, Claim::Hold);
+        if let Some(id) = tape {
             self.tape.borrow_mut().retain(id);
         }
     }
 
     #[inline]
-    pub fn release(&self, node: &Node) {
+    pub fn let_go(&self, value: ValueId, tape: Option<TapeId>) {
         let graph = &mut self.graph.borrow_mut();
-        graph.release(node.value, Claim::Hold);
-        if let Some(id) = node.tape {
+        graph.release(value, Claim::Hold);
+        if let Some(id) = tape {
             self.tape.borrow_mut().release(graph, id);
         }
     }
@@ -113,25 +136,32 @@ impl Recorder {
     /// Holds a node until the temporaries are released.
     #[inline]
     pub fn borrow(&self, node: Node) -> Expr<'_> {
-        self.retain(&node);
-        self.temporaries.borrow_mut().push((node.value, node.tape));
+        self.hold_for_now(node.value, node.tape);
         self.expr(node)
     }
 
-    /// Trades a held node for one with the same history and another value.
-    pub fn rebase(&self, node: Node, value: ValueId) -> Node {
-        let rebased = Node { value, ..node };
-        self.retain(&rebased);
-        self.release(&node);
-        rebased
+    #[inline]
+    pub fn hold_for_now(&self, value: ValueId, tape: Option<TapeId>) {
+        self.hold(value, tape);
+        self.temporaries.borrow_mut().push((value, tape));
+    }
+
+    /// The start of a parameter's history, with one reference.
+    pub fn param_leaf(&self, id: u64, meta: &Meta) -> TapeId {
+        let (graph, origin) = (&mut self.graph.borrow_mut(), Origin::Leaf(Leaf::Param(id)));
+        (self.tape.borrow_mut()).add(graph, origin, Vec::new(), 0, meta, self.site.get())
     }
 
     pub fn release_temporaries(&self) {
         let (graph, tape) = (&mut self.graph.borrow_mut(), &mut self.tape.borrow_mut());
-        for (value, entry) in self.temporaries.borrow_mut().drain(..) {
+        let temporaries = &mut *self.temporaries.borrow_mut();
+        for &(value, entry) in &*temporaries {
             graph.release(value, Claim::Hold);
-            entry.into_iter().for_each(|id| tape.release(graph, id));
+            if let Some(id) = entry {
+                tape.release(graph, id);
+            }
         }
+        temporaries.clear();
     }
 
     /// A moment, for [`Recorder::predates`].
@@ -159,12 +189,7 @@ impl Recorder {
     pub fn value(&self, data: Data, meta: Meta) -> Expr<'_> {
         let value = self.graph.borrow_mut().add(data);
         self.temporaries.borrow_mut().push((value, None));
-        self.expr(Node {
-            value,
-            tape: None,
-            meta,
-            weak: false,
-        })
+        self.expr(Node::plain(value, meta))
     }
 
     pub fn literal(&self, bytes: &[u8], meta: Meta) -> Expr<'_> {
@@ -198,31 +223,40 @@ impl Recorder {
         self.queue(Primitive::Kernel(kernel), inputs, outputs)
     }
 
+    #[inline]
     pub(super) fn queue(
         &self,
         primitive: Primitive,
         inputs: &[Expr],
         outputs: &[Meta],
     ) -> SmallVec<[Expr<'_>; 2]> {
-        // These are filled where they lie: collecting them would copy each several times.
-        let mut results = SmallVec::with_capacity(outputs.len());
-        let mut work = Work {
-            primitive,
-            inputs: SmallVec::with_capacity(inputs.len()),
-            outputs: SmallVec::with_capacity(outputs.len()),
-            phase: self.phase.get(),
-            site: self.site.get(),
-        };
-        for input in inputs {
-            work.inputs.push(input.node.operand());
-        }
-        for meta in outputs {
-            let result = self.value(Data::Pending, *meta);
-            work.outputs.push(result.node.operand());
-            results.push(result);
-        }
-        self.graph.borrow_mut().push(work);
+        let mut results = SmallVec::new();
+        self.queue_into(&mut results, primitive, inputs, outputs);
         results
+    }
+
+    /// The results are made where they will lie, as moving them costs more than making them.
+    fn queue_into<'r>(
+        &'r self,
+        results: &mut SmallVec<[Expr<'r>; 2]>,
+        primitive: Primitive,
+        inputs: &[Expr],
+        outputs: &[Meta],
+    ) {
+        if outputs.len() > results.inline_size() {
+            results.grow(outputs.len());
+        }
+        let temporaries = &mut *self.temporaries.borrow_mut();
+        self.graph.borrow_mut().push(
+            primitive,
+            inputs.iter().map(|input| input.node.operand()),
+            outputs,
+            (self.phase.get(), self.site.get()),
+            |value, meta| {
+                temporaries.push((value, None));
+                results.push(self.expr(Node::plain(value, *meta)));
+            },
+        );
     }
 
     /// Queues an op, and gives its first output with history.
@@ -233,8 +267,13 @@ impl Recorder {
         outputs: &[Meta],
         rule: Rule,
     ) -> Expr<'_> {
-        let outputs = self.queue(primitive.clone(), inputs, outputs);
-        self.derive(&outputs, inputs, rule, Detail::Primitive(primitive))
+        let mut results = SmallVec::new();
+        let detail = (inputs.iter().any(Expr::is_tracked)).then(|| primitive.clone());
+        self.queue_into(&mut results, primitive, inputs, outputs);
+        match detail {
+            Some(detail) => self.derive(&results, inputs, rule, Detail::Primitive(detail)),
+            None => results[0],
+        }
     }
 
     /// Gives the first of `outputs` the history of an op on `inputs`, if any of them has one.
@@ -275,15 +314,13 @@ impl Recorder {
             &[]
         };
         let results = saved_outputs.iter().enumerate();
-        let results = results.map(|(i, out)| link(&out.node, None, needs & tape::output(i) != 0));
-        self.with_origin(
-            result,
-            Origin::Op(rule, detail),
-            sources.chain(results).collect(),
-            inputs.len(),
-        )
+        let mut links = Vec::with_capacity(inputs.len() + saved_outputs.len());
+        links.extend(sources);
+        links.extend(results.map(|(i, out)| link(&out.node, None, needs & tape::output(i) != 0)));
+        self.with_origin(result, Origin::Op(rule, detail), links, inputs.len())
     }
 
+    #[inline]
     pub(super) fn with_origin(
         &self,
         node: Node,
@@ -297,7 +334,7 @@ impl Recorder {
             origin,
             links,
             inputs,
-            node.meta,
+            &node.meta,
             self.site.get(),
         ));
         graph.retain(node.value, Claim::Hold);

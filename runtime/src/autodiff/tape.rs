@@ -115,48 +115,68 @@ pub(super) struct Tape {
 
 impl Tape {
     /// A new entry with one reference. It claims its sources and saved values.
+    #[inline]
     pub fn add(
         &mut self,
         graph: &mut Graph,
         origin: Origin,
         links: Vec<Link>,
         inputs: usize,
-        meta: Meta,
+        meta: &Meta,
         site: Site,
     ) -> TapeId {
         for link in &links {
-            link.tape.into_iter().for_each(|source| self.retain(source));
-            link.saved
-                .into_iter()
-                .for_each(|value| graph.retain(value, Claim::Save));
+            if let Some(source) = link.tape {
+                self.retain(source);
+            }
+            if let Some(value) = link.saved {
+                graph.retain(value, Claim::Save);
+            }
         }
         self.recorded += 1;
-        self.entries.insert(Entry {
+        self.entries.insert(|| Entry {
             origin,
             links,
             inputs,
-            meta,
+            meta: *meta,
             order: self.recorded,
             site,
             references: 1,
         })
     }
 
+    #[inline]
     pub fn retain(&mut self, id: TapeId) {
         self.entries[id].references += 1;
     }
 
+    #[inline]
     pub fn release(&mut self, graph: &mut Graph, id: TapeId) {
-        if self.entries[id].references > 1 {
-            return self.entries[id].references -= 1;
+        let entry = &mut self.entries[id];
+        entry.references -= 1;
+        if entry.references == 0 {
+            self.free(graph, id);
         }
-        let mut stack = smallvec::SmallVec::<[TapeId; 8]>::from_elem(id, 1);
-        while let Some(id) = stack.pop() {
-            self.entries[id].references -= 1;
-            if self.entries[id].references == 0 {
-                let mut entry = self.entries.remove(id);
-                stack.extend(entry.sources());
-                unsave(graph, &mut entry);
+    }
+
+    /// With all that only it refers to.
+    fn free(&mut self, graph: &mut Graph, id: TapeId) {
+        let (mut next, mut others) = (Some(id), Vec::new());
+        while let Some(id) = next.take().or_else(|| others.pop()) {
+            let links = std::mem::take(&mut self.entries[id].links);
+            self.entries.remove(id);
+            for link in &links {
+                if let Some(value) = link.saved {
+                    graph.release(value, Claim::Save);
+                }
+                let Some(source) = link.tape else { continue };
+                let entry = &mut self.entries[source];
+                entry.references -= 1;
+                if entry.references == 0
+                    && let Some(other) = next.replace(source)
+                {
+                    others.push(other);
+                }
             }
         }
     }
@@ -165,13 +185,9 @@ impl Tape {
         let entry = &mut self.entries[id];
         if let Origin::Op(..) = entry.origin {
             entry.origin = Origin::Spent(site);
-            unsave(graph, entry);
+            for value in entry.links.iter_mut().filter_map(|link| link.saved.take()) {
+                graph.release(value, Claim::Save);
+            }
         }
-    }
-}
-
-fn unsave(graph: &mut Graph, entry: &mut Entry) {
-    for value in entry.links.iter_mut().filter_map(|link| link.saved.take()) {
-        graph.release(value, Claim::Save);
     }
 }

@@ -3,6 +3,8 @@
 //! A custom op's gradient is the user's code, which must not run under the engine's lock. So a walk
 //! pauses there, and is taken up again with the answer.
 
+use std::collections::BinaryHeap;
+
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{
@@ -16,11 +18,15 @@ use crate::{
     graph::{Phase, Primitive},
 };
 
+/// A walk starts with room for this many gradients, since moving them is costly.
+const USUAL_SUMS: usize = 100;
+
 pub(crate) struct Walk {
     /// The entries to cross, latest first, and how many have been.
     path: Vec<TapeId>,
     crossed: usize,
-    wanted: FxHashSet<TapeId>,
+    /// Those on the path. With no targets, all that it meets are.
+    wanted: Option<FxHashSet<TapeId>>,
     /// The entries whose gradients are the result. Without them the result is the parameters'
     /// gradients, which have no history.
     targets: Option<FxHashSet<TapeId>>,
@@ -45,11 +51,14 @@ const DEPENDS: Rule = Rule {
 impl Walk {
     pub(super) fn new(root: Expr, seed: Expr, targets: Option<&[TapeId]>) -> Walk {
         let path = root.recorder.path(root, targets);
+        let mut sums =
+            FxHashMap::with_capacity_and_hasher(path.len().min(USUAL_SUMS), FxBuildHasher);
+        sums.extend(path.first().map(|root| (*root, seed.node)));
         Walk {
             crossed: 0,
-            wanted: path.iter().copied().collect(),
+            wanted: targets.map(|_| path.iter().copied().collect()),
             targets: targets.map(|targets| targets.iter().copied().collect()),
-            sums: FxHashMap::from_iter(path.first().map(|root| (*root, seed.node))),
+            sums,
             path,
         }
     }
@@ -67,7 +76,7 @@ impl Walk {
             })
         };
         let walk = Walk::new(root, seed, Some(&Vec::from_iter(inputs.iter().map(target))));
-        if let Some(x) = inputs.iter().find(|x| !walk.wanted.contains(&target(x))) {
+        if let Some(x) = inputs.iter().find(|x| !walk.wants(target(x))) {
             mistake!(
                 "this value was not computed from the {:?} value to differentiate by, or the path between \
                  them passes through `detach()`, `stop_grad()` or an integer",
@@ -83,11 +92,8 @@ impl Walk {
         Walk::new(root, root.seed(), None)
     }
 
-    fn is_result(&self, recorder: &Recorder, id: TapeId) -> bool {
-        match &self.targets {
-            Some(targets) => targets.contains(&id),
-            None => recorder.param(id).is_some(),
-        }
+    fn wants(&self, id: TapeId) -> bool {
+        (self.wanted.as_ref()).is_none_or(|wanted| wanted.contains(&id))
     }
 
     /// Applies rules up to the end, or to a question. `answer` is that to the last question.
@@ -107,14 +113,18 @@ impl Walk {
         }
         let (caller, mut links) = (recorder.site.get(), Vec::new());
         for (position, &id) in self.path.iter().enumerate().skip(self.crossed) {
-            let sum = match self.is_result(recorder, id) {
+            let tape = recorder.tape.borrow();
+            let entry = &tape.entries[id];
+            if let Origin::Leaf(_) = entry.origin {
+                continue;
+            }
+            let is_result = self.targets.as_ref().is_some_and(|all| all.contains(&id));
+            let sum = match is_result {
                 true => self.sums.get(&id).copied(),
                 false => self.sums.remove(&id),
             };
             let Some(sum) = sum else { continue };
-            let tape = recorder.tape.borrow();
-            let entry = &tape.entries[id];
-            if !entry.sources().any(|source| self.wanted.contains(&source)) {
+            if !entry.sources().any(|source| self.wants(source)) {
                 continue;
             }
             let (rule, detail) = match entry.origin.clone() {
@@ -138,7 +148,7 @@ impl Walk {
                 id,
                 inputs,
                 outputs,
-                wanted: &self.wanted,
+                wanted: self.wanted.as_ref(),
                 sums: &mut self.sums,
             };
             match (&detail, answer.take()) {
@@ -184,12 +194,11 @@ impl Walk {
         }
 
         let site = recorder.site.get();
+        let (mut tape, mut graph) = (recorder.tape.borrow_mut(), recorder.graph.borrow_mut());
         for id in &self.path {
-            recorder
-                .tape
-                .borrow_mut()
-                .spend(&mut recorder.graph.borrow_mut(), *id, site);
+            tape.spend(&mut graph, *id, site);
         }
+        drop((tape, graph));
         let loss = Link {
             meta: root.meta(),
             tape: root.node.tape,
@@ -216,23 +225,24 @@ impl Recorder {
         let entries = &self.tape.borrow().entries;
         let earliest =
             targets.and_then(|targets| targets.iter().map(|id| entries[*id].order).min());
-        let mut path = Vec::from_iter(root.node.tape);
         // `backward` usually crosses most of the history, and `grad` perhaps little of it.
-        let room = if targets.is_none() { entries.len() } else { 0 };
-        let mut seen = FxHashSet::with_capacity_and_hasher(room, FxBuildHasher);
-        seen.extend(root.node.tape);
-        path.reserve(room);
-        let mut next = 0;
-        while let Some(&id) = path.get(next) {
-            let sources = entries[id]
-                .sources()
-                .filter(|id| Some(entries[*id].order) >= earliest);
-            path.extend(sources.filter(|id| seen.insert(*id)));
-            next += 1;
+        let mut path = Vec::with_capacity(if targets.is_none() { entries.len() } else { 0 });
+        let ranked = |id: TapeId| (entries[id].order, id);
+        let mut frontier = BinaryHeap::from_iter(root.node.tape.map(ranked));
+        // All that lead to an entry come later than it, so its copies leave the heap together.
+        while let Some((_, id)) = frontier.pop() {
+            if path.last() != Some(&id) {
+                path.push(id);
+                for source in entries[id].sources().map(ranked) {
+                    if Some(source.0) >= earliest {
+                        frontier.push(source);
+                    }
+                }
+            }
         }
-        path.sort_unstable_by_key(|id| entries[*id].order);
         if let Some(targets) = targets {
             let mut reaches = FxHashSet::from_iter(targets.iter().copied());
+            path.reverse();
             path.retain(|id| {
                 if entries[*id]
                     .sources()
@@ -242,8 +252,8 @@ impl Recorder {
                 }
                 reaches.contains(id)
             });
+            path.reverse();
         }
-        path.reverse();
         path
     }
 }

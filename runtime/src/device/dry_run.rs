@@ -76,6 +76,7 @@ impl Counter {
 
 impl DryRun {
     /// The plan that this thread is inside, if any.
+    #[inline]
     pub fn current() -> Option<Arc<DryRun>> {
         // A tensor may be used while its thread's locals are being destroyed.
         CURRENT

@@ -6,14 +6,14 @@ use super::{
     Core, Engine, Receipt, Skips, Store,
     commit::conflict,
     record::{Context, Input, Recording, StoreRole},
-    state::Standing,
+    state::{Standing, mirror_meta},
     writer::Writer,
 };
 use crate::{
     autodiff::{Expr, Node},
     device::inbox::Hold,
     error::{Result, mistake},
-    graph::Data,
+    graph::{Data, ValueId},
     kernel::Check,
 };
 
@@ -25,13 +25,19 @@ pub(crate) struct Written<'r> {
 }
 
 impl Engine {
-    fn change(&mut self, id: u64, value: Node, mirror: Option<Node>, standing: Standing) {
+    fn change(
+        &mut self,
+        position: usize,
+        value: ValueId,
+        mirror: Option<ValueId>,
+        standing: Standing,
+    ) {
         let is_update = matches!(standing, Standing::Queued { .. });
         self.has_update |= is_update;
-        self.uses.change(id, |current| {
+        self.uses.change(position, |current| {
             if current.base().is_none() {
                 let (thread, step) = (self.thread, self.me.clone());
-                current.cell.peek().writers.push(Writer {
+                current.cell().peek().writers.push(Writer {
                     thread,
                     step,
                     is_update,
@@ -41,15 +47,16 @@ impl Engine {
         });
     }
 
-    /// Whether a change computed from `nodes` may go ahead. While a failure waits to be reported the
+    /// Whether a change computed from `values` may go ahead. While a failure waits to be reported the
     /// step changes nothing; after that, building on it is an error.
-    fn may_change(&mut self, nodes: &[Node]) -> Result<bool> {
+    fn may_change(&mut self, values: impl IntoIterator<Item = ValueId>) -> Result<bool> {
         self.take_earlier_failure();
         if self.unreported().is_some() {
             return Ok(false);
         }
-        for node in nodes {
-            if let Data::Failed(error) = &self.recorder.graph.borrow().values[node.value].data {
+        let graph = self.recorder.graph.get_mut();
+        for value in values {
+            if let Data::Failed(error) = &graph.values[value].data {
                 return Err(error.clone());
             }
         }
@@ -77,7 +84,8 @@ impl Engine {
         {
             let skips = param.skips.lock().upgrade();
             let check = Some(self.expect_check(skips.as_deref()));
-            self.uses.change(id, |current| {
+            let position = self.uses.position(id);
+            self.uses.change(position, |current| {
                 current.standing = Standing::Assigned { base, site, check }
             });
         }
@@ -98,9 +106,12 @@ impl Core {
         inputs: &[Input],
         compute: &mut Assignment,
     ) -> Result<()> {
-        let (mut session, (old, operands)) = self.enter(context, |engine| {
-            Ok((engine.admit_state(store, role)?, engine.admit(inputs)?))
+        let mut operands = Default::default();
+        let (mut session, admitted) = self.enter(context, |engine| {
+            let admitted = engine.admit_use(store, role)?;
+            engine.admit(inputs, &mut operands).map(|()| admitted)
         });
+        let (position, old) = (admitted.position, admitted.node(store));
         let engine = &mut *session.0;
         let recorder = &engine.recorder;
         let operands = Vec::from_iter(operands.iter().map(|node| recorder.expr(*node).untracked()));
@@ -112,32 +123,29 @@ impl Core {
                 store.meta.shape
             );
         }
-        let new = Node {
-            weak: false,
-            ..new.cast(store.meta.dtype).node
-        };
+        let new = new.cast(store.meta.dtype).node.value;
         let is_overtaken = engine
             .uses
-            .get(store.id)
+            .at(position)
             .is_some_and(|known| known.overtaken);
         // A follower's new value comes from `old` alone, and any other's may from the earlier version.
         if is_overtaken && role != StoreRole::Follower {
             engine.fail(conflict(&store.describe()));
         }
-        if !engine.may_change(&[old, new])? {
+        if !engine.may_change([old.value, new])? {
             return Ok(());
         }
         store.edit.note(Some(self));
-        let current = engine.uses.get(store.id).expect("it has been read");
-        let base = current.base().unwrap_or(Node { tape: None, ..old });
+        let current = engine.uses.at(position).expect("it has been read");
+        let base = current.base().unwrap_or(old.value);
         // What was computed from the bf16 copy would not follow a new base.
-        engine.recorder.graph.borrow_mut().values[base.value].observed |= current.mirror.is_some();
+        engine.recorder.graph.borrow_mut().values[base].observed |= current.mirror.is_some();
         let standing = Standing::Assigned {
             base,
             site: context.site,
             check: None,
         };
-        engine.change(store.id, new, None, standing);
+        engine.change(position, new, None, standing);
         // This is how an optimizer of the user's own makes its update.
         if engine.tracked.contains_key(&store.id) {
             engine.require_finite(store.id, store);
@@ -178,48 +186,49 @@ impl Core {
         record: &mut Updating,
     ) -> Result<()> {
         let (mut session, old) = self.enter(context, |engine| {
-            if stores.iter().any(|(store, _)| {
-                engine
-                    .uses
-                    .get(store.id)
-                    .is_some_and(|known| known.base().is_some())
-            }) {
+            let is_changed = |(store, _): &(&Arc<Store>, StoreRole)| {
+                (engine.uses.get(store.id)).is_some_and(|known| known.base().is_some())
+            };
+            if engine.uses.unsaved().any(|known| known.base().is_some())
+                && stores.iter().any(is_changed)
+            {
                 engine.commit();
             }
             let mut old = Vec::with_capacity(stores.len());
             for (store, role) in stores {
-                old.push(engine.admit_state(store, *role)?);
+                let admitted = engine.admit_use(store, *role)?;
+                old.push((admitted.position, admitted.value));
             }
             Ok(old)
         });
         let engine = &mut *session.0;
-        if !(engine.may_change(inputs)? && engine.may_change(&old)?) {
+        let read = inputs.iter().map(|node| node.value);
+        if !engine.may_change(read.chain(old.iter().map(|(_, value)| *value)))? {
             return Ok(());
         }
         let mirrored = engine.takes_bf16();
-        let mirrors = Vec::from_iter(
-            stores
-                .iter()
-                .map(|(store, _)| mirrored.then(|| engine.uses.get(store.id)?.mirror)?),
-        );
-        let new: Vec<_> = engine.recording(|recording| {
-            let expr = |node: &Node| recording.recorder.expr(*node).untracked();
-            let old = old.iter().zip(&mirrors).map(|(value, mirror)| Written {
-                value: expr(value),
-                mirror: mirror.as_ref().map(expr),
+        let mirror =
+            |(position, _): &(usize, _)| engine.uses.at(*position)?.mirror.filter(|_| mirrored);
+        let mirrors = Vec::from_iter(old.iter().map(mirror));
+        let new = engine.recording(|recording| {
+            let expr = |value, meta| recording.recorder.expr(Node::plain(value, meta));
+            let old = stores.iter().zip(&old).zip(&mirrors);
+            let old = old.map(|(((store, _), (_, value)), mirror)| Written {
+                value: expr(*value, store.meta),
+                mirror: mirror.map(|mirror| expr(mirror, mirror_meta(store))),
             });
-            let new = record(
-                recording,
-                &Vec::from_iter(old),
-                &Vec::from_iter(inputs.iter().map(expr)),
-            );
-            new.iter()
-                .map(|new| (new.value.node, new.mirror.map(|mirror| mirror.node)))
-                .collect()
+            let inputs = inputs
+                .iter()
+                .map(|node| recording.recorder.expr(*node).untracked());
+            let new = record(recording, &Vec::from_iter(old), &Vec::from_iter(inputs));
+            let id = |expr: &Expr| expr.node.value;
+            Vec::from_iter(
+                new.iter()
+                    .map(|new| (id(&new.value), new.mirror.as_ref().map(id))),
+            )
         });
-        for (((store, _), old), (value, mirror)) in stores.iter().zip(old).zip(new) {
-            let base = Node { tape: None, ..old };
-            engine.change(store.id, value, mirror, Standing::Queued { base });
+        for ((position, base), (value, mirror)) in old.into_iter().zip(new) {
+            engine.change(position, value, mirror, Standing::Queued { base });
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Engine,
-    state::{Standing, lasting},
+    state::{Standing, Use, lasting},
     store::TURNS,
 };
 use crate::{
@@ -13,7 +13,6 @@ use crate::{
     execute::Committed,
     graph::{Data, Goal, Phase},
     kernel::{Check, Kernel},
-    memory::Storage,
 };
 
 /// Pending work runs when this much has gathered, which bounds the graph of a long step.
@@ -38,7 +37,7 @@ impl Engine {
 
     pub(super) fn commit_queued(&mut self) {
         let queued = self.uses.unsaved().filter(|current| current.is_queued());
-        let cells = Vec::from_iter(queued.map(|current| current.cell.clone()));
+        let cells = Vec::from_iter(queued.map(|current| current.cell().clone()));
         let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
         if let Err(error) = self.follow_other_threads() {
             return self.fail(error);
@@ -60,44 +59,48 @@ impl Engine {
 
     /// Queues the kernels of the assignments made so far, after their checks.
     pub(super) fn queue_assignments(&mut self) {
+        let is_assigned = |current: &Use| matches!(current.standing, Standing::Assigned { .. });
+        let assigned = Vec::from_iter(self.uses.unsaved().filter(|current| is_assigned(current)));
+        if assigned.is_empty() {
+            return;
+        }
         let recorder = &self.recorder;
+        let expr = |value, current: &Use| recorder.expr(Node::plain(value, current.store.meta));
         let context = (recorder.site.get(), recorder.phase.get());
         recorder.phase.set(Phase::Forward { checkpoint: 0 });
         let mut checks = Vec::new();
         for kind in [Check::Fail, Check::Skip] {
-            let checked =
-                Vec::from_iter(
-                    self.uses
-                        .unsaved()
-                        .filter_map(|current| match current.standing {
-                            Standing::Assigned { base, site, check } if check == Some(kind) => {
-                                recorder.site.set(site);
-                                let (old, new) =
-                                    (recorder.expr(base), recorder.expr(current.value));
-                                // A parameter may hold infinities on purpose, as a mask does.
-                                Some(if current.is_param {
-                                    (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
-                                } else {
-                                    new
-                                })
-                            }
-                            _ => None,
-                        }),
-                );
+            let checked = Vec::from_iter(assigned.iter().filter_map(
+                |current| match current.standing {
+                    Standing::Assigned { base, site, check } if check == Some(kind) => {
+                        recorder.site.set(site);
+                        let (old, new) = (expr(base, current), expr(current.value, current));
+                        // A parameter may hold infinities on purpose, as a mask does.
+                        Some(if current.is_param {
+                            (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
+                        } else {
+                            new
+                        })
+                    }
+                    _ => None,
+                },
+            ));
             checks
                 .extend((!checked.is_empty()).then(|| recorder.square_sum(&checked).checked(kind)));
         }
         self.uses.change_unsaved(|current| {
             if let Standing::Assigned { base, site, .. } = current.standing {
                 recorder.site.set(site);
-                let mut inputs = vec![recorder.expr(base), recorder.expr(current.value)];
+                let mut inputs = vec![expr(base, current), expr(current.value, current)];
                 inputs.append(&mut checks);
-                let value = recorder.launch(Kernel::Assign, &inputs, &[base.meta])[0].node;
+                let value = recorder.launch(Kernel::Assign, &inputs, &[current.store.meta])[0]
+                    .node
+                    .value;
                 // It is the same version, so derivatives by it must still find its history.
                 let leaf = current.leaf.take();
                 // A fault may cancel the kernel, and a bf16 copy of the new value would then be wrong.
                 current.advance(recorder, value, None, Standing::Queued { base });
-                current.leaf = leaf.map(|leaf| recorder.rebase(leaf, value.value));
+                current.leaf = leaf;
             }
         });
         recorder.site.set(context.0);
@@ -110,22 +113,22 @@ impl Engine {
     fn follow_other_threads(&mut self) -> Result<()> {
         let (mut substitutes, mut outcome) = (FxHashMap::default(), Ok(()));
         self.uses.change_unsaved(|current| {
-            let cell = current.cell.peek();
+            let cell = current.cell().peek();
             let Some(base) = current.base().filter(|_| cell.version != current.version) else {
                 return;
             };
-            let is_observed = self.recorder.graph.borrow().values[base.value].observed;
+            let is_observed = self.recorder.graph.borrow().values[base].observed;
             let Some(storage) = cell.storage().filter(|_| !is_observed) else {
                 return outcome = Err(conflict(&cell.describe()));
             };
-            let new = lasting(&self.recorder, Data::Ready(storage.clone()), base.meta);
-            substitutes.insert(base.value, new.value);
+            let data = Data::Ready(storage.clone());
+            drop(cell);
+            let new = lasting(self.recorder.graph.get_mut(), data);
+            substitutes.insert(base, new);
             // If the update is cancelled, its bf16 copy stays that of the old base.
-            current
-                .mirror
-                .take()
-                .iter()
-                .for_each(|mirror| self.recorder.release(mirror));
+            if let Some(mirror) = current.mirror.take() {
+                self.recorder.let_go(mirror, None);
+            }
             current.standing = Standing::Queued { base: new };
         });
         if !substitutes.is_empty() {
@@ -133,7 +136,7 @@ impl Engine {
                 .graph
                 .borrow_mut()
                 .redirect(|value| substitutes.get(&value).copied());
-            self.recorder.release_temporaries();
+            (substitutes.values()).for_each(|new| self.recorder.let_go(*new, None));
         }
         outcome
     }
@@ -141,14 +144,17 @@ impl Engine {
     /// Hands the stores what has been computed for them. Those that change are claimed.
     pub(super) fn save_state(&mut self) {
         let graph = &mut *self.recorder.graph.borrow_mut();
-        let mut computed = |node: Node| -> Option<Storage> {
-            let value = &mut graph.values[node.value];
-            let storage = value.data.storage()?.clone();
-            value.lasting = true;
-            Some(storage)
-        };
         self.uses.change_unsaved(|current| {
-            let mirror = current.mirror.and_then(&mut computed);
+            let mut make_lasting = |id| {
+                let value = &mut graph.values[id];
+                value.lasting |= value.data.storage().is_some();
+            };
+            current.mirror.into_iter().for_each(&mut make_lasting);
+            if current.is_queued() {
+                make_lasting(current.value);
+            }
+            let computed = |id| graph.values[id].data.storage();
+            let mirror = current.mirror.and_then(computed);
             let mirror_waits = current.mirror.is_some() && mirror.is_none();
             match current.standing {
                 Standing::Assigned { .. } => return,
@@ -156,11 +162,13 @@ impl Engine {
                     let Some(storage) = computed(current.value) else {
                         return;
                     };
-                    let mut cell = current.cell.peek();
-                    cell.replace(Some(Ok(storage)), mirror);
+                    let mut cell = current.cell().peek();
+                    cell.publish(storage, mirror);
                     cell.author = Some(self.thread);
                     cell.forget_writer(&self.me);
-                    (current.version, current.overtaken) = (cell.version, false);
+                    let version = cell.version;
+                    drop(cell);
+                    (current.version, current.overtaken) = (version, false);
                     let kind = if current.is_param {
                         Committed::Parameters
                     } else {
@@ -169,11 +177,11 @@ impl Engine {
                     self.committed = self.committed.max(kind);
                 }
                 Standing::Stored | Standing::Mirroring => {
-                    if let Some(mut cell) = current.cell.try_read()
+                    if let Some(mut cell) = current.cell().try_read()
                         && cell.version == current.version
                         && mirror.is_some()
                     {
-                        cell.set_mirror(mirror);
+                        cell.set_mirror(mirror.cloned());
                     }
                 }
             }
@@ -189,9 +197,9 @@ impl Engine {
     pub(super) fn drop_changes(&mut self) {
         self.wake_readers();
         self.uses.retain(|current| {
-            current.cell.peek().forget_writer(&self.me);
+            current.cell().peek().forget_writer(&self.me);
             let has_failed = matches!(
-                self.recorder.graph.borrow().values[current.value.value].data,
+                self.recorder.graph.borrow().values[current.value].data,
                 Data::Failed(_)
             );
             let spoilt = !current.is_saved() || current.overtaken || has_failed;

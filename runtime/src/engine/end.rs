@@ -1,6 +1,6 @@
 //! The end of a step.
 
-use super::{Core, Engine, state::Use};
+use super::{Core, Engine};
 use crate::{
     autodiff::Recorder,
     device::inbox::{self, Hold},
@@ -13,13 +13,16 @@ impl Engine {
         self.queue_assignments();
         self.forget_dropped_tensors();
         // Only what leaves the step matters now, whatever handles the user's code still has.
-        let wanted = self
-            .uses
-            .unsaved()
-            .flat_map(Use::results)
-            .chain(self.promises.keys().copied());
+        let mut wanted = Vec::from_iter(self.promises.keys().copied());
+        for current in self.uses.unsaved() {
+            wanted.push(current.value);
+            wanted.extend(current.mirror);
+        }
         self.recorder.forget_history();
-        self.recorder.graph.borrow_mut().keep_only(wanted);
+        self.recorder
+            .graph
+            .borrow_mut()
+            .keep_only(wanted.into_iter());
         self.uses.retain(|current| {
             current.leaf = None;
             !current.is_saved()

@@ -7,14 +7,14 @@ use rustc_hash::FxHashMap;
 use super::Engine;
 use crate::{
     compile::{Fate, Program, Slot, Source},
-    graph::{Data, Graph, Primitive, ValueId, Work},
+    graph::{Data, Graph, Primitive, ValueId, ValueRef, Work},
     kernel::Effect,
     memory::{Place, Storage},
 };
 
 pub(super) struct Lowered {
     pub program: Program,
-    /// By slot. Arena blocks are moved here from the graph, so that the run can free them.
+    /// By slot. All but those to be copied are moved here from the graph, and must be put back.
     pub inputs: Vec<Data>,
     /// The value in each slot, and then those that share a slot with another.
     pub values: Vec<ValueId>,
@@ -41,43 +41,48 @@ fn slot_of(graph: &Graph, value: ValueId) -> Option<usize> {
 impl Engine {
     pub(super) fn lower(&self, mut works: Vec<Work>, staged_bytes: usize) -> Lowered {
         let graph = &mut *self.recorder.graph.borrow_mut();
-        works.iter().for_each(|work| graph.withdraw(work));
-        let most = works
-            .iter()
-            .map(|work| work.inputs.len() + work.outputs.len())
-            .sum();
+        let mut most = 0;
+        for work in &works {
+            graph.withdraw(work);
+            most += work.inputs.len() + work.outputs.len();
+        }
         let (mut slots, mut values) = (Vec::with_capacity(most), Vec::with_capacity(most));
         let mut duplicates = Vec::new();
-        let mut copies = FxHashMap::default();
-        for operand in works
-            .iter_mut()
-            .flat_map(|work| work.inputs.iter_mut().chain(&mut work.outputs))
-        {
-            let value = &mut graph.values[operand.value];
-            if value.mark == 0 {
+        let (mut copies, place) = (FxHashMap::default(), self.device.place());
+        let mut number = |operands: &mut [ValueRef]| {
+            for operand in operands {
+                let value = &mut graph.values[operand.value];
+                if value.mark != 0 {
+                    operand.value = value.mark - 1;
+                    continue;
+                }
+                let next = slots.len() as u32 + 1;
+                value.mark = next;
                 value.observed = true;
                 let source = match &value.data {
-                    Data::Pending => Source::Computed,
+                    Data::Pending => {
+                        value.awaited = false;
+                        Source::Computed
+                    }
                     Data::Literal(_) => Source::Literal,
                     Data::Ready(storage) => {
-                        source(storage, value.lasting, self.device.place(), staged_bytes)
+                        let source = source(storage, value.lasting, place, staged_bytes);
+                        if source == Source::Copied {
+                            value.mark = *copies.entry(Arc::as_ptr(storage)).or_insert(next);
+                        }
+                        source
                     }
                     Data::Failed(_) => unreachable!("no work is queued on a failed value"),
                 };
                 let fate = match source {
                     Source::Literal | Source::Copied => Fate::Temporary,
+                    _ if !value.is_claimed() => Fate::Temporary,
                     Source::Computed if self.promises.contains_key(&operand.value) => {
                         Fate::Exported
                     }
                     _ if value.holds > 0 => Fate::Held,
-                    _ if value.saves > 0 => Fate::Saved,
-                    _ => Fate::Temporary,
+                    _ => Fate::Saved,
                 };
-                let next = slots.len() as u32 + 1;
-                let copied = value.data.storage().filter(|_| source == Source::Copied);
-                value.mark = copied.map_or(next, |storage| {
-                    *copies.entry(Arc::as_ptr(storage)).or_insert(next)
-                });
                 if value.mark == next {
                     slots.push(Slot {
                         bytes: operand.meta.bytes(),
@@ -88,21 +93,27 @@ impl Engine {
                 } else {
                     duplicates.push(operand.value);
                 }
+                operand.value = value.mark - 1;
             }
-            operand.value = value.mark - 1;
+        };
+        for work in &mut works {
+            number(&mut work.inputs);
+            number(&mut work.outputs);
         }
         let mut program = Program { slots, works };
         self.mark_state(graph, &mut program, &values);
-        let inputs = values
-            .iter()
-            .zip(&program.slots)
-            .map(|(id, slot)| match slot.source {
-                Source::Arena => std::mem::replace(&mut graph.values[*id].data, Data::Pending),
-                _ => graph.values[*id].data.clone(),
-            });
+        let inputs = values.iter().zip(&program.slots).map(|(id, slot)| {
+            let value = &mut graph.values[*id];
+            value.mark = 0;
+            match slot.source {
+                Source::Computed => Data::Pending,
+                Source::Copied => value.data.clone(),
+                _ => std::mem::replace(&mut value.data, Data::Pending),
+            }
+        });
         let inputs = inputs.collect();
+        duplicates.iter().for_each(|id| graph.values[*id].mark = 0);
         values.extend(duplicates);
-        values.iter().for_each(|id| graph.values[*id].mark = 0);
         Lowered {
             program,
             inputs,
@@ -131,8 +142,10 @@ impl Engine {
             }
         }
         for current in self.uses.unsaved() {
-            let results = current.results().skip(usize::from(!current.is_queued()));
-            for slot in results.filter_map(|value| slot_of(graph, value)) {
+            for result in [current.is_queued().then_some(current.value), current.mirror] {
+                let Some(slot) = result.and_then(|value| slot_of(graph, value)) else {
+                    continue;
+                };
                 if program.slots[slot].source != Source::Computed {
                     continue;
                 }
@@ -149,12 +162,10 @@ impl Engine {
                     continue;
                 };
                 // The cell is claimed, so no reader can take the storage from here on.
-                let cell = current.cell.peek();
-                let is_stored = cell
-                    .storage()
-                    .into_iter()
-                    .chain(&cell.mirror)
-                    .any(|stored| Arc::ptr_eq(stored, storage));
+                let cell = current.cell().peek();
+                let is_it = |stored: &Storage| Arc::ptr_eq(stored, storage);
+                let is_stored =
+                    cell.storage().is_some_and(is_it) || cell.mirror.as_ref().is_some_and(is_it);
                 *donated = is_stored && Arc::strong_count(storage) == 2;
             }
         }

@@ -27,8 +27,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-// `turns` is model-checked with other locks under this name.
-use parking_lot::{self as sync, Condvar, Mutex};
+use parking_lot::{Condvar, Mutex};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) use change::Written;
@@ -47,6 +46,13 @@ use crate::{
     memory::Place,
     random::Draws,
 };
+
+/// `turns` is model-checked with other locks under this name.
+mod sync {
+    pub use std::sync::atomic::AtomicBool;
+
+    pub use parking_lot::{Condvar, Mutex, MutexGuard};
+}
 
 /// A step starts with room for this many ops, since growing its tables is a large part of recording.
 const USUAL_OPS: usize = 300;

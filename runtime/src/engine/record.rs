@@ -182,9 +182,10 @@ impl Core {
 
     /// Records an op, and gives its results held once each.
     pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
-        let (mut session, mut operands) = self.enter(context, |engine| {
+        let mut operands = SmallVec::new();
+        let (mut session, ()) = self.enter(context, |engine| {
             engine.bound_backlog();
-            engine.admit(inputs)
+            engine.admit(inputs, &mut operands)
         });
         match context.cover {
             Some(cover) => session.0.hide_history(cover, &mut operands),
@@ -296,52 +297,43 @@ impl Engine {
         }
     }
 
-    /// The operands as nodes, valid until the session ends.
+    /// Makes `nodes` the operands, valid until the session ends.
     pub(super) fn admit<'a>(
         &mut self,
         inputs: &[Input<'a>],
-    ) -> Result<SmallVec<[Node; 4]>, Blocker<'a>> {
-        let mut nodes = SmallVec::<[Option<Node>; 4]>::with_capacity(inputs.len());
+        nodes: &mut SmallVec<[Node; 4]>,
+    ) -> Result<(), Blocker<'a>> {
+        nodes.clear();
         for input in inputs {
             nodes.push(match *input {
-                Input::Number(_) => None,
-                Input::Node(node) => Some(node),
-                Input::Tensor(promise, meta) => Some(self.admit_tensor(promise, meta)?),
+                Input::Number(_) => continue,
+                Input::Node(node) => node,
+                Input::Tensor(promise, meta) => self.admit_tensor(promise, meta)?,
                 Input::State(store, role) => {
                     if matches!(role, StoreRole::Param { .. }) {
                         self.recorder.note_weight(store.meta.dtype);
                     }
-                    Some(self.admit_state(store, role)?)
+                    self.admit_use(store, role)?.node(store)
                 }
             });
         }
         self.recorder.bf16_products.set(self.takes_bf16());
-        let beside = nodes
-            .iter()
-            .flatten()
-            .map(|node| node.meta.dtype)
-            .reduce(DType::promote)
-            .unwrap_or(DType::I64);
-        let node = |(node, input): (Option<Node>, &Input)| match (node, input) {
-            (Some(node), _) => node,
-            (None, Input::Number(number)) => self.recorder.number(*number, beside).node,
-            (None, _) => unreachable!("only numbers wait for the others"),
-        };
-        Ok(nodes.into_iter().zip(inputs).map(node).collect())
+        if nodes.len() < inputs.len() {
+            let dtypes = nodes.iter().map(|node| node.meta.dtype);
+            let beside = dtypes.reduce(DType::promote).unwrap_or(DType::I64);
+            for (position, input) in inputs.iter().enumerate() {
+                if let Input::Number(number) = input {
+                    nodes.insert(position, self.recorder.number(*number, beside).node);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn admit_tensor<'a>(&mut self, promise: &'a Promise, meta: Meta) -> Result<Node, Blocker<'a>> {
         let data = match promise.progress() {
             Progress::Pending(core, value) if core.ptr_eq(&self.me) => {
-                return Ok(self
-                    .recorder
-                    .borrow(Node {
-                        value,
-                        tape: None,
-                        meta,
-                        weak: false,
-                    })
-                    .node);
+                return Ok(self.recorder.borrow(Node::plain(value, meta)).node);
             }
             Progress::Pending(..) => return Err(Blocker::Promise(promise)),
             Progress::Settled(Ok(storage)) => {

@@ -76,11 +76,12 @@ impl Engine {
             self.gate = None;
         }
         let mut graph = self.recorder.graph.borrow_mut();
-        for ((id, data), source) in values.iter().zip(inputs).zip(&sources) {
-            if *source == Source::Arena {
-                graph.values[*id].data = data;
+        for ((id, data), source) in values.iter().zip(&mut inputs).zip(&sources) {
+            if !matches!(source, Source::Computed | Source::Copied) {
+                std::mem::swap(&mut graph.values[*id].data, data);
             }
         }
+        drop(inputs);
         let has_run = outcome.is_ok();
         let failure = match outcome {
             Ok(Done {
@@ -156,7 +157,8 @@ impl Engine {
         all: &[ValueId],
     ) {
         let graph = &mut self.recorder.graph.borrow_mut();
-        for id in computed {
+        let is_awaited = failure.is_some() || !self.promises.is_empty();
+        for id in computed.take_while(|_| is_awaited) {
             let value = &mut graph.values[id];
             if let Some(error) = failure {
                 value.data = Data::Failed(error.clone());
@@ -170,7 +172,10 @@ impl Engine {
                 value.holds -= 1;
             }
         }
-        graph.collect_all(all);
+        // The end of the step frees them all at once.
+        if !self.finished {
+            graph.collect_all(all);
+        }
     }
 }
 

@@ -8,24 +8,26 @@ use super::{
     store::{SharedCell, TURNS},
 };
 use crate::{
-    autodiff::{Leaf, Node, Recorder},
+    autodiff::{Node, Recorder, TapeId},
     dtype::DType,
     error::Site,
-    graph::{Data, ValueId},
+    graph::{Claim, Data, Graph, ValueId},
     kernel::Check,
     shape::Meta,
 };
 
-/// One version of a store, as this step sees it. It holds each of its nodes once.
+/// One version of a store, as this step sees it. It holds each of its values once, and its leaf.
 pub(super) struct Use {
-    pub cell: SharedCell,
+    pub store: Arc<Store>,
+    /// Inside `plan`, what stands in for the store's cell.
+    copy: Option<SharedCell>,
     /// That of the cell when it was read.
     pub version: u64,
-    pub value: Node,
-    /// The value as the start of a history.
-    pub leaf: Option<Node>,
+    pub value: ValueId,
+    /// The start of the value's history.
+    pub leaf: Option<TapeId>,
     /// The value as bf16.
-    pub mirror: Option<Node>,
+    pub mirror: Option<ValueId>,
     pub standing: Standing,
     pub is_param: bool,
     /// The step has also read an earlier version, which another thread replaced.
@@ -42,29 +44,42 @@ pub(super) enum Standing {
     /// The value is to replace `base`. The kernel is recorded only when the step commits, so that
     /// any number of assignments make one, and it comes last.
     Assigned {
-        base: Node,
+        base: ValueId,
         site: Site,
         /// What becomes of the step if the value is not finite.
         check: Option<Check>,
     },
     /// A queued kernel makes the value from `base`, which it keeps alive and may overwrite.
     Queued {
-        base: Node,
+        base: ValueId,
     },
 }
 
+/// A store as an operand.
+pub(super) struct Admitted {
+    /// That of its use.
+    pub position: usize,
+    pub value: ValueId,
+    tape: Option<TapeId>,
+    is_mirror: bool,
+}
+
 impl Standing {
-    fn held_base(&self) -> Option<&Node> {
+    fn held_base(&self) -> Option<ValueId> {
         match self {
-            Standing::Assigned { base, .. } => Some(base),
+            Standing::Assigned { base, .. } => Some(*base),
             Standing::Stored | Standing::Mirroring | Standing::Queued { .. } => None,
         }
     }
 }
 
 impl Use {
+    pub fn cell(&self) -> &SharedCell {
+        self.store.cell_or(&self.copy)
+    }
+
     /// The store's value, if the step is to replace it.
-    pub fn base(&self) -> Option<Node> {
+    pub fn base(&self) -> Option<ValueId> {
         match self.standing {
             Standing::Assigned { base, .. } | Standing::Queued { base } => Some(base),
             Standing::Stored | Standing::Mirroring => None,
@@ -79,54 +94,63 @@ impl Use {
         matches!(self.standing, Standing::Stored)
     }
 
-    /// The values that the store is to get.
-    pub fn results(&self) -> impl Iterator<Item = ValueId> + use<> {
-        [self.value.value]
-            .into_iter()
-            .chain(self.mirror.as_ref().map(|mirror| mirror.value))
-    }
-
     pub fn release(&self, recorder: &Recorder) {
-        let nodes = [
-            Some(&self.value),
-            self.leaf.as_ref(),
-            self.mirror.as_ref(),
-            self.standing.held_base(),
-        ];
-        nodes
-            .into_iter()
-            .flatten()
-            .for_each(|node| recorder.release(node));
+        recorder.let_go(self.value, self.leaf);
+        if let Some(mirror) = self.mirror {
+            recorder.let_go(mirror, None);
+        }
+        if let Some(base) = self.standing.held_base() {
+            recorder.let_go(base, None);
+        }
     }
 
     /// Moves on to the next version.
     pub fn advance(
         &mut self,
         recorder: &Recorder,
-        value: Node,
-        mirror: Option<Node>,
+        value: ValueId,
+        mirror: Option<ValueId>,
         standing: Standing,
     ) {
-        let nodes = [Some(&value), mirror.as_ref(), standing.held_base()];
-        nodes
-            .into_iter()
-            .flatten()
-            .for_each(|node| recorder.retain(node));
+        let mut graph = recorder.graph.borrow_mut();
+        graph.retain(value, Claim::Hold);
+        if let Some(mirror) = mirror {
+            graph.retain(mirror, Claim::Hold);
+        }
+        if let Some(base) = standing.held_base() {
+            graph.retain(base, Claim::Hold);
+        }
+        drop(graph);
         self.release(recorder);
         (self.value, self.leaf, self.mirror, self.standing) = (value, None, mirror, standing);
     }
 }
 
-pub(super) fn lasting(recorder: &Recorder, data: Data, meta: Meta) -> Node {
-    let node = recorder.value(data, meta).node;
-    recorder.graph.borrow_mut().values[node.value].lasting = true;
-    node
+/// A new value of a store, held once.
+#[inline]
+pub(super) fn lasting(graph: &mut Graph, data: Data) -> ValueId {
+    let value = graph.add(data);
+    graph.values[value].lasting = true;
+    value
+}
+
+/// That of a store's bf16 copy.
+pub(super) fn mirror_meta(store: &Store) -> Meta {
+    Meta {
+        dtype: DType::Bf16,
+        ..store.meta
+    }
 }
 
 impl Engine {
-    /// Makes `uses` hold the store's current version.
-    fn refresh<'a>(&mut self, store: &Arc<Store>, role: StoreRole) -> Result<(), Blocker<'a>> {
-        let known = self.uses.get(store.id);
+    /// Makes the use at `position` that of the store's current version.
+    fn refresh<'a>(
+        &mut self,
+        position: usize,
+        store: &Arc<Store>,
+        role: StoreRole,
+    ) -> Result<(), Blocker<'a>> {
+        let known = self.uses.at(position);
         if let Some(known) = known.filter(|known| known.base().is_some()) {
             // A check of work that follows an update could not take the update back, so the two are
             // never in one program. With ranks, the update also gives the buffers their values.
@@ -137,17 +161,19 @@ impl Engine {
                 None => Ok(()),
             };
         }
-        let shared = known.map_or_else(|| store.cell(), |known| known.cell.clone());
-        let cell = TURNS.read(&shared);
-        if let Some(writer) = cell.writer(self.thread) {
-            return Err(Blocker::Writer(writer));
+        let copy = known.map_or_else(|| store.dry_copy(), |known| known.copy.clone());
+        let cell = TURNS.read(store.cell_or(&copy));
+        if !cell.writers.is_empty() {
+            if let Some(writer) = cell.writer(self.thread) {
+                return Err(Blocker::Writer(writer));
+            }
+            if let Some(updater) = cell.updater()
+                && self.should_await(&updater)
+            {
+                return Err(Blocker::Updater(updater));
+            }
         }
-        if let Some(updater) = cell.updater()
-            && self.should_await(&updater)
-        {
-            return Err(Blocker::Updater(updater));
-        }
-        let known = self.uses.get(store.id);
+        let known = self.uses.at(position);
         if known.is_some_and(|known| known.version == cell.version) {
             return Ok(());
         }
@@ -156,85 +182,95 @@ impl Engine {
         let (content, mirror, version) = (cell.content.clone(), cell.mirror.clone(), cell.version);
         drop(cell);
         let value = match content {
-            None => self.recorder.zeros(store.meta).node,
+            None => {
+                let zeros = self.recorder.zeros(store.meta).node;
+                self.recorder.retain(&zeros);
+                zeros.value
+            }
             Some(Ok(storage)) => {
                 self.follow(store, storage.pool.place, role);
-                lasting(&self.recorder, Data::Ready(storage), store.meta)
+                lasting(self.recorder.graph.get_mut(), Data::Ready(storage))
             }
             Some(Err(error)) => {
                 let data = self.inherit_failure(&error);
-                lasting(&self.recorder, data, store.meta)
+                lasting(self.recorder.graph.get_mut(), data)
             }
         };
-        let mirror = mirror.map(|mirror| {
-            lasting(
-                &self.recorder,
-                Data::Ready(mirror),
-                Meta {
-                    dtype: DType::Bf16,
-                    ..store.meta
-                },
-            )
-        });
-        self.recorder.retain(&value);
-        mirror
-            .iter()
-            .for_each(|mirror| self.recorder.retain(mirror));
+        let graph = self.recorder.graph.get_mut();
         let current = Use {
-            cell: shared,
+            store: store.clone(),
+            copy,
             version,
             value,
             leaf: None,
-            mirror,
+            mirror: mirror.map(|mirror| lasting(graph, Data::Ready(mirror))),
             standing: Standing::Stored,
             is_param: matches!(role, StoreRole::Param { .. }),
             overtaken,
         };
         self.uses
-            .insert(store.id, current, |stale| stale.release(&self.recorder));
+            .insert(position, current, |stale| stale.release(&self.recorder));
         Ok(())
     }
 
-    pub(super) fn admit_state<'a>(
+    /// The operand is valid until the session ends.
+    pub(super) fn admit_use<'a>(
         &mut self,
         store: &Arc<Store>,
         role: StoreRole,
-    ) -> Result<Node, Blocker<'a>> {
-        self.refresh(store, role)?;
-        let takes_bf16 = self.takes_bf16();
+    ) -> Result<Admitted, Blocker<'a>> {
+        let position = self.uses.position(store.id);
+        self.refresh(position, store, role)?;
+        let (tracked, factor) = match role {
+            StoreRole::Param { tracked, factor } => (tracked, factor),
+            StoreRole::Buffer | StoreRole::Follower => (false, false),
+        };
+        let tracked =
+            tracked && store.meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed);
+        let is_mirror = factor && store.meta.dtype == DType::F32 && self.takes_bf16();
         let (recorder, tracked_params) = (&self.recorder, &mut self.tracked);
-        let node = self.uses.change(store.id, |current| {
-            let StoreRole::Param { tracked, factor } = role else {
-                return current.value;
-            };
-            let (value, mut node) = (recorder.expr(current.value), current.value);
-            if tracked && store.meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed) {
-                node = *current.leaf.get_or_insert_with(|| {
+        let (value, tape) = self.uses.change(position, |current| {
+            let tape = tracked.then(|| {
+                *current.leaf.get_or_insert_with(|| {
                     tracked_params
                         .entry(store.id)
                         .or_insert_with(|| store.clone());
-                    let leaf = value.leaf(Leaf::Param(store.id)).node;
-                    recorder.retain(&leaf);
-                    leaf
-                });
-            }
-            if !(factor && takes_bf16 && store.meta.dtype == DType::F32) {
-                return node;
+                    recorder.param_leaf(store.id, &store.meta)
+                })
+            });
+            if !is_mirror {
+                return (current.value, tape);
             }
             if current.mirror.is_none() && current.is_saved() {
                 current.standing = Standing::Mirroring;
             }
             let mirror = *current.mirror.get_or_insert_with(|| {
+                let value = recorder.expr(Node::plain(current.value, store.meta));
                 let mirror = value.cast(DType::Bf16).node;
                 recorder.retain(&mirror);
-                mirror
+                mirror.value
             });
-            Node {
-                tape: node.tape,
-                ..mirror
-            }
+            (mirror, tape)
         });
         // A later operand's failure may drop this use.
-        Ok(recorder.borrow(node).node)
+        recorder.hold_for_now(value, tape);
+        Ok(Admitted {
+            position,
+            value,
+            tape,
+            is_mirror,
+        })
+    }
+}
+
+impl Admitted {
+    #[inline]
+    pub fn node(&self, store: &Store) -> Node {
+        let mut node = Node::plain(self.value, store.meta);
+        node.tape = self.tape;
+        if self.is_mirror {
+            node.meta.dtype = DType::Bf16;
+        }
+        node
     }
 }

@@ -122,6 +122,16 @@ impl Cell {
         self.set_mirror(mirror);
     }
 
+    /// As [`Cell::replace`], which is little work if an update has been made in place.
+    pub fn publish(&mut self, content: &Storage, mirror: Option<&Storage>) {
+        let is_in_place = self.storage().is_some_and(|own| Arc::ptr_eq(own, content))
+            && self.mirror.as_ref().map(Arc::as_ptr) == mirror.map(Arc::as_ptr);
+        match is_in_place {
+            true => self.version += 1,
+            false => self.replace(Some(Ok(content.clone())), mirror.cloned()),
+        }
+    }
+
     pub fn set_mirror(&mut self, mirror: Option<Storage>) {
         self.relabel(self.mirror.as_ref(), mirror.as_ref());
         self.mirror = mirror;
@@ -191,9 +201,21 @@ impl Store {
 
     /// The cell that this thread reads and writes: inside `plan`, a copy.
     pub(super) fn cell(&self) -> SharedCell {
-        let Some(dry_run) = DryRun::current().filter(|_| !self.made_in_dry_run) else {
-            return self.cell.clone();
-        };
+        self.dry_copy().unwrap_or_else(|| self.cell.clone())
+    }
+
+    /// The cell, unless there is a `copy` to use in its place.
+    pub(super) fn cell_or<'a>(&'a self, copy: &'a Option<SharedCell>) -> &'a SharedCell {
+        copy.as_ref().unwrap_or(&self.cell)
+    }
+
+    #[inline]
+    pub(super) fn dry_copy(&self) -> Option<SharedCell> {
+        let dry_run = DryRun::current().filter(|_| !self.made_in_dry_run)?;
+        Some(self.copy_in(&dry_run))
+    }
+
+    fn copy_in(&self, dry_run: &DryRun) -> SharedCell {
         let mut copies = dry_run.copies.lock();
         let dry_copy = copies.entry(self.id).or_insert_with(|| {
             let real = TURNS.read(&self.cell);

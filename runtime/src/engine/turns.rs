@@ -3,9 +3,9 @@
 //! A claim may last for a whole program, which overwrites the values in place. It is taken whole or
 //! not at all, and its holder never waits for another, so claims cannot deadlock.
 
-use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::sync::{Condvar, Mutex, MutexGuard};
+use super::sync::{AtomicBool, Condvar, Mutex, MutexGuard};
 
 #[derive(Default)]
 pub(crate) struct Turns {
@@ -14,14 +14,12 @@ pub(crate) struct Turns {
     released: Condvar,
 }
 
-pub(crate) struct Shared<T>(Mutex<Slot<T>>);
-
-struct Slot<T> {
-    is_claimed: bool,
-    value: T,
+pub(crate) struct Shared<T> {
+    /// It changes under the gate. A claim's holder locks the value before it decides or changes
+    /// anything, so a reader either sees this or has finished by then.
+    is_claimed: AtomicBool,
+    value: Mutex<T>,
 }
-
-pub(crate) struct Locked<'a, T>(MutexGuard<'a, Slot<T>>);
 
 /// Until it is dropped, nothing else reads or claims its values.
 pub(crate) struct Turn<'a, T> {
@@ -31,33 +29,33 @@ pub(crate) struct Turn<'a, T> {
 
 impl<T> Shared<T> {
     pub fn new(value: T) -> Self {
-        Shared(Mutex::new(Slot {
-            is_claimed: false,
-            value,
-        }))
+        Shared {
+            is_claimed: AtomicBool::new(false),
+            value: Mutex::new(value),
+        }
     }
 
     /// Without regard to claims: for the claim's holder, and for what no claim covers.
-    pub fn peek(&self) -> Locked<'_, T> {
-        Locked(self.0.lock())
+    pub fn peek(&self) -> MutexGuard<'_, T> {
+        self.value.lock()
     }
 
     /// `None` if it is claimed.
-    pub fn try_read(&self) -> Option<Locked<'_, T>> {
-        Some(self.peek()).filter(|locked| !locked.0.is_claimed)
+    pub fn try_read(&self) -> Option<MutexGuard<'_, T>> {
+        Some(self.peek()).filter(|_| !self.is_claimed.load(Acquire))
     }
 }
 
 impl Turns {
     fn await_free<T>(&self, values: &[&Shared<T>]) -> MutexGuard<'_, ()> {
         let mut gate = self.gate.lock();
-        while values.iter().any(|value| value.try_read().is_none()) {
+        while values.iter().any(|value| value.is_claimed.load(Relaxed)) {
             self.released.wait(&mut gate);
         }
         gate
     }
 
-    pub fn read<'a, T>(&self, value: &'a Shared<T>) -> Locked<'a, T> {
+    pub fn read<'a, T>(&self, value: &'a Shared<T>) -> MutexGuard<'a, T> {
         value.try_read().unwrap_or_else(|| {
             let _gate = self.await_free(&[value]);
             value.peek()
@@ -75,7 +73,7 @@ impl Turns {
             let _gate = self.await_free(&values);
             values
                 .iter()
-                .for_each(|value| value.0.lock().is_claimed = true);
+                .for_each(|value| value.is_claimed.store(true, Relaxed));
         }
         Turn {
             turns: self,
@@ -90,22 +88,8 @@ impl<T> Drop for Turn<'_, T> {
             let _gate = self.turns.gate.lock();
             self.values
                 .iter()
-                .for_each(|value| value.0.lock().is_claimed = false);
+                .for_each(|value| value.is_claimed.store(false, Release));
             self.turns.released.notify_all();
         }
-    }
-}
-
-impl<T> Deref for Locked<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0.value
-    }
-}
-
-impl<T> DerefMut for Locked<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0.value
     }
 }

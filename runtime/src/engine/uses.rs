@@ -23,17 +23,27 @@ impl Uses {
         }
     }
 
+    /// Where a store's use is or will be. That stays so for the whole step.
+    #[inline]
+    pub fn position(&mut self, id: u64) -> usize {
+        *self.positions.entry(id).or_insert_with(|| {
+            self.entries.push(None);
+            self.entries.len() - 1
+        })
+    }
+
+    #[inline]
+    pub fn at(&self, position: usize) -> Option<&Use> {
+        self.entries[position].as_ref()
+    }
+
     pub fn get(&self, id: u64) -> Option<&Use> {
-        self.entries[*self.positions.get(&id)?].as_ref()
+        self.at(*self.positions.get(&id)?)
     }
 
     /// Shows the one that it replaces to `release`.
     #[inline(always)]
-    pub fn insert(&mut self, id: u64, stored: Use, release: impl FnOnce(&Use)) {
-        let position = *self.positions.entry(id).or_insert(self.entries.len());
-        if position == self.entries.len() {
-            self.entries.push(None);
-        }
+    pub fn insert(&mut self, position: usize, stored: Use, release: impl FnOnce(&Use)) {
         if let Some(stale) = &self.entries[position] {
             release(stale);
             if !stale.is_saved() {
@@ -45,8 +55,7 @@ impl Uses {
 
     /// Lets `change` alter a use that is here. It may become unsaved, but not saved.
     #[inline]
-    pub fn change<T>(&mut self, id: u64, change: impl FnOnce(&mut Use) -> T) -> T {
-        let position = self.positions[&id];
+    pub fn change<T>(&mut self, position: usize, change: impl FnOnce(&mut Use) -> T) -> T {
         let current = self.entries[position].as_mut().expect("it has been read");
         let was_saved = current.is_saved();
         let result = change(current);

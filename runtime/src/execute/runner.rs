@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     eager,
-    plans::{Key, Plans},
+    plans::Plans,
     status::{Lineage, Status, Statuses},
 };
 use crate::{
@@ -105,13 +105,12 @@ impl Runner {
                 .filter_map(Data::storage)
                 .try_for_each(|storage| storage.require_data())?;
         }
-        let key = Key::new(program);
         let mut turn = pool.turn();
         let done = if real && (*settings::EAGER || detect_nan) {
             // It takes its memory as it goes, and so could not wait for any.
             turn.be_alone();
             status = begin(self)?;
-            eager::run(&mut self.queue, pool, &key.program, inputs, detect_nan)?
+            eager::run(&mut self.queue, pool, &program, inputs, detect_nan)?
         } else {
             let workspace = |launch: &_| self.queue.workspace(launch);
             let target = Target {
@@ -120,7 +119,7 @@ impl Runner {
                 workspace: &workspace,
             };
             let fitter = Fitter {
-                program: &key.program,
+                program: &program,
                 inputs,
                 pool,
                 target,
@@ -128,22 +127,23 @@ impl Runner {
                 usual: self.usual_recompute,
             };
             let remembered = real && may_recur;
-            let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {
-                Some(compiled) => fitter.refit(compiled, &mut turn)?,
-                None => fitter.fit(&mut turn)?,
-            };
+            let (mut compiled, grant) =
+                match remembered.then(|| self.plans.take(&program)).flatten() {
+                    Some(compiled) => fitter.refit(compiled, &mut turn)?,
+                    None => fitter.fit(&mut turn)?,
+                };
             turn.start_running();
             let footprint = compiled.schedule.footprint.clone();
             grant.lease.counting(&footprint, || -> Result<()> {
                 if real {
                     status = begin(self)?;
-                    self.launch(&key.program, &mut compiled, inputs, &grant)?;
+                    self.launch(&program, &mut compiled, inputs, &grant)?;
                 }
                 Ok(())
             })?;
-            let done = collect(&key.program, &compiled, inputs, grant);
+            let done = collect(&program, &compiled, inputs, grant);
             if remembered {
-                self.plans.put(key, compiled);
+                self.plans.put(program, compiled);
             }
             done
         };
@@ -191,17 +191,12 @@ impl Runner {
             ..
         } = compiled;
         let storage = |slot: usize| inputs[slot].storage().expect("the slot was given storage");
-        let spans: Vec<Span> = (schedule
-            .buffers
-            .iter()
-            .zip(&placement.offsets)
-            .zip(&grant.exports))
-        .map(|((buffer, offset), export)| match buffer.home {
+        let buffers = schedule.buffers.iter().zip(&placement.offsets).enumerate();
+        let spans = Vec::from_iter(buffers.map(|(index, (buffer, offset))| match buffer.home {
             Home::Arena => grant.lease.span(*offset, buffer.bytes),
             Home::Input(slot) => storage(slot).span(),
-            Home::Export => export.as_ref().expect("exports are granted").span(),
-        })
-        .collect();
+            Home::Export => grant.exports[&index].span(),
+        }));
         if let Some(buffer) = schedule.literal_buffer {
             let mut numbers = vec![0; schedule.buffers[buffer].bytes];
             for &(slot, offset) in &schedule.literals {
@@ -222,9 +217,7 @@ impl Runner {
             .iter()
             .filter(|outcome| outcome.copied_out)
         {
-            let block = grant.exports[outcome.buffer]
-                .as_ref()
-                .expect("exports are granted");
+            let block = &grant.exports[&outcome.buffer];
             self.queue
                 .copy(block.span(), spans[outcome.buffer], block.len())?;
         }
@@ -241,7 +234,7 @@ fn collect(program: &Program, compiled: &Compiled, inputs: &mut [Data], mut gran
         .for_each(|slot| inputs[*slot] = Data::Pending);
     let results = schedule.outcomes.iter().map(|outcome| {
         let buffer = &schedule.buffers[outcome.buffer];
-        let storage = match (grant.exports[outcome.buffer].take(), buffer.home) {
+        let storage = match (grant.exports.remove(&outcome.buffer), buffer.home) {
             (Some(block), _) => Arc::new(block),
             (None, Home::Input(slot)) if !buffer.in_arena() => {
                 inputs[slot].storage().expect("it was donated").clone()

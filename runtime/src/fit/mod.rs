@@ -1,6 +1,6 @@
 //! Getting all of a program's memory before it starts, recomputing as far as that takes.
 
-use std::{fmt::Write, hash::BuildHasher, sync::Arc};
+use std::{collections::BTreeMap, fmt::Write, hash::BuildHasher, sync::Arc};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
@@ -41,7 +41,7 @@ impl Compiled {
 pub(crate) struct Grant {
     pub lease: Lease,
     /// By buffer: the heap block that it is, or that it is copied out to.
-    pub exports: Vec<Option<Block>>,
+    pub exports: BTreeMap<usize, Block>,
 }
 
 pub(crate) struct Fitter<'a> {
@@ -69,6 +69,10 @@ fn code_of(program: &Program) -> u64 {
 
 impl Fitter<'_> {
     fn surroundings(&self, schedule: &Schedule) -> Surroundings {
+        let occupied = self.pool.allocator().arena_occupied();
+        if occupied.is_empty() {
+            return Surroundings::default();
+        }
         let offset = |home| match home {
             Home::Input(slot) => self.inputs[slot].storage()?.arena_offset(),
             _ => None,
@@ -79,7 +83,7 @@ impl Fitter<'_> {
             .enumerate()
             .filter(|(_, buffer)| buffer.stay.inherited);
         Surroundings {
-            occupied: self.pool.allocator().arena_occupied(),
+            occupied,
             inherited: inherited
                 .filter_map(|(index, buffer)| Some((index, offset(buffer.home)?)))
                 .collect(),
@@ -128,7 +132,7 @@ impl Fitter<'_> {
 
     fn acquire(&self, compiled: &Compiled) -> Result<Grant> {
         let schedule = &compiled.schedule;
-        let mut exports = Vec::from_iter(schedule.buffers.iter().map(|_| None));
+        let mut exports = BTreeMap::new();
         let direct = (0..schedule.buffers.len())
             .filter(|buffer| schedule.buffers[*buffer].home == Home::Export);
         let copied = schedule
@@ -144,7 +148,10 @@ impl Fitter<'_> {
         wanted.sort_unstable();
         for index in wanted {
             let buffer = &schedule.buffers[index];
-            exports[index] = Some(self.pool.allocate_quietly(buffer.bytes, buffer.stay.site)?);
+            exports.insert(
+                index,
+                self.pool.allocate_quietly(buffer.bytes, buffer.stay.site)?,
+            );
         }
         Ok(Grant { lease, exports })
     }

@@ -118,7 +118,7 @@ pub(crate) struct Value {
     pub holds: u32,
     pub saves: u32,
     /// Work in the queue names this value as an output.
-    awaited: bool,
+    pub awaited: bool,
     /// A parameter or other state, whose address stays the same from step to step.
     pub lasting: bool,
     /// It is computed from a lasting value.
@@ -130,6 +130,21 @@ pub(crate) struct Value {
 }
 
 impl Value {
+    /// Held once.
+    #[inline(always)]
+    fn new(data: Data) -> Self {
+        Value {
+            data,
+            holds: 1,
+            saves: 0,
+            awaited: false,
+            lasting: false,
+            descends: false,
+            observed: false,
+            mark: 0,
+        }
+    }
+
     pub fn is_claimed(&self) -> bool {
         self.holds > 0 || self.saves > 0
     }
@@ -164,17 +179,9 @@ impl Graph {
     }
 
     /// A new value, held once.
+    #[inline(always)]
     pub fn add(&mut self, data: Data) -> ValueId {
-        self.values.insert(Value {
-            data,
-            holds: 1,
-            saves: 0,
-            awaited: false,
-            lasting: false,
-            descends: false,
-            observed: false,
-            mark: 0,
-        })
+        self.values.insert(|| Value::new(data))
     }
 
     pub fn backlog(&self) -> usize {
@@ -206,24 +213,58 @@ impl Graph {
         self.values.remove(id);
     }
 
-    /// Queues work whose outputs are pending values. If an input has failed, so do they.
-    pub fn push(&mut self, work: Work) {
-        let failure = work
-            .inputs
-            .iter()
-            .find_map(|input| match &self.values[input.value].data {
-                Data::Failed(error) => Some(error.clone()),
-                _ => None,
-            });
-        if let Some(error) = failure {
-            for output in &work.outputs {
-                self.values[output.value].data = Data::Failed(error.clone());
-            }
-            return;
+    /// Queues work, and shows `made` each of its outputs, which are held once. If an input has
+    /// failed, so do they.
+    #[inline]
+    pub fn push(
+        &mut self,
+        primitive: Primitive,
+        inputs: impl ExactSizeIterator<Item = ValueRef>,
+        outputs: &[Meta],
+        (phase, site): (Phase, Site),
+        mut made: impl FnMut(ValueId, &Meta),
+    ) {
+        // Work is large, so it is built where it will lie.
+        self.pending.extend(std::iter::once_with(|| Work {
+            primitive,
+            inputs: SmallVec::new(),
+            outputs: SmallVec::new(),
+            phase,
+            site,
+        }));
+        let work = self.pending.last_mut().expect("it was just added");
+        let (mut descends, mut failure) = (false, None);
+        if inputs.len() > work.inputs.inline_size() {
+            work.inputs.grow(inputs.len());
         }
-        self.enlist(&work);
-        self.pending.push(work);
-        self.backlog += 1;
+        for input in inputs {
+            let value = &mut self.values[input.value];
+            *value.count(phase.claim()) += 1;
+            descends |= value.is_from_state();
+            if let Data::Failed(error) = &value.data {
+                failure.get_or_insert_with(|| error.clone());
+            }
+            work.inputs.push(input);
+        }
+        if outputs.len() > work.outputs.inline_size() {
+            work.outputs.grow(outputs.len());
+        }
+        for meta in outputs {
+            let value = self.values.insert(|| Value {
+                awaited: true,
+                descends,
+                ..Value::new(Data::Pending)
+            });
+            work.outputs.push(ValueRef { value, meta: *meta });
+            made(value, meta);
+        }
+        match failure {
+            Some(error) => {
+                let work = self.pending.pop().expect("it was just added");
+                self.spoil(&work, &error);
+            }
+            None => self.backlog += 1,
+        }
     }
 
     fn enlist(&mut self, work: &Work) {
@@ -268,14 +309,13 @@ impl Graph {
         self.pending = pending;
     }
 
-    /// Drops the claims of work that has been taken from the queue, and frees nothing yet: what
+    /// Drops the claims of work that has been selected, and frees nothing yet: what
     /// remains claimed is what must outlast it. [`Graph::collect_all`] frees the rest.
+    #[inline]
     pub fn withdraw(&mut self, work: &Work) {
+        let claim = work.phase.claim();
         for input in &work.inputs {
-            *self.values[input.value].count(work.phase.claim()) -= 1;
-        }
-        for output in &work.outputs {
-            self.values[output.value].awaited = false;
+            *self.values[input.value].count(claim) -= 1;
         }
     }
 
@@ -298,11 +338,15 @@ impl Graph {
     pub fn fail(&mut self, error: &Error) {
         self.backlog = 0;
         for work in std::mem::take(&mut self.pending) {
-            for output in &work.outputs {
-                self.values[output.value].data = Data::Failed(error.clone());
-            }
-            self.retire(&work);
+            self.spoil(&work, error);
         }
+    }
+
+    fn spoil(&mut self, work: &Work, error: &Error) {
+        for output in &work.outputs {
+            self.values[output.value].data = Data::Failed(error.clone());
+        }
+        self.retire(work);
     }
 
     /// Drops every claim but those of queued work, and one hold on each of `wanted`.
@@ -310,9 +354,12 @@ impl Graph {
         for value in self.values.iter_mut() {
             (value.holds, value.saves) = (0, 0);
         }
-        let pending = std::mem::take(&mut self.pending);
-        pending.iter().for_each(|work| self.enlist(work));
-        self.pending = pending;
+        for work in &self.pending {
+            let claim = work.phase.claim();
+            for input in &work.inputs {
+                *self.values[input.value].count(claim) += 1;
+            }
+        }
         wanted.for_each(|id| self.retain(id, Claim::Hold));
         self.values
             .retain(|value| value.is_claimed() || value.awaited);

@@ -26,7 +26,8 @@ impl Graph {
     pub fn select(&mut self, goal: Goal) -> Vec<Work> {
         let mut needed = Vec::new();
         let mut need = |graph: &mut Graph, id: ValueId| {
-            if std::mem::replace(&mut graph.values[id].mark, 1) == 0 {
+            let value = &mut graph.values[id];
+            if value.awaited && std::mem::replace(&mut value.mark, 1) == 0 {
                 needed.push(id);
             }
         };
@@ -37,9 +38,12 @@ impl Graph {
         let mut takes_all = !matches!(goal, Goal::Values(_));
         // Work is large, so it is chosen where it lies.
         let mut queue = std::mem::take(&mut self.pending);
+        let may_wait =
+            goal != Goal::Everything || queue.iter().any(|work| work.phase == Phase::Redo);
+        let takes_changes = goal == Goal::Everything;
         let mut choices = Vec::with_capacity(queue.len());
         for work in queue.iter().rev() {
-            takes_all &= goal == Goal::Everything || takes_all && work.effect() != Effect::Changes;
+            takes_all &= takes_changes || takes_all && work.effect() != Effect::Changes;
             let mut outputs = work.outputs.iter().map(|output| &self.values[output.value]);
             if !outputs.clone().any(|value| value.is_claimed()) {
                 self.retire(work);
@@ -48,7 +52,9 @@ impl Graph {
                 && (work.phase != Phase::Redo || outputs.clone().any(|value| value.holds > 0))
                 || outputs.any(|value| value.mark != 0)
             {
-                work.inputs.iter().for_each(|input| need(self, input.value));
+                if may_wait {
+                    work.inputs.iter().for_each(|input| need(self, input.value));
+                }
                 choices.push(Choice::Run);
             } else {
                 choices.push(Choice::Wait);
@@ -86,38 +92,43 @@ impl Graph {
                 self.mark_all(&work.outputs, waiting.len() as u32 + 1);
                 waiting.push(Some(work));
             } else {
-                stack.push(work);
+                stack.push((work, 0));
                 self.emit(&mut stack, &mut waiting, &mut ordered);
             }
         }
         for changes in [false, true] {
             for position in 0..waiting.len() {
-                stack.extend(
-                    waiting[position].take_if(|work| changes || work.effect() != Effect::Changes),
-                );
+                let work =
+                    waiting[position].take_if(|work| changes || work.effect() != Effect::Changes);
+                stack.extend(work.map(|work| (work, 0)));
                 self.emit(&mut stack, &mut waiting, &mut ordered);
             }
         }
         ordered
     }
 
-    /// Moves the work on `stack` to `ordered`, each after the waiting work that it reads.
+    /// Moves the work on `stack` to `ordered`, each after the waiting work that it reads. Beside
+    /// each is how many of its inputs have been seen to.
     fn emit(
         &mut self,
-        stack: &mut Vec<Work>,
+        stack: &mut Vec<(Work, usize)>,
         waiting: &mut [Option<Work>],
         ordered: &mut Vec<Work>,
     ) {
-        while let Some(work) = stack.last() {
-            let mut marks = work
-                .inputs
+        while let Some((work, seen)) = stack.last_mut() {
+            let mark = |input: &ValueRef| self.values[input.value].mark as usize;
+            match work.inputs[*seen..]
                 .iter()
-                .map(|input| self.values[input.value].mark);
-            match marks.find(|mark| *mark != 0) {
-                Some(mark) => stack.extend(waiting[mark as usize - 1].take()),
+                .position(|input| mark(input) != 0)
+            {
+                Some(skipped) => {
+                    *seen += skipped + 1;
+                    let producer = waiting[mark(&work.inputs[*seen - 1]) - 1].take();
+                    stack.extend(producer.map(|work| (work, 0)));
+                }
                 None => {
                     self.mark_all(&work.outputs, 0);
-                    ordered.extend(stack.pop());
+                    ordered.extend(stack.pop().map(|(work, _)| work));
                 }
             }
         }

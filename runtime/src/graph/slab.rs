@@ -22,19 +22,23 @@ impl<T> Slab<T> {
         self.vacant.reserve(entries);
     }
 
-    #[inline]
-    pub fn insert(&mut self, entry: T) -> u32 {
+    /// Inlined, so that the entry is built where it will lie.
+    #[inline(always)]
+    pub fn insert(&mut self, entry: impl FnOnce() -> T) -> u32 {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
             u32::try_from(self.entries.len() - 1).expect("a step has under 2^32 live values")
         });
-        self.entries[id as usize] = Some(entry);
+        self.entries[id as usize].get_or_insert_with(entry);
         id
     }
 
-    pub fn remove(&mut self, id: u32) -> T {
+    #[inline]
+    pub fn remove(&mut self, id: u32) {
+        let entry = &mut self.entries[id as usize];
+        assert!(entry.is_some(), "the id is live");
+        *entry = None;
         self.vacant.push(id);
-        self.entries[id as usize].take().expect("the id is live")
     }
 
     pub fn len(&self) -> usize {
@@ -47,7 +51,8 @@ impl<T> Slab<T> {
 
     pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
         for (id, entry) in (0..).zip(&mut self.entries) {
-            if entry.take_if(|entry| !keep(entry)).is_some() {
+            if entry.as_ref().is_some_and(|entry| !keep(entry)) {
+                *entry = None;
                 self.vacant.push(id);
             }
         }
@@ -57,12 +62,14 @@ impl<T> Slab<T> {
 impl<T> Index<u32> for Slab<T> {
     type Output = T;
 
+    #[inline]
     fn index(&self, id: u32) -> &T {
         self.entries[id as usize].as_ref().expect("the id is live")
     }
 }
 
 impl<T> IndexMut<u32> for Slab<T> {
+    #[inline]
     fn index_mut(&mut self, id: u32) -> &mut T {
         self.entries[id as usize].as_mut().expect("the id is live")
     }

@@ -149,6 +149,7 @@ pub(crate) struct Block {
 
 impl Block {
     /// Fails if this is only counted.
+    #[inline]
     pub fn require_data(&self) -> Result<()> {
         let message = "a tensor or module that was made inside `plan` has no data, so it cannot be used outside";
         if self.pool.is_backed() {
@@ -172,6 +173,7 @@ impl Block {
         self.in_arena().then(offset)
     }
 
+    #[inline]
     pub fn span(&self) -> Span<'_> {
         Span::new(&self.pool, self.address, self.bytes)
     }
@@ -254,6 +256,7 @@ impl Lease {
         outcome
     }
 
+    #[inline]
     pub fn span(&self, offset: usize, bytes: usize) -> Span<'_> {
         assert!(offset + bytes <= self.extent, "placed outside the lease");
         Span::new(&self.pool, self.pool.arena_base + offset as u64, bytes)
@@ -303,6 +306,7 @@ impl Span<'_> {
     }
 
     /// The address, after checking that this is `pool`'s memory and holds `bytes`.
+    #[inline]
     pub fn address_in(&self, pool: &Arc<Pool>, bytes: usize) -> u64 {
         assert!(self.pool == Arc::as_ptr(pool), "another device's memory");
         assert!(bytes <= self.bytes, "a buffer is too small");

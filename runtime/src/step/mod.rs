@@ -121,6 +121,7 @@ impl Step {
         node
     }
 
+    #[inline(always)]
     fn inputs<'a>(&self, arguments: &[Argument<'a>]) -> SmallVec<[Input<'a>; 4]> {
         let mut params = arguments.iter().filter_map(|argument| match argument {
             Argument::Param { param, .. } => Some(&param.0),
@@ -162,7 +163,12 @@ impl Step {
                 }
             }
         };
-        arguments.iter().map(input).collect()
+        // Filled where it lies: collecting would copy each several times.
+        let mut inputs = SmallVec::new();
+        for argument in arguments {
+            inputs.push(input(argument));
+        }
+        inputs
     }
 
     /// Records an op.
@@ -177,10 +183,11 @@ impl Step {
         let nodes = blame(name, || {
             self.core.record(context, &self.inputs(arguments), op)
         });
-        nodes
-            .into_iter()
-            .map(|node| Var::adopt(self, node))
-            .collect()
+        let mut results = SmallVec::with_capacity(nodes.len());
+        for node in &nodes {
+            results.push(Var::adopt(self, *node));
+        }
+        results
     }
 
     /// Any operand as a value of this step.

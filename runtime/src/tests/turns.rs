@@ -21,6 +21,8 @@ use self::checked::{Shared, Turns};
 mod sync {
     use std::ops::{Deref, DerefMut};
 
+    pub use loom::sync::atomic::AtomicBool;
+
     #[derive(Default)]
     pub struct Mutex<T>(loom::sync::Mutex<T>);
 
