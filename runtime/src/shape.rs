@@ -267,3 +267,37 @@ impl<D: Dims + ?Sized> Dims for &D {
         (**self).list()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes_count_and_compare_as_their_sizes_do() {
+        let mut lists = vec![vec![]];
+        for rank in 1..=MAX_RANK {
+            for (dim, size) in (0..rank).flat_map(|dim| [0, 1, 3].map(|size| (dim, size))) {
+                let mut sizes = vec![2; rank];
+                sizes[dim] = size;
+                lists.push(sizes);
+            }
+        }
+        for a in &lists {
+            let shape = Shape::new(a);
+            assert_eq!((&shape[..], shape.numel()), (&a[..], a.iter().product()));
+            for b in &lists {
+                assert_eq!(shape == Shape::new(b), a == b, "{a:?} and {b:?}");
+            }
+        }
+        assert_eq!(Shape::default(), Shape::new(&[]));
+    }
+
+    #[test]
+    fn the_largest_shape_is_counted_and_larger_ones_are_refused() {
+        assert_eq!(Shape::new(&[MAX_ELEMENTS / 2, 2]).numel(), MAX_ELEMENTS);
+        let fault = |sizes: &[usize]| Shape::checked(sizes).unwrap_err();
+        assert!(fault(&[MAX_ELEMENTS, 0, 2]).ends_with("elements"));
+        assert!(fault(&[usize::MAX; 2]).ends_with("elements"));
+        assert!(fault(&[1; MAX_RANK + 1]).ends_with("dimensions"));
+    }
+}

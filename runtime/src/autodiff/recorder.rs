@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use smallvec::SmallVec;
 
-use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
+use super::tape::{self, Detail, Leaf, Link, Links, Origin, Rule, Tape, TapeId};
 use crate::{
     dtype::{DType, Literal},
     error::Site,
@@ -116,7 +116,7 @@ impl Recorder {
     }
 
     /// As [`Recorder::retain`], for those who keep only a node's ids.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&self, value: ValueId, tape: Option<TapeId>) {
         self.graph.borrow_mut().retain(value, Claim::Hold);
         if let Some(id) = tape {
@@ -124,7 +124,7 @@ impl Recorder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn let_go(&self, value: ValueId, tape: Option<TapeId>) {
         let graph = &mut self.graph.borrow_mut();
         graph.release(value, Claim::Hold);
@@ -149,7 +149,7 @@ impl Recorder {
     /// The start of a parameter's history, with one reference.
     pub fn param_leaf(&self, id: u64, meta: &Meta) -> TapeId {
         let (graph, origin) = (&mut self.graph.borrow_mut(), Origin::Leaf(Leaf::Param(id)));
-        (self.tape.borrow_mut()).add(graph, origin, Vec::new(), 0, meta, self.site.get())
+        (self.tape.borrow_mut()).add(graph, origin, Links::new(), 0, meta, self.site.get())
     }
 
     pub fn release_temporaries(&self) {
@@ -304,28 +304,31 @@ impl Recorder {
             saved: needed.then_some(node.value),
             weak: node.weak,
         };
-        let sources = inputs.iter().enumerate().map(|(i, input)| {
-            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
-            link(&input.node, input.node.tape, needed)
-        });
         let saved_outputs = if needs >= tape::output(0) {
             outputs
         } else {
             &[]
         };
-        let results = saved_outputs.iter().enumerate();
-        let mut links = Vec::with_capacity(inputs.len() + saved_outputs.len());
-        links.extend(sources);
-        links.extend(results.map(|(i, out)| link(&out.node, None, needs & tape::output(i) != 0)));
+        let mut links = Links::new();
+        if inputs.len() + saved_outputs.len() > links.inline_size() {
+            links.grow(inputs.len() + saved_outputs.len());
+        }
+        for (i, input) in inputs.iter().enumerate() {
+            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
+            links.push(link(&input.node, input.node.tape, needed));
+        }
+        for (i, output) in saved_outputs.iter().enumerate() {
+            links.push(link(&output.node, None, needs & tape::output(i) != 0));
+        }
         self.with_origin(result, Origin::Op(rule, detail), links, inputs.len())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_origin(
         &self,
         node: Node,
         origin: Origin,
-        links: Vec<Link>,
+        links: Links,
         inputs: usize,
     ) -> Expr<'_> {
         let graph = &mut self.graph.borrow_mut();
@@ -373,7 +376,7 @@ impl<'r> Expr<'r> {
     /// The same value, as the start of a history.
     pub fn leaf(self, leaf: Leaf) -> Self {
         self.recorder
-            .with_origin(self.node, Origin::Leaf(leaf), Vec::new(), 0)
+            .with_origin(self.node, Origin::Leaf(leaf), Links::new(), 0)
     }
 
     /// A number of a type that suits this value.

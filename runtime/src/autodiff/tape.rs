@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{pullback::Pullback, sliding::Sweep};
 use crate::{
     error::Site,
@@ -70,10 +72,13 @@ pub(super) struct Link {
     pub weak: bool,
 }
 
+/// Views and gradients, which are most entries, have one.
+pub(super) type Links = SmallVec<[Link; 1]>;
+
 pub(super) struct Entry {
     pub origin: Origin,
     /// The inputs, then the outputs.
-    pub links: Vec<Link>,
+    pub links: Links,
     pub inputs: usize,
     /// The shape and type of this value's gradient.
     pub meta: Meta,
@@ -115,12 +120,12 @@ pub(super) struct Tape {
 
 impl Tape {
     /// A new entry with one reference. It claims its sources and saved values.
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         graph: &mut Graph,
         origin: Origin,
-        links: Vec<Link>,
+        links: Links,
         inputs: usize,
         meta: &Meta,
         site: Site,

@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::{
     pullback::Pullback,
     recorder::{Expr, Node, Recorder},
-    tape::{Detail, Leaf, Link, Origin, Rule, TapeId},
+    tape::{Detail, Leaf, Link, Links, Origin, Rule, TapeId},
 };
 use crate::{
     dtype::Literal,
@@ -136,7 +136,8 @@ impl Walk {
                      first derivative with `grad`, which spends nothing"
                 ),
             };
-            links.clone_from(&entry.links);
+            links.clear();
+            links.extend_from_slice(&entry.links);
             let (inputs, outputs) = links.split_at(entry.inputs);
             // Profiles and memory reports then charge a gradient to the line that it belongs to.
             recorder.site.set(entry.site);
@@ -206,7 +207,12 @@ impl Walk {
             weak: false,
         };
         for (_, gradient) in &mut gradients {
-            *gradient = recorder.with_origin(gradient.node, Origin::Spent(site), vec![loss], 1);
+            *gradient = recorder.with_origin(
+                gradient.node,
+                Origin::Spent(site),
+                Links::from_buf([loss]),
+                1,
+            );
         }
         gradients
     }

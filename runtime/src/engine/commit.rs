@@ -36,8 +36,9 @@ impl Engine {
     }
 
     pub(super) fn commit_queued(&mut self) {
+        let mut cells = Vec::with_capacity(self.uses.unsaved().len());
         let queued = self.uses.unsaved().filter(|current| current.is_queued());
-        let cells = Vec::from_iter(queued.map(|current| current.cell().clone()));
+        cells.extend(queued.map(|current| current.cell().clone()));
         let _claim = TURNS.claim(cells.iter().map(|cell| &**cell).collect());
         if let Err(error) = self.follow_other_threads() {
             return self.fail(error);

@@ -13,16 +13,14 @@ impl Engine {
         self.queue_assignments();
         self.forget_dropped_tensors();
         // Only what leaves the step matters now, whatever handles the user's code still has.
-        let mut wanted = Vec::from_iter(self.promises.keys().copied());
+        let mut wanted = Vec::with_capacity(2 * self.uses.unsaved().len() + self.promises.len());
+        wanted.extend(self.promises.keys());
         for current in self.uses.unsaved() {
             wanted.push(current.value);
             wanted.extend(current.mirror);
         }
         self.recorder.forget_history();
-        self.recorder
-            .graph
-            .borrow_mut()
-            .keep_only(wanted.into_iter());
+        self.recorder.graph.borrow_mut().keep_only(&wanted);
         self.uses.retain(|current| {
             current.leaf = None;
             !current.is_saved()

@@ -94,6 +94,7 @@ impl Use {
         matches!(self.standing, Standing::Stored)
     }
 
+    #[inline]
     pub fn release(&self, recorder: &Recorder) {
         recorder.let_go(self.value, self.leaf);
         if let Some(mirror) = self.mirror {
@@ -105,6 +106,7 @@ impl Use {
     }
 
     /// Moves on to the next version.
+    #[inline]
     pub fn advance(
         &mut self,
         recorder: &Recorder,
@@ -127,7 +129,7 @@ impl Use {
 }
 
 /// A new value of a store, held once.
-#[inline]
+#[inline(always)]
 pub(super) fn lasting(graph: &mut Graph, data: Data) -> ValueId {
     let value = graph.add(data);
     graph.values[value].lasting = true;

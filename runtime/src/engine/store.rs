@@ -109,7 +109,10 @@ impl Cell {
     }
 
     pub fn forget_writer(&mut self, step: &Weak<Core>) {
-        self.writers.retain(|writer| !writer.step.ptr_eq(step));
+        let own = (self.writers.iter()).position(|writer| writer.step.ptr_eq(step));
+        if let Some(position) = own {
+            self.writers.remove(position);
+        }
     }
 
     pub fn replace(&mut self, content: Option<Result<Storage>>, mirror: Option<Storage>) {

@@ -65,10 +65,9 @@ impl Uses {
         result
     }
 
-    pub fn unsaved(&self) -> impl Iterator<Item = &Use> {
-        self.unsaved
-            .iter()
-            .flat_map(|position| &self.entries[*position])
+    pub fn unsaved(&self) -> impl ExactSizeIterator<Item = &Use> {
+        let listed = |position: &usize| self.at(*position).expect("listed uses exist");
+        self.unsaved.iter().map(listed)
     }
 
     /// Lets `change` alter each unsaved use in any way.

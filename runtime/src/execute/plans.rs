@@ -47,3 +47,58 @@ impl Plans {
             || lengths.sum::<usize>() > MAX_WORKS.max(STEP_MULTIPLE * longest)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::panic::Location;
+
+    use super::*;
+    use crate::{
+        compile::{Schedule, Surroundings},
+        graph::{Phase, Primitive, Work},
+        kernel::Scalar,
+    };
+
+    /// Runs programs of these lengths, and says how many of them were known.
+    fn hits(plans: &mut Plans, lengths: &[usize]) -> usize {
+        let work = Work {
+            primitive: Primitive::Scalar(Scalar::Index),
+            inputs: Default::default(),
+            outputs: Default::default(),
+            phase: Phase::Backward,
+            site: Location::caller(),
+        };
+        let is_known = |length: &&usize| {
+            let (slots, works) = (Vec::new(), vec![work.clone(); **length]);
+            let program = Program { slots, works };
+            let is_known = plans.take(&program).is_some();
+            let (mut schedule, surroundings) = (Schedule::default(), Surroundings::default());
+            let compiled = Compiled {
+                placement: schedule.place(&surroundings, 0),
+                schedule,
+                surroundings,
+                binding: Default::default(),
+                squeezed_into: None,
+            };
+            plans.put(program, Box::new(compiled));
+            is_known
+        };
+        lengths.iter().filter(is_known).count()
+    }
+
+    #[test]
+    fn a_step_longer_than_the_table_is_kept_once_it_recurs_and_until_others_replace_it() {
+        let plans = &mut Plans::default();
+        let step = [4096, 4097, 4098, MAX_WORKS + 1];
+        assert_eq!([(); 3].map(|()| hits(plans, &step)), [0, 3, 4]);
+        assert_eq!(hits(plans, &Vec::from_iter(0..MAX_PLANS)), 0);
+        assert_eq!(hits(plans, &step), 0);
+    }
+
+    #[test]
+    fn long_programs_that_never_recur_are_not_kept() {
+        let plans = &mut Plans::default();
+        assert_eq!(hits(plans, &[MAX_WORKS + 1, MAX_WORKS + 2]), 0);
+        assert!(plans.entries.is_empty());
+    }
+}

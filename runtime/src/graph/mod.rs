@@ -350,7 +350,7 @@ impl Graph {
     }
 
     /// Drops every claim but those of queued work, and one hold on each of `wanted`.
-    pub fn keep_only(&mut self, wanted: impl Iterator<Item = ValueId>) {
+    pub fn keep_only(&mut self, wanted: &[ValueId]) {
         for value in self.values.iter_mut() {
             (value.holds, value.saves) = (0, 0);
         }
@@ -360,7 +360,7 @@ impl Graph {
                 *self.values[input.value].count(claim) += 1;
             }
         }
-        wanted.for_each(|id| self.retain(id, Claim::Hold));
+        wanted.iter().for_each(|id| self.retain(*id, Claim::Hold));
         self.values
             .retain(|value| value.is_claimed() || value.awaited);
     }

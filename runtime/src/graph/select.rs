@@ -70,8 +70,9 @@ impl Graph {
         }
         queue.retain(|work| {
             let choice = choices.pop();
-            self.pending
-                .extend((choice == Some(Choice::Wait)).then(|| work.clone()));
+            if choice == Some(Choice::Wait) {
+                self.pending.push(work.clone());
+            }
             choice == Some(Choice::Run)
         });
         self.backlog = self.backlog.min(self.pending.len());
