@@ -5,18 +5,22 @@ use std::{thread, time::Duration};
 use super::in_own_process;
 use crate::prelude::*;
 
+/// It is one program, which leaves nothing in the arena.
 #[eval_step]
-fn score(layer: &nn::Linear, x: &Tensor, depth: usize) -> Result<f32> {
+fn evaluate(layer: &nn::Linear, x: &Tensor, depth: usize) -> Tensor {
     let hidden = (0..depth).fold(step.input(x), |h, _| layer.forward(&h).tanh());
-    hidden.sum().item()
+    hidden.sum().detach()
+}
+
+fn score(layer: &nn::Linear, x: &Tensor, depth: usize) -> Result<f32> {
+    evaluate(layer, x, depth).item()
 }
 
 /// Whether `small` begins and ends while the one program of `large` holds its part of the arena.
 /// That is made longer until it does.
 fn overlaps(large: impl Fn(usize) + Sync, small: impl Fn()) -> Result<bool> {
     let pool = Device::cpu().open()?.pool.clone();
-    // The values that a step keeps are far smaller than this.
-    let is_running = || (pool.allocator().arena_occupied().iter()).any(|run| run.len() > 1 << 15);
+    let is_running = || !pool.allocator().arena_occupied().is_empty();
     Ok((0..11).any(|doublings| {
         thread::scope(|scope| {
             let other = scope.spawn(|| large(1 << doublings));
