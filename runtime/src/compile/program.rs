@@ -1,7 +1,5 @@
 //! A closed piece of work: what it starts from, and what must outlast it.
 
-use std::hash::{Hash, Hasher};
-
 use crate::{
     graph::{ValueRef, Work},
     shape::Meta,
@@ -15,14 +13,14 @@ pub(crate) struct Program {
     pub works: Vec<Work>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub bytes: usize,
     pub source: Source,
     pub fate: Fate,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Computed,
     Literal,
@@ -39,7 +37,7 @@ pub(crate) enum Source {
 }
 
 /// What becomes of a value when the program ends, in order of need.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fate {
     Temporary,
     /// Only a gradient may still need it, so it can be recomputed instead of kept.
@@ -121,15 +119,5 @@ impl Program {
             needed
         });
         self.works.reverse();
-    }
-}
-
-// Hashed every step, so it covers only what usually tells programs apart. Keys are compared in full.
-impl Hash for Program {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.slots.hash(state);
-        self.works
-            .iter()
-            .for_each(|work| state.write_u32(work.site.line()));
     }
 }

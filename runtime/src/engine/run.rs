@@ -38,8 +38,8 @@ impl Engine {
             return;
         }
         (self.drained, self.activity) = (false, self.activity + 1);
-        let has_collective = || works.iter().any(|work| work.exchange().is_some());
-        let gate = self.gate.clone().filter(|_| has_collective());
+        let has_collective = works.iter().any(|work| work.exchange().is_some());
+        let gate = self.gate.clone().filter(|_| has_collective);
         let open = self.device.open();
         let replays = self.is_step && open.as_ref().is_ok_and(|open| open.replays);
         let staged_bytes = if replays { STAGED_BYTES } else { 0 };
@@ -57,7 +57,11 @@ impl Engine {
                     .map(|()| open.pool.clone())?,
             };
             let lineage = self.lineage()?;
-            open.runner.lock().run(Job {
+            let mut runner = match has_collective {
+                true => open.runners.first(),
+                false => open.runners.any(),
+            };
+            runner.run(Job {
                 program,
                 inputs: &mut inputs,
                 pool: &pool,
@@ -72,11 +76,12 @@ impl Engine {
             self.gate = None;
         }
         let mut graph = self.recorder.graph.borrow_mut();
-        for ((id, data), source) in values.iter().zip(inputs).zip(&sources) {
-            if *source == Source::Arena {
-                graph.values[*id].data = data;
+        for ((id, data), source) in values.iter().zip(&mut inputs).zip(&sources) {
+            if !matches!(source, Source::Computed | Source::Copied) {
+                std::mem::swap(&mut graph.values[*id].data, data);
             }
         }
+        drop(inputs);
         let has_run = outcome.is_ok();
         let failure = match outcome {
             Ok(Done {
@@ -152,7 +157,8 @@ impl Engine {
         all: &[ValueId],
     ) {
         let graph = &mut self.recorder.graph.borrow_mut();
-        for id in computed {
+        let is_awaited = failure.is_some() || !self.promises.is_empty();
+        for id in computed.take_while(|_| is_awaited) {
             let value = &mut graph.values[id];
             if let Some(error) = failure {
                 value.data = Data::Failed(error.clone());
@@ -166,7 +172,10 @@ impl Engine {
                 value.holds -= 1;
             }
         }
-        graph.collect_all(all);
+        // The end of the step frees them all at once.
+        if !self.finished {
+            graph.collect_all(all);
+        }
     }
 }
 
