@@ -51,6 +51,9 @@ struct Arguments {
     /// Give the peak memory of a step without running it. This needs no GPU
     #[arg(long)]
     plan: bool,
+    /// Print each program as it is compiled
+    #[arg(long)]
+    programs: bool,
     /// End the output with one line of JSON
     #[arg(long)]
     json: bool,
@@ -106,6 +109,9 @@ impl Workload {
 
 fn run(arguments: Arguments) -> Outcome<()> {
     let workload = arguments.workload;
+    if arguments.programs && log::set_logger(&Programs).is_ok() {
+        log::set_max_level(log::LevelFilter::Trace);
+    }
     let device = match &arguments.device {
         Some(name) => name.parse()?,
         None if workload == Workload::Cpu => Device::cpu(),
@@ -128,6 +134,21 @@ fn run(arguments: Arguments) -> Outcome<()> {
         println!("{results}");
     }
     Ok(())
+}
+
+/// Prints each compiled program.
+struct Programs;
+
+impl log::Log for Programs {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
 }
 
 fn main() -> ExitCode {

@@ -189,11 +189,13 @@ fn slice_gradient<'r>(p: &mut Pullback<'r, '_>) -> Expr<'r> {
     let Primitive::Slice(window) = p.primitive().clone() else {
         unreachable!()
     };
-    if window.offset > 0 || window.shape.numel() != p.meta(0).shape.numel() {
+    if window.shape.numel() != p.meta(0).shape.numel() {
         return p.take_sum(0).paste(window, p.gradient, true);
     }
-    // A window over everything is a permutation, which sorting by stride undoes.
+    // A window over everything only flips and permutes, which sorting by stride undoes.
     let mut order = Vec::from_iter(0..window.shape.len());
-    order.sort_by_key(|dim| -window.strides[*dim]);
-    p.gradient.permute(&order)
+    let flipped = order.iter().filter(|dim| window.strides[**dim] < 0);
+    let unflipped = flipped.fold(p.gradient, |gradient, dim| gradient.flip(*dim));
+    order.sort_by_key(|dim| -window.strides[*dim].abs());
+    unflipped.permute(&order)
 }

@@ -38,6 +38,7 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
         .into_iter()
         .map(|position| shared.works[position].clone())
         .collect();
+    let makers = program.makers();
     let passes: [(_, fn(&mut Program)); 3] = [
         ("in_place", in_place::write_in_place),
         ("fuse", fuse::fuse),
@@ -48,7 +49,7 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
         finish_pass(name, &program);
     }
     log::trace!("compiled:\n{program}");
-    Schedule::new(&program, redo, target)
+    Schedule::new(&program, &makers, redo, target)
 }
 
 fn finish_pass(name: &str, program: &Program) {

@@ -1,9 +1,12 @@
 //! A closed piece of work: what it starts from, and what must outlast it.
 
 use crate::{
+    error::Site,
     graph::{ValueRef, Work},
     shape::Meta,
 };
+
+pub(super) type Maker = (&'static str, Site);
 
 /// Operands name positions in `slots`. Addresses and numbers are not part of a program, so a step
 /// that recurs gives an equal one.
@@ -75,6 +78,15 @@ impl Program {
                 .for_each(|output| producers[output.value as usize] = Some(position));
         }
         producers
+    }
+
+    /// For each slot, the op that computes it and that op's line, which fusion would blur.
+    pub(super) fn makers(&self) -> Vec<Option<Maker>> {
+        let maker = |position: usize| (self.works[position].name(), self.works[position].site);
+        self.producers()
+            .into_iter()
+            .map(|position| position.map(maker))
+            .collect()
     }
 
     /// For each slot, how many operands read it, plus one if it outlasts the program.

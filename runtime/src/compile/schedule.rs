@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     fuse::unfused,
-    program::{Fate, Program, Source},
+    program::{Fate, Maker, Program, Source},
 };
 use crate::{
     dtype::DType,
@@ -88,6 +88,7 @@ pub(crate) struct Schedule {
 
 struct Scheduler<'a> {
     program: &'a Program,
+    makers: &'a [Option<Maker>],
     target: &'a Target<'a>,
     schedule: Schedule,
     /// Each slot's buffer and offset.
@@ -99,9 +100,15 @@ struct Scheduler<'a> {
 }
 
 impl Schedule {
-    pub(super) fn new(program: &Program, redo: Vec<Work>, target: &Target) -> Self {
+    pub(super) fn new(
+        program: &Program,
+        makers: &[Option<Maker>],
+        redo: Vec<Work>,
+        target: &Target,
+    ) -> Self {
         let mut scheduler = Scheduler {
             program,
+            makers,
             target,
             schedule: Schedule {
                 redo,
@@ -292,10 +299,11 @@ impl Scheduler<'_> {
                 })
                 .rfind(reusable)
                 .map(|(_, argument)| argument.buffer);
-            buffers[output] =
-                Some(reused.unwrap_or_else(|| {
-                    self.buffer(Home::Arena, result.meta, work.name(), work.site)
-                }));
+            buffers[output] = Some(reused.unwrap_or_else(|| {
+                let maker = self.makers.get(result.value as usize).copied().flatten();
+                let (op, site) = maker.unwrap_or((work.name(), work.site));
+                self.buffer(Home::Arena, result.meta, op, site)
+            }));
         }
         (work.inputs.iter()).for_each(|input| self.mentions[input.value as usize] = 0);
         let outputs = work.outputs.iter().zip(buffers).map(|(result, buffer)| {

@@ -2,7 +2,10 @@
 
 use std::{
     cell::{Cell, RefCell},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use parking_lot::MutexGuard;
@@ -81,9 +84,12 @@ pub(crate) struct Recording<'r> {
 
 impl<'r> Recording<'r> {
     pub fn random_key(&self) -> u64 {
-        self.draws
-            .as_ref()
-            .map_or(0, |draws| draws.borrow_mut().next_key())
+        /// Keys inside `plan` differ too, or their work would seem to repeat.
+        static PLANNED: AtomicU64 = AtomicU64::new(0);
+        match &self.draws {
+            Some(draws) => draws.borrow_mut().next_key(),
+            None => PLANNED.fetch_add(1, Ordering::Relaxed),
+        }
     }
 
     /// Has the device fail the step if any of the bools `unmet` is true. It gives a one, which the

@@ -4,7 +4,6 @@ use super::{Usage, forward_outputs};
 use crate::{
     compile::program::{Fate, Program, Source},
     graph::Primitive,
-    kernel::Kernel,
 };
 
 /// A smaller value is kept if making it again would take a kernel of its own.
@@ -39,10 +38,8 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
     }
     let mut remakes = vec![None::<Remake>; program.slots.len()];
     for (_, work, value) in forward_outputs(program) {
-        let is_norm = matches!(work.primitive, Primitive::Kernel(Kernel::Norm(_)));
-        let is_one_pass = work.primitive.is_elementwise()
-            || matches!(work.primitive, Primitive::Slice(_))
-            || is_norm && value == work.outputs[0].value as usize;
+        let is_one_pass =
+            work.primitive.is_elementwise() || matches!(work.primitive, Primitive::Slice(_));
         if !is_one_pass || program.slots[value].fate > Fate::Saved {
             continue;
         }
@@ -68,8 +65,12 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
             total.cost = total.cost.saturating_add(own.cost);
         }
         let bytes = program.slots[value].bytes;
-        let pays = match needs_storing[value] || is_norm {
-            true => bytes >= WORTH_A_KERNEL && total.bytes_kept <= bytes / 2,
+        let pays = match needs_storing[value] {
+            // The margin is for the statistics of rows, and the like.
+            true => {
+                bytes >= WORTH_A_KERNEL
+                    && (total.bytes_kept <= bytes / 16 || total.bytes_read <= bytes / 2)
+            }
             false => total.bytes_kept < bytes,
         };
         let is_short = total.cost <= MAX_COST && total.bytes_read <= 3 * bytes + bytes / 2;
