@@ -7,7 +7,9 @@ use crate::harness::*;
 on_both_devices!(
     an_adapter_costs_no_pass_over_the_output,
     an_f32_residual_stream_costs_no_casts,
-    a_norm_can_give_both_types
+    a_norm_can_give_both_types,
+    a_norms_gradient_sums_the_bias_before_it,
+    a_loss_and_its_gradient_share_a_pass,
 );
 
 fn an_adapter_costs_no_pass_over_the_output(device: &Device) -> Result<()> {
@@ -49,5 +51,30 @@ fn a_norm_can_give_both_types(device: &Device) -> Result<()> {
         way.linear(&normed, &x[1]) + normed
     })?;
     programs.have(&[("bf16 [67, 12] = norm(", 1)]);
+    Ok(())
+}
+
+fn a_norms_gradient_sums_the_bias_before_it(device: &Device) -> Result<()> {
+    for trial in [Trial::on(device), Trial::in_bf16(device)] {
+        let programs = trial.check(&[&[301, 9], &[24, 9], &[24], &[24]], |way, x| {
+            way.affine(&x[0], &x[1], &x[2]).layer_norm(&x[3], 0, 1e-3)
+        })?;
+        programs.have(&[("f32 [1, 24] Exported = norm_grad(", 1)]);
+    }
+    Ok(())
+}
+
+fn a_loss_and_its_gradient_share_a_pass(device: &Device) -> Result<()> {
+    let programs = Trial::on(device).check(&[&[33, 9], &[37, 9]], |way, x| {
+        let (logits, targets) = (way.linear(&x[0], &x[1]), x[0].step().arange(33));
+        match way {
+            Way::Ours => logits.cross_entropy(targets),
+            Way::Spelled => -logits
+                .log_softmax(-1)
+                .gather(1, targets.unsqueeze(1))
+                .mean(),
+        }
+    })?;
+    programs.have(&[("= cross_entropy_with_grad(", 1), ("= cross_entropy(", 0)]);
     Ok(())
 }

@@ -86,6 +86,7 @@ fn gradients(p: &mut Pullback) {
         Kernel::NormGrad {
             norm,
             addend: false,
+            summed: false,
         },
         &inputs,
         &results,

@@ -56,6 +56,8 @@ pub(crate) enum Kernel {
     NormGrad {
         norm: Norm,
         addend: bool,
+        /// The last output is the f32 sum of each column of `dx`, or of its rounded copy if it has one.
+        summed: bool,
     },
     /// Float `logits [rows, classes]` and i64 `targets [rows]` give wide `losses [rows]` and
     /// `log_sum_exp [rows]`.
@@ -63,6 +65,8 @@ pub(crate) enum Kernel {
     /// `logits, targets, log_sum_exp` and wide `dlosses [rows]` give `dlogits` in the type of
     /// `logits`, which it may overwrite.
     CrossEntropyGrad(CrossEntropy),
+    /// `logits, targets, dlosses` gives `dlogits, losses, log_sum_exp`, as those two do.
+    CrossEntropyWithGrad(CrossEntropy),
     /// `sources.., padding?, key?` gives `out` and wide `log_sum_exp [batch, heads, queries]`.
     Attention(Arc<Attention>),
     /// `sources.., padding?, key?, out, log_sum_exp, dout` gives each source's gradient, laid out as
@@ -200,6 +204,11 @@ pub(crate) struct Norm {
     pub bias: bool,
     /// The kernel's first output is f32, and a last one is its copy in bf16.
     pub rounded: bool,
+}
+
+impl Norm {
+    /// Of a gradient that sums its columns.
+    pub const MAX_SUMMED_WIDTH: usize = 2048;
 }
 
 /// A row's loss is `log_sum_exp - (1 - smoothing) * logits[target] - smoothing * mean(logits)`,

@@ -22,6 +22,7 @@ pub(crate) enum Role {
     Bias,
     Addend,
     Statistics,
+    ColumnSums,
     /// The gradient of the forward kernel's result.
     Upstream,
     /// The forward kernel's result.
@@ -332,7 +333,11 @@ impl Kernel {
                 .gives(Main, rows * width)
                 .gives(Statistics, 2 * rows)
                 .when(rounded, |s| s.gives(Rounded, rows * width)),
-            Kernel::NormGrad { norm, addend } => {
+            Kernel::NormGrad {
+                norm,
+                addend,
+                summed,
+            } => {
                 let len = norm.rows * norm.width;
                 s.reads(Main, len)
                     .reads(Statistics, 2 * norm.rows)
@@ -343,6 +348,7 @@ impl Kernel {
                     .when(norm.weight, |s| s.gives(Scale, norm.width))
                     .when(norm.bias, |s| s.gives(Bias, norm.width))
                     .when(norm.rounded, |s| s.gives(Rounded, len))
+                    .when(*summed, |s| s.gives(ColumnSums, norm.width))
             }
             &Kernel::CrossEntropy(CrossEntropy { rows, classes, .. }) => s
                 .reads(Main, rows * classes)
@@ -355,6 +361,13 @@ impl Kernel {
                 .reads(Statistics, rows)
                 .reads(Upstream, rows)
                 .gives(Main, rows * classes),
+            &Kernel::CrossEntropyWithGrad(CrossEntropy { rows, classes, .. }) => s
+                .input(Main, BY_FIRST, rows * classes)
+                .reads(Indices, rows)
+                .reads(Upstream, rows)
+                .gives(Main, rows * classes)
+                .gives(Forward, rows)
+                .gives(Statistics, rows),
             Kernel::Attention(spec) => s
                 .attends(spec, 2)
                 .gives(Main, rows_of(spec) * spec.head_size)
@@ -384,9 +397,11 @@ impl Kernel {
     pub fn effect(&self) -> Effect {
         use Kernel::*;
         match self {
-            ScatterAdd(_) | ScatterReduce(..) | CrossEntropy(_) | CrossEntropyGrad(_) => {
-                Effect::Checks
-            }
+            ScatterAdd(_)
+            | ScatterReduce(..)
+            | CrossEntropy(_)
+            | CrossEntropyGrad(_)
+            | CrossEntropyWithGrad(_) => Effect::Checks,
             Check(self::Check::Fail | self::Check::Skip | self::Check::Unmet(_)) => Effect::Checks,
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
             Update(_) => Effect::Changes,
@@ -425,6 +440,7 @@ impl Kernel {
             Kernel::NormGrad { .. } => "norm_grad",
             Kernel::CrossEntropy(_) => "cross_entropy",
             Kernel::CrossEntropyGrad(_) => "cross_entropy_grad",
+            Kernel::CrossEntropyWithGrad(_) => "cross_entropy_with_grad",
             Kernel::Attention(_) => "attention",
             Kernel::AttentionGrad(_) => "attention_grad",
             Kernel::AttentionKeep(_) => "attention_keep",

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     backend::Call,
-    kernel::{CrossEntropy, Role},
+    kernel::{CrossEntropy, Kernel, Role},
 };
 
 /// An exponential's cost, in cheap operations.
@@ -125,4 +125,37 @@ pub(super) unsafe fn cross_entropy_grad<S: Stored>(
             }
         })
     });
+}
+
+pub(super) unsafe fn cross_entropy_with_grad<S: Stored>(
+    team: &mut Team,
+    loss: &CrossEntropy,
+    call: &Call,
+) {
+    let (&[logits, targets, upstream], &[dlogits, losses, statistics]) =
+        (&call.inputs[..], &call.outputs[..])
+    else {
+        unreachable!("as its signature has them")
+    };
+    let half = |kernel, inputs, outputs| Call {
+        kernel,
+        inputs,
+        outputs,
+        ..*call
+    };
+    let forward = half(
+        Kernel::CrossEntropy(*loss),
+        vec![logits, targets],
+        vec![losses, statistics],
+    );
+    let backward = half(
+        Kernel::CrossEntropyGrad(*loss),
+        vec![logits, targets, statistics, upstream],
+        vec![dlogits],
+    );
+    // SAFETY: passed on from the caller.
+    unsafe {
+        cross_entropy::<S>(team, loss, &forward);
+        cross_entropy_grad::<S>(team, loss, &backward);
+    }
 }

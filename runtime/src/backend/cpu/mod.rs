@@ -119,9 +119,9 @@ impl Cpu {
             Kernel::ScatterAdd(at) | Kernel::ScatterReduce(_, at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
-            Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
-                (loss.rows, loss.classes as u64, loss.ignored)
-            }
+            Kernel::CrossEntropy(loss)
+            | Kernel::CrossEntropyGrad(loss)
+            | Kernel::CrossEntropyWithGrad(loss) => (loss.rows, loss.classes as u64, loss.ignored),
             _ => return,
         };
         // SAFETY: each of these kernels has that many indices.
@@ -164,13 +164,19 @@ impl Cpu {
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
                 Kernel::NormGrad { norm, .. } => {
-                    with_float!(first(), norm::backward(team, norm, call))
+                    with_float!(first(), norm::backward(team, norm, call));
+                    if let Some((map, call)) = norm::column_sums(norm, call) {
+                        map::run(team, &map, &call);
+                    }
                 }
                 Kernel::CrossEntropy(loss) => {
                     with_float!(first(), loss::cross_entropy(team, loss, call))
                 }
                 Kernel::CrossEntropyGrad(loss) => {
                     with_float!(first(), loss::cross_entropy_grad(team, loss, call))
+                }
+                Kernel::CrossEntropyWithGrad(loss) => {
+                    with_float!(first(), loss::cross_entropy_with_grad(team, loss, call))
                 }
                 Kernel::Attention(spec) => {
                     with_float!(first(), attention::forward(team, spec, call))
@@ -214,7 +220,10 @@ impl Backend for Cpu {
             Kernel::Fused(fused) => fused.maps.iter().map(map::workspace).max().unwrap_or(0),
             Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
-            Kernel::NormGrad { norm, .. } => norm::backward_workspace(norm, first()),
+            Kernel::NormGrad { norm, .. } => {
+                let sums = norm::column_sums(norm, call).map_or(0, |(map, _)| map::workspace(&map));
+                norm::backward_workspace(norm, first()).max(sums)
+            }
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
             Kernel::ScatterAdd(_)
@@ -222,6 +231,7 @@ impl Backend for Cpu {
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)
+            | Kernel::CrossEntropyWithGrad(_)
             | Kernel::AttentionKeep(_)
             | Kernel::SquareSum
             | Kernel::Measure { .. }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     backend::Call,
     dtype::{DType, bf16},
-    kernel::{Norm, Role},
+    kernel::{Access, Domain, Instruction, Map, Norm, Op, Reduction, Role},
 };
 
 /// Elements that pass through scratch memory at a time.
@@ -277,4 +277,33 @@ fn load<S: Stored>(
         }
         None => widen_into(slopes, dy),
     }
+}
+
+/// What sums the columns of a gradient that has been written, if the call asks for that.
+pub(super) fn column_sums(norm: &Norm, call: &Call) -> Option<(Map, Call)> {
+    let sums = *call.output(Role::ColumnSums)?;
+    let terms = *call.output(Role::Rounded).unwrap_or(&call.outputs[0]);
+    let [from, to] = [norm.width, 0].map(|row_stride| {
+        let mut access = Access::default();
+        access.strides[..2].copy_from_slice(&[row_stride as isize, 1]);
+        access
+    });
+    let mut map = Map {
+        domain: Domain {
+            sizes: [norm.rows, norm.width][..].into(),
+            reduced: 0..1,
+        },
+        code: vec![
+            Instruction::new(Op::Load(0), terms.dtype, &[]).through(from),
+            Instruction::new(Op::Reduce(Reduction::Sum), sums.dtype, &[0]),
+            Instruction::new(Op::Store(0), sums.dtype, &[1]).through(to),
+        ],
+    };
+    map.coalesce();
+    let call = Call {
+        inputs: vec![terms],
+        outputs: vec![sums],
+        ..call.clone()
+    };
+    Some((map, call))
 }

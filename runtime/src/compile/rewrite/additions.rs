@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::edits::{ADD, CAST, Edits};
+use super::edits::{ADD, CAST, Edits, NEAR, product, set_product};
 use crate::{
     compile::Program,
     dtype::DType,
     graph::{Primitive, ValueRef},
-    kernel::Kernel,
+    kernel::{Kernel, Matmul},
     shape::Meta,
 };
 
@@ -31,6 +31,29 @@ pub(super) fn fold(program: &mut Program) {
         let sole_producer = |term: &ValueRef| {
             producers[term.value as usize].filter(|_| uses[term.value as usize] == 1)
         };
+        // Of two products, the heavier hides the addend's traffic behind its arithmetic.
+        let lone_product = |term: &ValueRef| {
+            let at = sole_producer(term).filter(|at| position - at <= 2 * NEAR)?;
+            let spec = product(&program.works[at]).filter(|spec| !spec.addend)?;
+            Some((at, spec)).filter(|_| term.meta == result.meta)
+        };
+        if let (Some((_, light)), Some((at, heavy))) = (lone_product(&term), lone_product(&other))
+            && heavy.flops() > 4 * light.flops()
+        {
+            let mut moved = program.works[at].clone();
+            set_product(
+                &mut moved,
+                Matmul {
+                    addend: true,
+                    ..heavy
+                },
+            );
+            moved.inputs.push(term);
+            moved.outputs[0] = result;
+            program.works[position] = moved;
+            edits.remove(at);
+            continue;
+        }
         let widening = sole_producer(&term).filter(|at| {
             let work = &program.works[*at];
             let narrow = Meta {

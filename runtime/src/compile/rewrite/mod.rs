@@ -1,10 +1,12 @@
-//! Folding the work beside products, attention and norms into them.
+//! Folding the work beside products, attention, norms and losses into them.
 
 mod additions;
 mod aliases;
+mod biases;
 mod edits;
 mod factors;
 mod heads;
+mod losses;
 mod padding;
 mod recurrence;
 mod rounding;
@@ -30,6 +32,8 @@ pub(super) fn fold(recorded: &Program, program: &mut Program, redo: &mut Vec<usi
     padding::align_large_products(program);
     additions::fold(program);
     rounding::fold_into_norms(program);
+    biases::fold_into_norm_gradients(program);
+    losses::join_with_gradients(program);
     saved::leave_views_queued(recorded, program, redo);
     log::trace!("before fusion:\n{program}");
 }

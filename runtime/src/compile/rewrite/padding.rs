@@ -1,10 +1,12 @@
 //! Padding a large product with zeros, where its odd sizes would lose the fastest tensor-core kernels.
 
+use rustc_hash::FxHashMap;
+
 use super::edits::{Edits, like, product, set_product, slice};
 use crate::{
     compile::Program,
     dtype::DType,
-    graph::ValueRef,
+    graph::{ValueRef, Work},
     kernel::{Factor, Matmul, Window},
     shape::{Meta, Shape},
 };
@@ -13,16 +15,31 @@ use crate::{
 /// estimates, from an aligned product being two to four times as fast.
 const LEAST_FLOPS: usize = 1 << 30;
 const FLOPS_PER_BYTE: usize = 400;
+/// Products that share their second factor, as a recurrence's do, share its copy and may be smaller.
+const LEAST_FLOPS_EACH: usize = 1 << 27;
 /// The most bytes of copies, so that speed is never bought with much memory.
 const MOST_BYTES: usize = 64 << 20;
 
 pub(super) fn align_large_products(program: &mut Program) {
     let mut edits = Edits::default();
+    let second =
+        |work: &Work, spec: &Matmul| (work.inputs[1].value, spec.b, spec.n, spec.k, work.phase);
+    let (mut sharers, mut copies) = (FxHashMap::<_, usize>::default(), FxHashMap::default());
+    for work in &program.works {
+        if let Some(spec) = product(work) {
+            *sharers.entry(second(work, &spec)).or_default() += 1;
+        }
+    }
     for position in 0..program.works.len() {
         let work = &program.works[position];
         let Some(spec) = product(work) else { continue };
-        let result = work.outputs[0];
-        let Some(padded) = padded(&spec, work.inputs[0].meta.dtype, result.meta.dtype) else {
+        let (result, second) = (work.outputs[0], second(work, &spec));
+        let Some(padded) = padded(
+            &spec,
+            sharers[&second],
+            work.inputs[0].meta.dtype,
+            result.meta.dtype,
+        ) else {
             continue;
         };
         let (mut inputs, mut factors) = (work.inputs.clone(), [spec.a, spec.b]);
@@ -30,6 +47,11 @@ pub(super) fn align_large_products(program: &mut Program) {
             spec.factors().into_iter().zip(padded.factors()).enumerate()
         {
             if sizes == room {
+                continue;
+            }
+            factors[side] = dense;
+            if let Some(copy) = copies.get(&(second, room)).filter(|_| side == 1) {
+                inputs[side] = *copy;
                 continue;
             }
             let stored = |[_, rows, columns]: [usize; 3]| {
@@ -61,7 +83,7 @@ pub(super) fn align_large_products(program: &mut Program) {
                 stored(sizes),
                 stored(room),
             );
-            factors[side] = dense;
+            copies.extend((side == 1).then_some(((second, room), inputs[side])));
         }
         if spec.bias && padded.n != spec.n {
             inputs[2] = enlarged(
@@ -97,7 +119,7 @@ pub(super) fn align_large_products(program: &mut Program) {
 }
 
 /// The product with each size rounded up that is the length of some contiguous line, if that pays.
-fn padded(spec: &Matmul, factors: DType, result: DType) -> Option<Matmul> {
+fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Option<Matmul> {
     let Matmul {
         batch,
         m,
@@ -109,7 +131,8 @@ fn padded(spec: &Matmul, factors: DType, result: DType) -> Option<Matmul> {
         addend,
         tf32,
     } = *spec;
-    if batch != 1 || addend || !tf32 && factors != DType::Bf16 || spec.flops() < LEAST_FLOPS {
+    let is_large = spec.flops() >= LEAST_FLOPS_EACH.max(LEAST_FLOPS / sharers);
+    if batch != 1 || addend || !tf32 && factors != DType::Bf16 || !is_large {
         return None;
     }
     let unit = |is_line, dtype: DType| {
@@ -127,11 +150,10 @@ fn padded(spec: &Matmul, factors: DType, result: DType) -> Option<Matmul> {
         ([k, n], [wide_k, wide_n], factors),
         ([m, n], [wide_m, wide_n], result),
     ];
-    let copies = copies.iter().filter(|(sizes, room, _)| sizes != room);
-    let bytes: usize = copies
-        .map(|(_, room, dtype)| room[0] * room[1] * dtype.size())
-        .sum();
-    let pays = (1..=MOST_BYTES).contains(&bytes) && spec.flops() >= FLOPS_PER_BYTE * bytes;
+    let [a_bytes, b_bytes, result_bytes] = copies
+        .map(|(sizes, room, dtype)| usize::from(sizes != room) * room[0] * room[1] * dtype.size());
+    let pays = (1..=MOST_BYTES).contains(&(a_bytes + b_bytes + result_bytes))
+        && spec.flops() >= FLOPS_PER_BYTE * (a_bytes + b_bytes / sharers + result_bytes);
     pays.then(|| Matmul {
         bias,
         tf32,

@@ -267,7 +267,15 @@ fn norms_and_their_gradients() {
             .chain(bias.then_some(dbias))
             .collect();
         outputs.extend(sums.iter().map(|_| Out::New(wide, &vector_shape)));
-        let got = run(&Kernel::NormGrad { norm, addend }, &inputs, &outputs);
+        let got = run(
+            &Kernel::NormGrad {
+                norm,
+                addend,
+                summed: false,
+            },
+            &inputs,
+            &outputs,
+        );
         assert_close(&got[0], &dx, 2.0, norm);
         for (got, expected) in got[1..].iter().zip(sums) {
             assert_close(got, &expected, 2.0 * (rows as f64).sqrt(), norm);

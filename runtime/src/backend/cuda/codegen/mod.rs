@@ -15,7 +15,7 @@ use crate::{
 pub(super) const KERNEL: &str = "fused";
 
 /// The numbers of a `Geometry`, before its dimensions' three each.
-pub(super) const GEOMETRY_NUMBERS: usize = 11;
+pub(super) const GEOMETRY_NUMBERS: usize = 12;
 
 /// All that decides a generated kernel's code. No size is part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

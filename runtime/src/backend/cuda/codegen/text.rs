@@ -10,7 +10,8 @@ use crate::{
     kernel::{Op, Reduction, Register, Scalar, Selection, When, selected},
 };
 
-/// A pass with no more instructions than this is unrolled, to have enough loads in flight.
+/// A pass that stores nothing, and has no more instructions than this, is unrolled to have more
+/// loads in flight.
 const SHORT_PASS: u32 = 8;
 
 struct Writer<'a> {
@@ -162,7 +163,8 @@ impl Writer<'_> {
             line!(self, "{} r{r}[j] = {start};", each(lanes(step)));
         }
         line!(self, "if (!at.is_split() || pass == {pass}) {{");
-        let unrolled = if code.count_ones() <= SHORT_PASS {
+        let stores = selected(code).any(|position| matches!(steps[position].op, Op::Store(_)));
+        let unrolled = if code.count_ones() <= SHORT_PASS && !stores {
             4
         } else {
             1
@@ -253,7 +255,7 @@ impl Writer<'_> {
             false => "true".into(),
         };
         let mut place = match step.op {
-            Op::Load(_) | Op::Store(_) => format!("reinterpret_cast<{stored}*>(m.words[{word}])"),
+            Op::Load(_) | Op::Store(_) => format!("global<{stored}>(m.words[{word}])"),
             _ => format!("i64(m.words[{word}])"),
         };
         if reach.has_strides {

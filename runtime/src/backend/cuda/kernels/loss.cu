@@ -1,6 +1,6 @@
 // Cross-entropy. A team takes a row.
 
-constexpr int MAX_THREADS = 1024;
+constexpr int MAX_THREADS = 512;
 
 struct Rows {
     u64 rows;
@@ -104,9 +104,36 @@ struct Targets {
 };
 
 template <class T>
-__global__ void __launch_bounds__(MAX_THREADS)
+INLINE void write_gradient(const Row<T>& row, u64 width, const Targets& targets, const T* logits,
+                           Wide<T> shift, const Wide<T>* dlosses, T* dlogits) {
+    using W = Wide<T>;
+    constexpr int N = PACK<T>;
+    i64 target = targets.classes[row.number];
+    W scale = dlosses[row.number], smoothing = targets.smoothing, spread = smoothing / W(width);
+    if (targets.skips(target)) {
+        W zeros[N] = {};
+        for (u64 at = row.team.lane() * N; at < row.end; at += row.team.lanes * N) {
+            row.store(dlogits, zeros, at);
+        }
+        return;
+    }
+    // A bad target lies outside the row, where nothing is stored.
+    check_index(target, width, targets.signals, targets.tag);
+    row.each(logits, [&](W(&values)[N], u64 at) {
+        UNROLL for (W& value : values) value = quick_exp(value - shift) - spread;
+        if (u64 hit = row.start + target - at; hit < N) {
+            UNROLL for (int j = 0; j < N; j++) values[j] -= j == int(hit) ? 1 - smoothing : W(0);
+        }
+        UNROLL for (W& value : values) value *= scale;
+        row.store(dlogits, values, at);
+    });
+}
+
+// With `dlogits` it goes on to the gradient, while the row is still in the cache.
+template <class T>
+__global__ void __launch_bounds__(MAX_THREADS, 2)
     cross_entropy(Rows rows, Targets targets, const T* logits, Wide<T>* losses,
-                  Wide<T>* log_sum_exp) {
+                  Wide<T>* log_sum_exp, const Wide<T>* dlosses, T* dlogits) {
     await_previous_kernel();
     using W = Wide<T>;
     Row<T> row(rows);
@@ -116,42 +143,25 @@ __global__ void __launch_bounds__(MAX_THREADS)
     bool valid = counts && check_index(target, rows.width, targets.signals, targets.tag);
     W chosen = valid ? widen(logits[row.number * rows.width + target]) : W(0);
     auto summary = row.summarize(logits);
-    if (!writes) return;
     W log_sum = log(summary.exp_sum), smoothing = targets.smoothing;
-    // Each logit is taken from the shift first, so that large ones lose no precision.
-    W loss = log_sum + (1 - smoothing) * (summary.shift - chosen);
-    if (smoothing != 0) loss += smoothing * (summary.shift - summary.sum / W(rows.width));
-    losses[row.number] = counts ? loss : W(0);
-    log_sum_exp[row.number] = summary.shift + log_sum;
+    if (writes) {
+        // Each logit is taken from the shift first, so that large ones lose no precision.
+        W loss = log_sum + (1 - smoothing) * (summary.shift - chosen);
+        if (smoothing != 0) loss += smoothing * (summary.shift - summary.sum / W(rows.width));
+        losses[row.number] = counts ? loss : W(0);
+        log_sum_exp[row.number] = summary.shift + log_sum;
+    }
+    if (!dlogits) return;
+    // The chosen logit is read before another lane overwrites it.
+    __syncthreads();
+    if (row.exists) write_gradient(row, rows.width, targets, logits, summary.shift + log_sum, dlosses, dlogits);
 }
 
 template <class T>
-__global__ void __launch_bounds__(MAX_THREADS)
+__global__ void __launch_bounds__(MAX_THREADS, 2)
     cross_entropy_grad(Rows rows, Targets targets, const T* logits, const Wide<T>* log_sum_exp,
                        const Wide<T>* dlosses, T* dlogits) {
     await_previous_kernel();
-    using W = Wide<T>;
-    constexpr int N = PACK<T>;
     Row<T> row(rows);
-    if (!row.exists) return;
-    i64 target = targets.classes[row.number];
-    W shift = log_sum_exp[row.number], scale = dlosses[row.number];
-    W smoothing = targets.smoothing, spread = smoothing / W(rows.width);
-    if (targets.skips(target)) {
-        W zeros[N] = {};
-        for (u64 at = row.team.lane() * N; at < row.end; at += row.team.lanes * N) {
-            row.store(dlogits, zeros, at);
-        }
-        return;
-    }
-    // A bad target lies outside the row, where nothing is stored.
-    check_index(target, rows.width, targets.signals, targets.tag);
-    row.each(logits, [&](W(&values)[N], u64 at) {
-        UNROLL for (W& value : values) value = quick_exp(value - shift) - spread;
-        if (u64 hit = row.start + target - at; hit < N) {
-            UNROLL for (int j = 0; j < N; j++) values[j] -= j == int(hit) ? 1 - smoothing : W(0);
-        }
-        UNROLL for (W& value : values) value *= scale;
-        row.store(dlogits, values, at);
-    });
+    if (row.exists) write_gradient(row, rows.width, targets, logits, log_sum_exp[row.number], dlosses, dlogits);
 }

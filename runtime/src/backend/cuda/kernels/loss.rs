@@ -1,11 +1,11 @@
 //! Launching cross-entropy.
 
-use super::geometry::{THREADS, pack, source, team_lanes, teams_per_block};
+use super::geometry::{pack, source, team_lanes, teams_per_block};
 use crate::{
     backend::{
         Call,
         cuda::{
-            commands::{Commands, Grid},
+            commands::{Commands, Grid, address},
             entry::{SourceFile, entry},
         },
     },
@@ -16,7 +16,8 @@ use crate::{
 static SOURCE: SourceFile = source!("loss.cu");
 
 const BATCH: usize = 4;
-const MAX_THREADS: usize = 1024;
+/// Few enough rows are then in hand at once to stay in the second cache.
+const MAX_THREADS: usize = 512;
 
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 #[repr(C)]
@@ -47,8 +48,8 @@ fn arrange(plan: &Commands, rows: usize, width: usize, dtype: DType) -> ([usize;
     let multiprocessors = plan.card.multiprocessors;
     let packs = width.div_ceil(pack(dtype));
     // Once rows fill the card, fewer lanes spend less time combining their results.
-    let lanes = match rows * packs.min(MAX_THREADS) >= 4 * multiprocessors * MAX_THREADS {
-        true => team_lanes(packs.div_ceil(BATCH), THREADS),
+    let lanes = match rows * packs.min(MAX_THREADS) >= 8 * multiprocessors * MAX_THREADS {
+        true => team_lanes(packs.div_ceil(BATCH), MAX_THREADS),
         false => team_lanes(packs, MAX_THREADS),
     };
     let teams = teams_per_block(rows, lanes, multiprocessors);
@@ -59,9 +60,13 @@ fn arrange(plan: &Commands, rows: usize, width: usize, dtype: DType) -> ([usize;
 pub(super) fn cross_entropy(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {
     let (logits, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
     let (rows, grid) = arrange(plan, loss.rows, loss.classes, dtype);
-    let (losses, log_sum_exp) = (call.outputs[0].address, call.outputs[1].address);
+    let (gradient, [losses, log_sum_exp]) = call.outputs.split_last_chunk().expect("it gives both");
+    let (dlosses, dlogits) = (
+        address(call.input(Role::Upstream)),
+        address(gradient.first()),
+    );
     launch!(plan, entry!(SOURCE, cross_entropy<dtype>), grid;
-        rows, Targets::new(plan, loss, call), logits, losses, log_sum_exp);
+        rows, Targets::new(plan, loss, call), logits, losses.address, log_sum_exp.address, dlosses, dlogits);
 }
 
 pub(super) fn cross_entropy_grad(plan: &mut Commands, loss: &CrossEntropy, call: &Call) {

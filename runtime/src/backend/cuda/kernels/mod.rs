@@ -37,7 +37,9 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::ScatterReduce(how, lookup) => lookup::scatter_reduce(plan, *how, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
-        Kernel::CrossEntropy(loss) => loss::cross_entropy(plan, loss, call),
+        Kernel::CrossEntropy(loss) | Kernel::CrossEntropyWithGrad(loss) => {
+            loss::cross_entropy(plan, loss, call)
+        }
         Kernel::CrossEntropyGrad(loss) => loss::cross_entropy_grad(plan, loss, call),
         Kernel::Norm(norm) => norm::forward(plan, norm, call),
         Kernel::NormGrad { norm, .. } => norm::backward(plan, norm, call),

@@ -106,9 +106,12 @@ __global__ void __launch_bounds__(MAX_THREADS)
     });
 }
 
-// Each block also leaves its rows' share of the weight's and the bias's gradients in `partials`
-// [blocks, 2, width], unless that is null. A block has one team if its rows are not resident.
-template <class T>
+// The sums over rows: the weight's gradient, the bias's, and if SUMMED that of the result itself.
+template <bool SUMMED> constexpr int SUMS = SUMMED ? 3 : 2;
+
+// Each block also leaves its rows' share of those in `partials` [blocks, SUMS, width], unless that is
+// null. A block has one team if its rows are not resident, and then it is not SUMMED.
+template <class T, bool SUMMED>
 __global__ void __launch_bounds__(MAX_THREADS)
     norm_backward(const __grid_constant__ Norm norm, const T* x, const Wide<T>* statistics,
                   const T* dy, const Wide<T>* weight, const T* addend, T* dx, bf16* rounded,
@@ -117,9 +120,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
     using W = Wide<T>;
     constexpr int N = PACK<T>;
     Team team{norm.lanes};
-    W share = 1 / W(norm.width), gradients[2][N] = {};
+    W share = 1 / W(norm.width), gradients[SUMS<SUMMED>][N] = {};
     auto partial = [&](int which, u64 column) {
-        return partials + (2 * blockIdx.x + which) * norm.width + column;
+        return partials + (SUMS<SUMMED> * blockIdx.x + which) * norm.width + column;
     };
 
     u64 start = u64(blockIdx.x) * team.per_block() * ROWS;
@@ -172,6 +175,11 @@ __global__ void __launch_bounds__(MAX_THREADS)
                 UNROLL for (int j = 0; j < N; j++) {
                     W projected = dys[r][j] * weights[j] - mean - normalized(r, j) * along;
                     values[j] = projected * moments[r][1] + addends[r][j];
+                    if constexpr (SUMMED) {
+                        // A row past the end is all zeros.
+                        bool rounds = same<T, bf16> || rounded;
+                        gradients[2][j] += rounds ? high_bf16(pack_bf16(0, values[j])) : values[j];
+                    }
                 }
                 strip.store(dx, rounded, values, r, column, count);
             }
@@ -179,41 +187,37 @@ __global__ void __launch_bounds__(MAX_THREADS)
     }
 
     if (!partials || !Strip<T>{norm}.resident()) return;
-    __shared__ W posted[2][MAX_THREADS * N];
-    UNROLL for (int which = 0; which < 2; which++) {
-        UNROLL for (int j = 0; j < N; j++) posted[which][threadIdx.x * N + j] = gradients[which][j];
-    }
-    __syncthreads();
-    for (u32 column = threadIdx.x; column < norm.width; column += blockDim.x) {
-        W totals[2] = {};
-        for (u32 at = column; at < blockDim.x * N; at += norm.lanes * N) {
-            totals[0] += posted[0][at];
-            totals[1] += posted[1][at];
+    __shared__ W posted[MAX_THREADS * N];
+    UNROLL for (int which = 0; which < SUMS<SUMMED>; which++) {
+        __syncthreads();
+        UNROLL for (int j = 0; j < N; j++) posted[threadIdx.x * N + j] = gradients[which][j];
+        __syncthreads();
+        for (u32 column = threadIdx.x; column < norm.width; column += blockDim.x) {
+            W total = 0;
+            for (u32 at = column; at < blockDim.x * N; at += norm.lanes * N) total += posted[at];
+            *partial(which, column) = total;
         }
-        *partial(0, column) = totals[0];
-        *partial(1, column) = totals[1];
     }
 }
 
 constexpr int SUM_THREADS = 512, SUM_COLUMNS = 8;
 
-// Sums `partials` [blocks, 2, width] over the blocks. Either result may be null.
+// Sums `partials` [blocks, gridDim.y, width] over the blocks. Any result may be null.
 template <class W>
 __global__ void __launch_bounds__(SUM_THREADS)
-    sum_partials(const W* partials, u32 blocks, u64 width, W* dweight, W* dbias) {
+    sum_partials(const W* partials, u32 blocks, u64 width, W* dweight, W* dbias, W* column_sums) {
     await_previous_kernel();
     constexpr int LANES = SUM_THREADS / SUM_COLUMNS;
+    W* result = blockIdx.y == 0 ? dweight : blockIdx.y == 1 ? dbias : column_sums;
+    if (!result) return;
     u32 lane = threadIdx.x / SUM_COLUMNS;
     u64 column = u64(blockIdx.x) * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;
-    W totals[2] = {};
+    W totals[1] = {};
     if (column < width) {
         _Pragma("unroll 4") for (u32 block = lane; block < blocks; block += LANES) {
-            totals[0] += partials[2 * block * width + column];
-            totals[1] += partials[(2 * block + 1) * width + column];
+            totals[0] += partials[(block * gridDim.y + blockIdx.y) * width + column];
         }
     }
     fold<SUM_THREADS>(totals, lane, LANES, SUM_COLUMNS, [](W a, W b) { return a + b; });
-    if (lane > 0 || column >= width) return;
-    if (dweight) dweight[column] = totals[0];
-    if (dbias) dbias[column] = totals[1];
+    if (lane == 0 && column < width) result[column] = totals[0];
 }

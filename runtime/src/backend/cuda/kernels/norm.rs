@@ -61,24 +61,29 @@ pub(super) fn backward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let [x, statistics, dy] =
         [Role::Main, Role::Statistics, Role::Upstream].map(|role| call[role].address);
     let [weight, addend] = [Role::Scale, Role::Addend].map(|role| address(call.input(role)));
-    let [dweight, dbias, rounded] =
-        [Role::Scale, Role::Bias, Role::Rounded].map(|role| address(call.output(role)));
+    let [dweight, dbias, rounded, column_sums] =
+        [Role::Scale, Role::Bias, Role::Rounded, Role::ColumnSums]
+            .map(|role| address(call.output(role)));
     let (dtype, wide) = (call.inputs[0].dtype, call.inputs[0].dtype.accumulator());
     let (geometry, mut grid) = arrange(plan, norm, dtype);
     // As many blocks as can run at once, so that there are few partial sums.
     let resident = plan.card.multiprocessors * (MAX_THREADS / grid.threads);
     let blocks = grid.blocks[0].min(resident);
     grid.blocks[0] = blocks;
-    let affine = norm.weight || norm.bias;
-    let partials = match affine {
-        true => plan.scratch(blocks * 2 * norm.width * wide.size()),
+    let summed = call.output(Role::ColumnSums).is_some();
+    let (has_sums, sums) = (norm.weight || norm.bias || summed, 2 + usize::from(summed));
+    let partials = match has_sums {
+        true => plan.scratch(blocks * sums * norm.width * wide.size()),
         false => 0,
     };
-    launch!(plan, entry!(SOURCE, norm_backward<dtype>), grid;
+    launch!(plan, entry!(SOURCE, norm_backward<dtype, summed>), grid;
         geometry, x, statistics, dy, weight, addend, call.outputs[0].address, rounded, partials);
-    if affine {
-        let grid = Grid::new(norm.width.div_ceil(SUM_COLUMNS), SUM_THREADS);
+    if has_sums {
+        let grid = Grid {
+            blocks: [norm.width.div_ceil(SUM_COLUMNS), sums, 1],
+            ..Grid::new(0, SUM_THREADS)
+        };
         launch!(plan, entry!(SOURCE, sum_partials<wide>), grid;
-            partials, blocks as u32, norm.width, dweight, dbias);
+            partials, blocks as u32, norm.width, dweight, dbias, column_sums);
     }
 }

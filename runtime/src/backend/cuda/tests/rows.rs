@@ -95,6 +95,13 @@ pub fn cross_entropies() -> Vec<Case> {
                 );
                 inputs[0] = plain.clone();
                 inputs.extend([(); 2].map(|()| random.positive(wide.dtype, &[rows])));
+                let both = [0, 1, 3].map(|input| inputs[input].clone()).into();
+                let both = Case::exact(
+                    Kernel::CrossEntropyWithGrad(loss),
+                    both,
+                    vec![x.arg(), wide, wide],
+                );
+                cases.push(both.within(1.0));
                 cases.push(
                     Case::exact(Kernel::CrossEntropyGrad(loss), inputs, vec![x.arg()]).within(0.5),
                 );
@@ -158,7 +165,22 @@ pub fn norms() -> Vec<Case> {
                 let mut outputs = vec![x.arg()];
                 outputs.extend(affine.iter().flatten().map(Value::arg));
                 outputs.extend(rounded.then_some(narrow));
-                let case = Case::exact(Kernel::NormGrad { norm, addend }, inputs, outputs);
+                // Sums of rounded values would differ by those that round the other way.
+                let summed = addend
+                    && dtype == F32
+                    && !rounded
+                    && rows > 1
+                    && width <= Norm::MAX_SUMMED_WIDTH;
+                outputs.extend(summed.then(|| arg(F32, &[width])));
+                let case = Case::exact(
+                    Kernel::NormGrad {
+                        norm,
+                        addend,
+                        summed,
+                    },
+                    inputs,
+                    outputs,
+                );
                 cases.push(case.within(2.0).summing(rows));
             }
         }

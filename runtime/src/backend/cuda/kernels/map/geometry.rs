@@ -46,6 +46,7 @@ impl Sharing {
     fn new(Axis { outer, len, inner }: Axis, card: &Card) -> Self {
         /// A lane takes this many turns, if there are rows enough to fill the card.
         const TURNS_EACH: usize = 4;
+        const MOST_PARTIALS_EACH: usize = 8;
         let group = |size: usize| {
             [8, 4]
                 .into_iter()
@@ -56,7 +57,11 @@ impl Sharing {
             1 => (group(len), outer, len / group(len), 1),
             _ => {
                 let (group, items) = (group(inner), outer * inner / group(inner));
-                let line = if group > 1 { WARP / 2 } else { WARP };
+                let line = if group > 1 && items < THREADS {
+                    WARP / 2
+                } else {
+                    WARP
+                };
                 (group, items, len, items.next_power_of_two().min(line))
             }
         };
@@ -66,9 +71,13 @@ impl Sharing {
             .div_ceil(each)
             .next_power_of_two()
             .min(THREADS / fewest_slots);
+        // The last block to finish takes in the others' results by itself.
+        let most = MOST_PARTIALS_EACH * lanes;
         let splits = match turns / (lanes * TURNS_EACH) {
             ..=2 => 1,
-            possible => possible.min(full / items.div_ceil(THREADS / lanes)).max(1),
+            possible => possible
+                .min(full / items.div_ceil(THREADS / lanes))
+                .clamp(1, most),
         };
         Sharing {
             group,
@@ -196,6 +205,7 @@ impl Geometry {
             self.log_run,
             self.log_lanes,
             self.splits,
+            self.blocks / self.splits,
             self.first_ticket,
             self.tiled[0],
             self.tiled[1],

@@ -26,7 +26,7 @@ template <class Int, int RANK> struct Geometry {
     Int packed_blocks, packed_items, items, packed_points;
     // Each item's steps are dealt out, 2^log_run at a time, to 2^log_lanes threads in each of
     // `splits` blocks.
-    Int turns, log_run, log_lanes, splits, first_ticket;
+    Int turns, log_run, log_lanes, splits, tiles, first_ticket;
     // If not zero, a block takes a tile of the two innermost dimensions, which have these sizes.
     Int height, width;
     Divisor<Int> dims[RANK];
@@ -38,6 +38,11 @@ template <class Int, int RANK, int WORDS, int NUMBERS> struct Member {
     Geometry<Int, RANK> geometry;
     Int numbers[NUMBERS];
 };
+
+// Tells the compiler that an address is in global memory.
+template <class T> INLINE T* global(u64 address) {
+    return static_cast<T*>(__cvta_global_to_generic(address));
+}
 
 INLINE u64* shared_cells() {
     __shared__ u64 cells[WIDEST_PACK * THREADS];
@@ -69,7 +74,8 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
             slots >>= geometry.log_lanes;
             lane = ALONG_ROWS ? threadIdx.x & (lanes() - 1) : threadIdx.x >> (8 - geometry.log_lanes);
             slot = ALONG_ROWS ? threadIdx.x >> geometry.log_lanes : threadIdx.x & (slots - 1);
-            if (is_split()) tile = block / u32(geometry.splits), split = block % u32(geometry.splits);
+            // Blocks that run together then take neighbouring columns.
+            if (is_split()) split = block / u32(geometry.tiles), tile = block % u32(geometry.tiles);
         }
         Int item = Int(tile) * Int(slots) + Int(slot);
         if constexpr (N == 1 && RANK == 1 && !REDUCES) item += geometry.packed_points;
@@ -139,9 +145,9 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
 
     // Where a block of a split item leaves one of its COUNT reductions. The totals follow the blocks.
     template <int COUNT, class T, int M>
-    INLINE volatile T& posted(T (&)[M], u64 workspace, int which, u32 block, int j) const {
+    INLINE T& posted(T (&)[M], u64 workspace, int which, u32 block, int j) const {
         u64 line = ((u64(tile) * (geometry.splits + 1) + block) * COUNT + which) * M + j;
-        return *reinterpret_cast<T*>(workspace + (line * (THREADS >> geometry.log_lanes) + slot) * 8);
+        return *global<T>(workspace + (line * (THREADS >> geometry.log_lanes) + slot) * 8);
     }
 
     template <int COUNT, class T, int M>
@@ -154,9 +160,9 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
     template <int COUNT, class T, int M, class Combine>
     INLINE void collect(T (&values)[M], u64 workspace, int which, T start, Combine both) const {
         UNROLL for (T& value : values) value = start;
-        _Pragma("unroll 1") for (u32 block = lane; block < geometry.splits; block += lanes()) {
+        _Pragma("unroll 2") for (u32 block = lane; block < geometry.splits; block += lanes()) {
             UNROLL for (int j = 0; j < M; j++) {
-                values[j] = both(values[j], T(posted<COUNT>(values, workspace, which, block, j)));
+                values[j] = both(values[j], posted<COUNT>(values, workspace, which, block, j));
             }
         }
         combine(values, both);
