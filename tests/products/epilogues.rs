@@ -2,7 +2,10 @@
 
 use stepscope::prelude::*;
 
-use crate::harness::*;
+use crate::{
+    common::{assert_close, values},
+    harness::*,
+};
 
 on_both_devices!(
     an_adapter_costs_no_pass_over_the_output,
@@ -65,16 +68,25 @@ fn a_norms_gradient_sums_the_bias_before_it(device: &Device) -> Result<()> {
 }
 
 fn a_loss_and_its_gradient_share_a_pass(device: &Device) -> Result<()> {
-    let programs = Trial::on(device).check(&[&[33, 9], &[37, 9]], |way, x| {
-        let (logits, targets) = (way.linear(&x[0], &x[1]), x[0].step().arange(33));
-        match way {
-            Way::Ours => logits.cross_entropy(targets),
-            Way::Spelled => -logits
+    #[train_step(call)]
+    fn differentiate(logits: &Param, way: Way) -> [Tensor; 2] {
+        let (doubled, targets) = (step.param(logits) * 2.0, step.arange(33));
+        let loss = match way {
+            Way::Ours => doubled.cross_entropy(targets),
+            Way::Spelled => -doubled
                 .log_softmax(-1)
                 .gather(1, targets.unsqueeze(1))
                 .mean(),
-        }
+        };
+        [loss.detach(), loss.backward().of(logits).unwrap().detach()]
+    }
+    let logits = Param::new(Tensor::randn([33, 1037]).to(device)?);
+    let (ours, programs) = programs_of(device, Precision::F32, || {
+        Ok(differentiate(&logits, Way::Ours))
     })?;
     programs.have(&[("= cross_entropy_with_grad(", 1), ("= cross_entropy(", 0)]);
+    for (ours, spelled) in ours.iter().zip(differentiate(&logits, Way::Spelled)) {
+        assert_close(&values(ours), &values(&spelled), 1e-6);
+    }
     Ok(())
 }

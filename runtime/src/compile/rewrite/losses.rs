@@ -25,7 +25,7 @@ fn joined(program: &Program, gradient: usize) -> Option<(usize, Vec<Work>)> {
     let Primitive::Kernel(Kernel::CrossEntropyGrad(spec)) = work.primitive else {
         return None;
     };
-    let [logits, targets, statistics, upstream] = work.inputs[..] else {
+    let [logits, _, statistics, upstream] = work.inputs[..] else {
         unreachable!("as its signature has them")
     };
     let mut nearby = gradient.saturating_sub(MAX_DISTANCE)..gradient;
@@ -63,7 +63,7 @@ fn joined(program: &Program, gradient: usize) -> Option<(usize, Vec<Work>)> {
     }
     let joined = Work {
         primitive: Kernel::CrossEntropyWithGrad(spec).into(),
-        inputs: smallvec![logits, targets, upstream],
+        inputs: smallvec![logits, program.works[loss].inputs[1], upstream],
         outputs: work.outputs.iter().chain(&results).copied().collect(),
         ..program.works[loss]
     };
