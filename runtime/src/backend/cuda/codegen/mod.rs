@@ -167,15 +167,16 @@ impl MapCode {
         !self.reduces() && self.rank > 1 && self.steps.iter().any(is_strided)
     }
 
-    /// A `Member`'s words, the first of which is the workspace, and its numbers after the geometry.
-    pub fn member_lengths(&self) -> [usize; 2] {
-        let words = self.steps.iter().map(Step::words).sum::<usize>();
-        let numbers = self
-            .steps
-            .iter()
-            .map(|step| step.numbers(self.rank))
-            .sum::<usize>();
-        [1 + words, numbers.max(1)]
+    /// Where an instruction's own words and numbers start in a `Member`. The first word is the workspace.
+    fn firsts(&self, position: usize) -> [usize; 2] {
+        let earlier = self.steps[..position].iter();
+        let words = earlier.clone().map(Step::words).sum::<usize>();
+        [1 + words, earlier.map(|step| step.numbers(self.rank)).sum()]
+    }
+
+    /// How many words and numbers a `Member` has, besides its geometry.
+    fn member_lengths(&self) -> [usize; 2] {
+        self.firsts(self.steps.len()).map(|len| len.max(1))
     }
 
     pub fn member_bytes(&self) -> usize {

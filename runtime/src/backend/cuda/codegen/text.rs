@@ -4,7 +4,7 @@
 
 use std::fmt::Write;
 
-use super::{KERNEL, MapCode, Step, Stride, c_type};
+use super::{KERNEL, MapCode, Reach, Step, Stride, c_type};
 use crate::{
     dtype::DType,
     kernel::{Op, Reduction, Register, Scalar, Selection, When, selected},
@@ -170,10 +170,11 @@ impl Writer<'_> {
             1
         };
         line!(self, "Int steps = at.steps();\n#pragma unroll {unrolled}");
-        line!(
-            self,
-            "for (Int step = 0; step < steps; step++) {{\nat.go_to(step);"
-        );
+        line!(self, "for (Int step = 0; step < steps; step++) {{");
+        if unrolled == 1 {
+            self.prefetch(code);
+        }
+        line!(self, "at.go_to(step);");
         self.steps(code);
         for &(_, r) in &own {
             let (total, term) = (self.element(r as Register), self.element(steps[r].args[0]));
@@ -223,6 +224,24 @@ impl Writer<'_> {
         line!(self, "}}");
     }
 
+    /// A long step's loads are issued one by one as it needs them, so the step before calls for them.
+    fn prefetch(&mut self, code: Selection) {
+        line!(self, "if (step + 1 < steps) {{\nat.go_to(step + 1);");
+        for r in selected(code) {
+            let step = &self.code.steps[r];
+            let is_plain =
+                |reach: Reach| reach.inner == Stride::One && !reach.has_index && !reach.has_ranges;
+            if matches!(step.op, Op::Load(_)) && step.reach.is_some_and(is_plain) {
+                let ([word, strides], stored) = (self.code.firsts(r), c_type(step.dtype));
+                line!(
+                    self,
+                    "prefetch(global<{stored}>(m.words[{word}]) + at.offset(m.numbers + {strides}));"
+                );
+            }
+        }
+        line!(self, "}}");
+    }
+
     fn element(&self, register: Register) -> String {
         let is_spread = self.code.steps[usize::from(register)].is_spread;
         format!("r{register}[{}]", if is_spread { "j" } else { "0" })
@@ -230,8 +249,7 @@ impl Writer<'_> {
 
     fn step(&mut self, r: usize) {
         let MapCode { steps, rank, .. } = self.code;
-        let (step, earlier) = (&steps[r], &steps[..r]);
-        let word = 1 + earlier.iter().map(Step::words).sum::<usize>();
+        let (step, [word, strides]) = (&steps[r], self.code.firsts(r));
         let (stored, each) = (c_type(step.dtype), each(lanes(step)));
         let args = Vec::from_iter(step.args.iter().map(|arg| self.element(*arg)));
         line!(self, "Wide<{stored}> r{r}[{}];", lanes(step));
@@ -246,7 +264,6 @@ impl Writer<'_> {
             };
             return line!(self, "{each} r{r}[j] = {value};");
         };
-        let strides: usize = earlier.iter().map(|step| step.numbers(*rank)).sum();
         let inside = match reach.has_ranges {
             true => format!(
                 "at.inside(m.numbers + {})",
