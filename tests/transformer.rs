@@ -111,8 +111,9 @@ fn a_profile_names_kernels_and_lines_and_writes_a_trace() {
     let events = trace["traceEvents"].as_array().unwrap();
     let updates = events
         .iter()
-        .filter(|event| event["name"].as_str().unwrap().starts_with("update"));
-    assert_eq!(updates.count(), 1);
+        .filter(|event| event["name"].as_str().unwrap().starts_with("assign"));
+    // The counts with the coefficients, and then all the parameters.
+    assert_eq!(updates.count(), 2);
     assert!(
         events
             .iter()

@@ -73,7 +73,9 @@ pub use ops::{
     Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduction,
     Subscript,
 };
-pub use optim::{AdamW, GradSum, Group, Optimizer, Plateau, Schedule, Sgd};
+pub use optim::{
+    Adafactor, Adam, AdamW, GradSum, Group, Muon, Optimizer, Plateau, RmsProp, Schedule, Sgd,
+};
 pub use shape::{Dim, Dims};
 pub use step::{Assignable, CustomOp, Grads, Mean, Operand, Sample, Step, Substitute, Var};
 pub use stepscope_macros::{Module, eval_step, train_step};
@@ -84,9 +86,9 @@ pub mod prelude {
     #[doc(hidden)]
     pub use crate::__private::{methods::*, step};
     pub use crate::{
-        AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device, Error, ErrorKind,
-        GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Ops, Optimizer, Padding,
-        Param, Pool, Precision, Reduction, Result, Schedule, Sgd, State, Step, Tensor, Var,
-        Weights, World, eval_step, nn, train_step,
+        Adafactor, Adam, AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device,
+        Error, ErrorKind, GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Muon,
+        Ops, Optimizer, Padding, Param, Pool, Precision, Reduction, Result, RmsProp, Schedule, Sgd,
+        State, Step, Tensor, Var, Weights, World, eval_step, nn, train_step,
     };
 }

@@ -11,6 +11,7 @@ mod losses;
 mod net;
 mod norms;
 mod rendezvous;
+mod rules;
 mod seeds;
 mod sharding;
 
@@ -67,6 +68,8 @@ scenarios!(
     norms::gradients_with_history_are_the_ranks_own,
     norms::a_windows_norm_follows_its_weights,
     norms::a_failure_before_the_norm_fails_the_step_for_all,
+    rules::each_rule_matches_one_rank,
+    rules::muon_shares_a_model_with_a_sparse_table,
     seeds::draws_agree_from_a_seed_until_a_step,
     seeds::every_rank_resumes_its_own_draws,
     sharding::each_rank_keeps_a_share,

@@ -57,21 +57,18 @@ impl Cache {
         scale: f64,
     ) -> Var<'s> {
         let (step, [kept_keys, kept_values]) = (queries.step(), &self.layers[layer]);
-        let slots = step.arange(self.capacity);
-        if self.len == 0 {
-            // The slots after the prompt get copies of its last position, which nothing will see.
-            let sources = slots.clamp_max(keys.size(2) - 1);
-            step.assign(kept_keys, keys.index_select(2, &sources));
-            step.assign(kept_values, values.index_select(2, &sources));
-            return queries.attention(keys, values, Mask::causal().with_scale(scale));
-        }
-        let is_new = slots.eq(self.len).unsqueeze(1);
-        let [keys, values] = [(keys, kept_keys), (values, kept_values)].map(|(new, kept)| {
-            let all = new.where_(&is_new, step.buffer(kept));
+        let places = step.arange(keys.size(2)) + self.len;
+        let write = |new: &Var<'s>, kept: &Buffer| {
+            let all = step.buffer(kept).index_copy(2, &places, new);
             step.assign(kept, &all);
             all.to_dtype(queries.dtype())
-        });
-        let is_empty = slots.gt(self.len).unsqueeze(0);
+        };
+        let all = [write(keys, kept_keys), write(values, kept_values)];
+        if self.len == 0 {
+            return queries.attention(keys, values, Mask::causal().with_scale(scale));
+        }
+        let [keys, values] = all;
+        let is_empty = step.arange(self.capacity).gt(self.len).unsqueeze(0);
         queries.attention(&keys, &values, Mask::padding(&is_empty).with_scale(scale))
     }
 }

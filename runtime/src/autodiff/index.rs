@@ -1,4 +1,4 @@
-//! Reading and adding at indices.
+//! Reading, writing and adding at indices.
 
 use super::{
     pullback::Pullback,
@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
-    graph::Primitive,
+    graph::{Primitive, RowWrite},
     kernel::{Axis, Kernel, Lookup},
     shape::{Meta, Shape},
 };
@@ -59,6 +59,37 @@ impl<'r> Expr<'r> {
     pub fn index_add(self, dim: usize, indices: Self, part: Self) -> Self {
         let (lookup, shape) = self.slices_at(dim, indices);
         self.add_at(lookup, indices, part.require_shape(shape))
+    }
+
+    /// Of the slices that meet at one index the last stays, and has the whole gradient.
+    pub fn index_copy(self, dim: usize, indices: Self, part: Self) -> Self {
+        let (lookup, shape) = self.slices_at(dim, indices);
+        let Axis { outer, inner, .. } = lookup.axis;
+        let (indices, slices) = (indices.into_indices().flat(), [outer, lookup.picks, inner]);
+        let part = part.require_shape(shape).reshape(Shape::new(&slices));
+        if lookup.picks <= 1 {
+            return self.put(lookup, indices, part);
+        }
+        // All that meet are made equal, so it does not matter which the device writes last.
+        let last = indices.last_alike();
+        let mut kept = part.untracked().index_select(1, last);
+        if part.is_tracked() {
+            let stays = last.equals(self.recorder.positions(last.shape()));
+            kept = stays
+                .reshape(Shape::new(&[lookup.picks, 1]))
+                .select(part, kept);
+        }
+        self.put(lookup, indices, kept)
+    }
+
+    /// Of `old` and of this value, the rows that the pending `write` between them touches. Those of
+    /// `old` are read before it, so it can still work in place.
+    pub fn rows_changed_from(self, old: Self, write: &RowWrite) -> [Self; 2] {
+        let (indices, shape) = (self.recorder.operand(write.indices), write.part.meta.shape);
+        let rows = |of: Self| of.untracked().look_up(write.lookup, indices, shape);
+        let before = rows(old);
+        (self.recorder.graph.borrow_mut()).move_newest_before(self.node.value);
+        [before, rows(self)]
     }
 
     pub fn scatter_add(self, dim: usize, indices: Self, part: Self) -> Self {
@@ -133,6 +164,27 @@ impl<'r> Expr<'r> {
         places
             .equals(chosen)
             .select(self.reshape(line), self.number(0.0))
+    }
+
+    /// Each slice of `part` gets the gradient at its index, even if another replaces it.
+    fn put(self, lookup: Lookup, indices: Self, part: Self) -> Self {
+        let apply = |p: &mut Pullback| {
+            let &Primitive::Put(lookup) = p.primitive() else {
+                unreachable!()
+            };
+            let (g, shape) = (p.gradient, p.meta(1).shape);
+            p.give(1, |p| g.look_up(lookup, p.input(2), shape));
+            p.give(0, |p| {
+                let zeros = g.recorder.zeros(Meta { shape, ..g.meta() });
+                g.put(lookup, p.input(2), zeros)
+            });
+        };
+        let rule = Rule {
+            needs: const { &[input(2)] },
+            apply,
+        };
+        let inputs = [self, part.cast(self.dtype()), indices];
+        self.record(Primitive::Put(lookup), &inputs, &[self.meta()], rule)
     }
 
     fn add_at(self, lookup: Lookup, indices: Self, part: Self) -> Self {

@@ -15,6 +15,7 @@ mod norm;
 mod pullback;
 mod recorder;
 mod reduce;
+mod repeats;
 mod sliding;
 mod tape;
 mod walk;

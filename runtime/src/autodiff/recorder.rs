@@ -118,6 +118,16 @@ impl Recorder {
         self.expr(node)
     }
 
+    /// A value that queued work names, with no history.
+    pub fn operand(&self, ValueRef { value, meta }: ValueRef) -> Expr<'_> {
+        self.borrow(Node {
+            value,
+            tape: None,
+            meta,
+            weak: false,
+        })
+    }
+
     /// Trades a held node for one with the same history and another value.
     pub fn rebase(&self, node: Node, value: ValueId) -> Node {
         let rebased = Node { value, ..node };

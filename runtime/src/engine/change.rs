@@ -169,7 +169,7 @@ impl Core {
         }
     }
 
-    /// Changes stores through the one in-place kernel that `record` queues.
+    /// Changes stores through the in-place kernels that `record` queues.
     pub fn update(
         &self,
         context: Context,

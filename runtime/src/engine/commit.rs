@@ -63,7 +63,7 @@ impl Engine {
         let recorder = &self.recorder;
         let context = (recorder.site.get(), recorder.phase.get());
         recorder.phase.set(Phase::Forward { checkpoint: 0 });
-        let mut checks = Vec::new();
+        let (mut checks, mut writes) = (Vec::new(), None);
         for kind in [Check::Fail, Check::Skip] {
             let checked =
                 Vec::from_iter(
@@ -76,6 +76,13 @@ impl Engine {
                                     (recorder.expr(base), recorder.expr(current.value));
                                 // A parameter may hold infinities on purpose, as a mask does.
                                 Some(if current.is_param {
+                                    let [old, new] = writes
+                                        .get_or_insert_with(|| recorder.graph.borrow().row_writes())
+                                        .get(&new.node.value)
+                                        .filter(|write| write.base == base.value)
+                                        .map_or([old, new], |write| {
+                                            new.rows_changed_from(old, write)
+                                        });
                                     (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
                                 } else {
                                     new

@@ -200,12 +200,16 @@ impl Core {
     }
 
     /// If a read has left the GPU idle, sets it to work on `nodes` while the host records what
-    /// follows. This changes no state, so the step stays all or nothing.
-    pub fn start_if_idle(&self, nodes: &[Node]) {
+    /// follows. This changes no state, so the step stays all or nothing. Sums of rows that are
+    /// `spared` stay pending, for an update that may take the rows instead.
+    pub fn start_if_idle(&self, nodes: &[Node], spared: impl Fn(usize) -> bool) {
         let mut engine = self.0.lock();
         let is_idle = std::mem::take(&mut engine.drained) && !engine.finished;
         if is_idle && engine.unreported().is_none() && !engine.has_update {
-            let values = Vec::from_iter(nodes.iter().map(|node| node.value));
+            let sums = engine.recorder.graph.borrow().row_sums();
+            let values = nodes.iter().map(|node| node.value).enumerate();
+            let values = values.filter(|(i, value)| !(sums.contains_key(value) && spared(*i)));
+            let values = Vec::from_iter(values.map(|(_, value)| value));
             engine.compute(&values);
         }
     }

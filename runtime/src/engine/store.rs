@@ -34,6 +34,8 @@ pub(crate) struct Store {
     pub label: Arc<Label>,
     /// A frozen parameter gets no history.
     pub frozen: AtomicBool,
+    /// Optimizers leave alone the rows of a sparse table that have no gradient.
+    pub sparse: AtomicBool,
     /// That of an optimizer which trains it and skips gradients that are not finite.
     pub skips: Mutex<Weak<Skips>>,
     /// Every change but a replicated update is noted here, for the other ranks.
@@ -168,6 +170,7 @@ impl Store {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             meta,
             frozen: AtomicBool::new(false),
+            sparse: AtomicBool::new(false),
             skips: Mutex::default(),
             career: Career::default(),
             edit: LastEdit::default(),

@@ -3,12 +3,14 @@
 //! Values are counted references into a flat table, so nothing here recurses.
 
 mod primitive;
+mod rows;
 mod select;
 mod slab;
 
 use smallvec::SmallVec;
 
 pub(crate) use primitive::Primitive;
+pub(crate) use rows::RowWrite;
 pub(crate) use select::Goal;
 pub(crate) use slab::Slab;
 

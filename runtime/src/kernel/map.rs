@@ -19,7 +19,8 @@ pub(crate) struct Fused {
     pub when: When,
 }
 
-/// Whether a kernel runs. One that may not has only outputs that it writes in place.
+/// Whether a kernel runs. The outputs of one that may not are written in place, or read only by
+/// kernels that run on the same terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum When {
     Always,

@@ -19,7 +19,6 @@ mod requirement;
 mod scalar;
 mod signature;
 mod stages;
-mod update;
 
 use std::sync::Arc;
 
@@ -31,7 +30,6 @@ pub(crate) use requirement::Requirement;
 pub(crate) use scalar::{Binary, Scalar, Unary};
 pub(crate) use signature::{Effect, Port, Reuse, Role};
 pub(crate) use stages::{Selection, Stages, selected};
-pub(crate) use update::{Hyper, Update, UpdateRule, UpdatedWeight, WeightOperands};
 
 use crate::shape::{MAX_RANK, Shape};
 
@@ -79,7 +77,6 @@ pub(crate) enum Kernel {
     /// f64 numbers stay as they are, in place, unless changes are cancelled. The first then says
     /// why, for [`Check::Ranks`]: NaN for a bad index or value, `-inf` for [`Check::Fail`], `inf` for a skip.
     Cancellation,
-    Update(Arc<Update>),
     /// The queue runs these through the device's peers, so no back end is given one.
     Collective(Collective),
     Foreign(Arc<Foreign>),

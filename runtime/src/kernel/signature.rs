@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Matmul, Norm, Sort, Update, When,
+    Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Matmul, Norm, Sort, When,
 };
 
 /// What an operand is to its kernel. An output that is written in place has its input's role.
@@ -30,14 +30,6 @@ pub(crate) enum Role {
     RandomKey,
     /// This rank's share of the value in that place of the list.
     Share(usize),
-    Counts,
-    Hyper,
-    SquareSum,
-    /// These have the weight's place in [`Update::weights`].
-    Gradient(usize),
-    Weight(usize),
-    Moment(usize, usize),
-    Mirror(usize),
 }
 
 /// What may become of an input's memory.
@@ -154,23 +146,6 @@ trait Listener: Sized {
             })
             .when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
             .costs(scores.saturating_mul(2 * products * spec.head_size))
-    }
-
-    fn updates(&mut self, update: &Update) -> &mut Self {
-        self.expect(3 + update.weights.len() * (3 + update.rule.moments()))
-            .rewrites(Role::Counts, None)
-            .reads(Role::Hyper, None)
-            .reads(Role::SquareSum, 1)
-            .each(update.weights.len(), |s, i| {
-                s.reads(Role::Gradient(i), None)
-                    .rewrites(Role::Weight(i), None)
-                    .each(update.rule.moments(), |s, k| {
-                        s.rewrites(Role::Moment(i, k), None)
-                    })
-                    .when(update.weights[i].mirrored, |s| {
-                        s.rewrites(Role::Mirror(i), None)
-                    })
-            })
     }
 }
 
@@ -372,7 +347,6 @@ impl Kernel {
             Kernel::Measure { pieces } => s.reads(Main, None).gives(Main, 4 * pieces),
             Kernel::SquareSum => s.variadic().gives(Main, 1),
             Kernel::Check(_) | Kernel::Cancellation => s.rewrites(Main, None),
-            Kernel::Update(update) => s.updates(update),
             Kernel::Collective(collective) => s
                 .each(collective.values, |s, i| s.rewrites(Nth(i), None))
                 .when(collective.exchange == Exchange::Gather, |s| {
@@ -388,7 +362,6 @@ impl Kernel {
             ScatterAdd(_) | ScatterMax(_) | CrossEntropy(_) | CrossEntropyGrad(_) => Effect::Checks,
             Check(self::Check::Fail | self::Check::Skip | self::Check::Unmet(_)) => Effect::Checks,
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
-            Update(_) => Effect::Changes,
             Fused(fused) if fused.when != When::Always => Effect::Changes,
             Fused(fused) if fused.maps.iter().any(Map::checks) => Effect::Checks,
             Collective(collective) => match collective.exchange {
@@ -431,7 +404,6 @@ impl Kernel {
             Kernel::Measure { .. } => "measure",
             Kernel::Check(_) => "check",
             Kernel::Cancellation => "cancellation",
-            Kernel::Update(_) => "update",
             Kernel::Collective(_) => "collective",
             Kernel::Foreign(kernel) => kernel.name,
         }

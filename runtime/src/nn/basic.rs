@@ -1,5 +1,7 @@
 //! Linear maps, embeddings, dropout and activations.
 
+use std::sync::atomic::Ordering;
+
 use stepscope_macros::Module;
 
 use super::init;
@@ -101,6 +103,19 @@ impl Embedding {
             padding: Some(row),
             ..self
         }
+    }
+
+    /// Has optimizers that keep moments leave alone each row whose gradient is all zeros: its
+    /// weights, its decay and its moments. An update then costs the rows that were looked up, as
+    /// PyTorch's `SparseAdam` does. `Sgd` with no momentum needs no such mark, and ignores it.
+    ///
+    /// The result is the same, but the cost is the whole table's, if its gradient is read, changed,
+    /// summed in a `GradSum`, averaged over ranks, or also comes from other ops. `Adafactor`, `Muon`
+    /// and `replicate_sharded` refuse a sparse table.
+    #[must_use]
+    pub fn sparse(self) -> Self {
+        self.weight.0.sparse.store(true, Ordering::Relaxed);
+        self
     }
 
     /// From integer `[..]` to `[.., width]`.

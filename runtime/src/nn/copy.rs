@@ -58,6 +58,8 @@ impl Copier {
             let copy = Store::new(store.label.kind, store.meta, store.content(), self.site);
             copy.frozen
                 .store(store.frozen.load(Ordering::Relaxed), Ordering::Relaxed);
+            copy.sparse
+                .store(store.sparse.load(Ordering::Relaxed), Ordering::Relaxed);
             copy
         });
         copy.clone()

@@ -1,7 +1,7 @@
 //! Walking a model's parameters and buffers.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt::{self, Display, Write},
     panic::Location,
     path::Path,
@@ -148,6 +148,32 @@ pub trait Module {
         params
             .map(|member| (member.name, Param(member.store)))
             .collect()
+    }
+
+    /// The parameters that `pick` accepts under any of their names, and the rest. Each half is a
+    /// module that keeps the names, so two optimizers can share a model.
+    ///
+    /// # Panics
+    /// If two parameters or buffers have one name.
+    #[track_caller]
+    fn split_params(
+        &self,
+        mut pick: impl FnMut(&str, &Param) -> bool,
+    ) -> (BTreeMap<String, Param>, BTreeMap<String, Param>)
+    where
+        Self: Sized,
+    {
+        let members = members(self);
+        if let Err(error) = require_own_names(&members) {
+            panic!("split_params at {}: {error}", Location::caller());
+        }
+        let (mut picked, mut rest) = (BTreeMap::new(), BTreeMap::new());
+        for member in members.into_iter().filter(|member| member.is_param) {
+            let param = Param(member.store.clone());
+            let is_picked = member.names().any(|name| pick(name, &param));
+            if is_picked { &mut picked } else { &mut rest }.insert(member.name, param);
+        }
+        (picked, rest)
     }
 
     /// How many numbers the parameters hold.

@@ -70,9 +70,7 @@ pub(super) fn scatter<'r>(
         let part = scatter(x.slice(window.clone()), dim, indices, values, known);
         return x.paste(Arc::new(window), part, false);
     }
-    if !values.shape().is_empty() && values.dtype().category() > x.dtype().category() {
-        mistake!("{:?} cannot be written into {:?}", values.meta(), x.meta());
-    }
+    require_storable(values, x);
     let values =
         corner(values.shape(), indices.shape()).map_or(values, |window| values.slice(window));
     let values = fill::stored(values, known, x.dtype());
@@ -91,6 +89,23 @@ pub(super) fn scatter<'r>(
         sums.cast(x.dtype())
     };
     last.below(last.integer(0)).select(x, written)
+}
+
+pub(super) fn index_copy<'r>(
+    x: Expr<'r>,
+    dim: usize,
+    indices: Expr<'r>,
+    values: Expr<'r>,
+    known: Option<Literal>,
+) -> Expr<'r> {
+    require_storable(values, x);
+    x.index_copy(dim, indices, fill::stored(values, known, x.dtype()))
+}
+
+fn require_storable(values: Expr, x: Expr) {
+    if !values.shape().is_empty() && values.dtype().category() > x.dtype().category() {
+        mistake!("{:?} cannot be written into {:?}", values.meta(), x.meta());
+    }
 }
 
 /// A scatter rather than a comparison, so that a class out of range is found.

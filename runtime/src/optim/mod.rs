@@ -1,15 +1,21 @@
 //! Optimizers, gradient accumulation and learning-rate schedules.
 
+mod composed;
+mod elementwise;
 mod grad_sum;
 mod group;
+mod hyper;
 mod latest;
 mod ledger;
 mod neglect;
+mod numbers;
 mod plateau;
 mod replica;
+mod rule;
 mod rules;
 mod schedule;
 mod settings;
+mod sparse;
 mod state;
 mod updater;
 
@@ -17,7 +23,7 @@ pub use grad_sum::GradSum;
 pub use group::Group;
 pub(crate) use latest::{LatestUpdate, latest_update};
 pub use plateau::Plateau;
-pub use rules::{AdamW, Sgd};
+pub use rules::{Adafactor, Adam, AdamW, Muon, RmsProp, Sgd};
 pub use schedule::Schedule;
 
 use crate::{error::Result, nn::State, step::Grads};

@@ -1,10 +1,13 @@
 //! An optimizer's settings as tensors of its state. Their names have no dot, unlike the parameters'.
 
-use super::{Group, updater::Updater};
+use super::{
+    Group,
+    hyper::{AMOUNT, Hyper, Kind, Limits, Setting},
+    updater::Updater,
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     io::quoted,
-    kernel::{Hyper, UpdateRule},
     nn::State,
     tensor::Tensor,
 };
@@ -17,7 +20,6 @@ const INHERITED: f64 = -1.0;
 
 /// What a state says of its optimizer, beside the counts and moments.
 pub(super) struct Settings {
-    rule: UpdateRule,
     hyper: Hyper,
     groups: Vec<Group>,
     /// Each parameter's group.
@@ -28,13 +30,8 @@ fn group_name(param: &str) -> String {
     format!("{param}.group")
 }
 
-/// Stored numbers, if `is_valid` accepts each. A bad one would turn every weight into NaN.
-fn numbers(
-    state: &State,
-    name: &str,
-    range: &str,
-    is_valid: impl Fn(f64) -> bool,
-) -> Result<Vec<f64>> {
+/// Stored numbers, if each is within limits. A bad one would turn every weight into NaN.
+fn numbers(state: &State, name: &str, Limits(range, is_valid): Limits) -> Result<Vec<f64>> {
     let values = state[name].to_vec::<f64>()?;
     match values.iter().find(|value| !is_valid(**value)) {
         Some(value) => Err(refusal(name, range, *value)),
@@ -50,13 +47,13 @@ fn refusal(name: &str, range: &str, value: f64) -> Error {
     Error::new(ErrorKind::BadData, message)
 }
 
-fn is_amount(value: f64) -> bool {
-    (0.0..f64::INFINITY).contains(&value)
+fn shape_of(setting: &Setting) -> Vec<usize> {
+    Vec::from_iter(Some(setting.default.len()).filter(|len| *len > 1))
 }
 
 /// A stored rate, count or the like.
 pub(super) fn amount(state: &State, name: &str) -> Result<f64> {
-    Ok(numbers(state, name, "zero or more", is_amount)?[0])
+    Ok(numbers(state, name, AMOUNT)?[0])
 }
 
 fn read_groups(state: &State) -> Result<Vec<Group>> {
@@ -66,9 +63,9 @@ fn read_groups(state: &State) -> Result<Vec<Group>> {
         match weight_decay
             .into_iter()
             .chain([lr_scale])
-            .find(|x| !is_amount(*x))
+            .find(|x| !AMOUNT.1(*x))
         {
-            Some(value) => Err(refusal(GROUPS, "zero or more", value)),
+            Some(value) => Err(refusal(GROUPS, AMOUNT.0, value)),
             None => Ok(Group {
                 lr_scale,
                 weight_decay,
@@ -81,31 +78,19 @@ fn read_groups(state: &State) -> Result<Vec<Group>> {
 impl Updater {
     /// Leaves out the settings that are off, and the members of the first group.
     pub fn write_settings(&self, state: &mut State) {
-        let (hyper, scalar) = (self.hyper, |value: f64| Tensor::from_slice(&[value], []));
+        let (hyper, scalar) = (&self.hyper, |value: f64| Tensor::from_slice(&[value], []));
         let optional = [
             ("weight_decay", hyper.decay, hyper.decay > 0.0),
             ("clip_norm", hyper.max_norm, hyper.max_norm.is_finite()),
-            (
-                "nesterov",
-                1.0,
-                self.rule == UpdateRule::Momentum { nesterov: true },
-            ),
         ];
         for (name, value, _) in optional.into_iter().filter(|(.., is_on)| *is_on) {
             state.insert(name, scalar(value));
         }
         state.insert("lr", scalar(hyper.rate));
-        match self.rule {
-            UpdateRule::Sgd => {}
-            UpdateRule::Momentum { .. } => {
-                state.insert("momentum", scalar(hyper.beta1));
-            }
-            UpdateRule::AdamW => {
-                state.insert(
-                    "betas",
-                    Tensor::from_slice(&[hyper.beta1, hyper.beta2], [2]),
-                );
-                state.insert("eps", scalar(hyper.eps));
+        for (setting, span) in hyper.settings() {
+            if matches!(setting.kind, Kind::Number | Kind::Count) || hyper.is_on(setting.name) {
+                let numbers = Tensor::from_slice(&hyper.own[span], &shape_of(setting)[..]);
+                state.insert(setting.name, numbers);
             }
         }
         let row = |group: &Group| [group.lr_scale, group.weight_decay.unwrap_or(INHERITED)];
@@ -126,13 +111,12 @@ impl Updater {
         layout.push((GROUPS.into(), vec![rows, 2]));
         let mut optional = vec!["weight_decay".to_owned(), "clip_norm".to_owned()];
         optional.extend(self.trained.iter().map(|one| group_name(&one.name)));
-        match self.rule {
-            UpdateRule::Sgd => {}
-            UpdateRule::Momentum { .. } => {
-                layout.push(("momentum".into(), vec![]));
-                optional.push("nesterov".into());
+        for setting in self.hyper.rule.settings {
+            match setting.kind {
+                Kind::Switch => optional.push(setting.name.into()),
+                Kind::Part if !self.hyper.is_on(setting.name) => {}
+                _ => layout.push((setting.name.into(), shape_of(setting))),
             }
-            UpdateRule::AdamW => layout.extend([("betas".into(), vec![2]), ("eps".into(), vec![])]),
         }
         optional.retain(|name| state.get(name).is_some());
         layout.extend(optional.into_iter().map(|name| (name, vec![])));
@@ -141,11 +125,10 @@ impl Updater {
 
     /// From a state that has the layout above.
     pub fn read_settings(&self, state: &State) -> Result<Settings> {
-        let (mut rule, mut hyper) = (self.rule, self.hyper);
+        let mut hyper = self.hyper.clone();
         hyper.rate = amount(state, "lr")?;
         if state.get(GROUPS).is_none() {
             return Ok(Settings {
-                rule,
                 hyper,
                 groups: self.groups.clone(),
                 membership: self.trained.iter().map(|trained| trained.group).collect(),
@@ -154,16 +137,12 @@ impl Updater {
         let amount_or = |name: &str, off| state.get(name).map_or(Ok(off), |_| amount(state, name));
         hyper.decay = amount_or("weight_decay", 0.0)?;
         hyper.max_norm = amount_or("clip_norm", f64::INFINITY)?;
-        match &mut rule {
-            UpdateRule::Sgd => {}
-            UpdateRule::Momentum { nesterov } => {
-                hyper.beta1 = amount(state, "momentum")?;
-                *nesterov = amount_or("nesterov", 0.0)? > 0.0;
-            }
-            UpdateRule::AdamW => {
-                let is_beta = |beta| (0.0..1.0).contains(&beta);
-                let betas = numbers(state, "betas", "from 0 to below 1", is_beta)?;
-                (hyper.beta1, hyper.beta2, hyper.eps) = (betas[0], betas[1], amount(state, "eps")?);
+        for (setting, span) in hyper.settings() {
+            match state.get(setting.name) {
+                Some(_) => {
+                    hyper.own[span].copy_from_slice(&numbers(state, setting.name, setting.limits)?)
+                }
+                None => hyper.own[span].fill(0.0),
             }
         }
         let groups = read_groups(state)?;
@@ -175,7 +154,6 @@ impl Updater {
             }
         });
         Ok(Settings {
-            rule,
             hyper,
             membership: membership.collect::<Result<_>>()?,
             groups,
@@ -183,7 +161,7 @@ impl Updater {
     }
 
     pub fn adopt(&mut self, settings: Settings) {
-        (self.rule, self.hyper, self.groups) = (settings.rule, settings.hyper, settings.groups);
+        (self.hyper, self.groups) = (settings.hyper, settings.groups);
         for (trained, group) in self.trained.iter_mut().zip(settings.membership) {
             trained.group = group;
         }

@@ -1,34 +1,29 @@
 //! An optimizer's state as named tensors.
 
-use std::{panic::Location, sync::Arc};
+use std::panic::Location;
 
-use super::{settings::amount, updater::Updater};
+use super::{
+    settings::amount,
+    updater::{Kept, Updater},
+};
 use crate::{
     device::DryRun,
-    engine::Store,
     error::Result,
-    kernel::UpdateRule,
     memory::Place,
     nn::{self, State},
     ops::Ops,
     tensor::{Param, Tensor},
 };
 
-/// PyTorch's names.
-fn moment_names(rule: UpdateRule) -> &'static [&'static str] {
-    match rule {
-        UpdateRule::Sgd => &[],
-        UpdateRule::Momentum { .. } => &["momentum_buffer"],
-        UpdateRule::AdamW => &["exp_avg", "exp_avg_sq"],
-    }
-}
-
 impl Updater {
-    pub fn named_moments(&self) -> impl Iterator<Item = (String, &Arc<Store>, &Param)> {
+    pub fn named_moments(&self) -> impl Iterator<Item = (String, &Kept, &Param)> {
         self.trained.iter().flat_map(|trained| {
-            let moments = moment_names(self.rule).iter().zip(&trained.moments);
-            moments.map(|(moment, store)| {
-                (format!("{}.{moment}", trained.name), store, &trained.param)
+            self.moments(trained).map(|kept| {
+                (
+                    format!("{}.{}", trained.name, kept.kind.name),
+                    kept,
+                    &trained.param,
+                )
             })
         })
     }
@@ -51,7 +46,7 @@ impl Updater {
         }
         let moments = self
             .named_moments()
-            .map(|(name, store, _)| (name, Tensor::snapshot_of(store)));
+            .map(|(name, kept, _)| (name, Tensor::snapshot_of(&kept.store)));
         let counts = self
             .count_names()
             .into_iter()
@@ -73,7 +68,7 @@ impl Updater {
         state.require(
             moments
                 .iter()
-                .map(|(name, _, param)| (name.as_str(), param.shape()))
+                .map(|(name, kept, _)| (name.as_str(), &kept.whole.shape[..]))
                 .chain(scalars)
                 .chain(
                     layout
@@ -102,7 +97,7 @@ impl Updater {
         let stores = moments
             .iter()
             .zip(&kept)
-            .map(|((_, store, param), kept)| (*store, kept, param.0.place()));
+            .map(|((_, moment, param), kept)| (&moment.store, kept, param.0.place()));
         nn::fill(&Vec::from_iter(stores.chain([(
             &self.counts,
             &counts,

@@ -1,18 +1,23 @@
-//! What the optimizers share: their state, and recording one kernel that updates all of it.
+//! What the optimizers share: their state, and recording an update of all of it.
 
-use std::{panic::Location, sync::Arc};
+use std::{ops::Range, panic::Location, sync::Arc};
 
 use super::{
-    Group, latest,
+    Group,
+    elementwise::Kernels,
+    hyper::Hyper,
+    latest,
     replica::{Replica, Round},
+    rule::Moment,
+    sparse::Rows,
 };
 use crate::{
     autodiff::Expr,
     device::DryRun,
     dtype::DType,
-    engine::{Recording, Skips, Store, StoreRole, Written},
+    engine::{Skips, Store, StoreRole, Written},
     error::{Error, ErrorKind, Result, blame},
-    kernel::{self, Check, Hyper, Kernel, Update, UpdateRule, UpdatedWeight},
+    kernel::Check,
     memory::MemoryKind,
     nn,
     shape::Meta,
@@ -20,14 +25,33 @@ use crate::{
     tensor::Param,
 };
 
+/// One of a parameter's moments.
+#[derive(Clone)]
+pub(super) struct Kept {
+    pub kind: &'static Moment,
+    /// The store's, unless that holds only this rank's share.
+    pub whole: Meta,
+    pub store: Arc<Store>,
+}
+
+/// A parameter that is being updated.
+pub(super) struct Target<'r> {
+    /// Among the optimizer's.
+    pub position: usize,
+    /// Where its weight and then its moments are among the update's stores.
+    pub state: Range<usize>,
+    pub gradient: Expr<'r>,
+    pub rows: Option<Box<Rows<'r>>>,
+}
+
 pub(super) struct Trained {
     pub name: String,
     /// Its other names, if it is tied.
     pub aliases: Vec<String>,
     pub param: Param,
     _enrolment: Arc<()>,
-    /// As many as any rule has. They take no memory until they are used.
-    pub moments: [Arc<Store>; 2],
+    /// All that any settings call for. They take no memory until they are used.
+    pub moments: Vec<Kept>,
     pub group: usize,
 }
 
@@ -47,8 +71,6 @@ impl Clone for Trained {
 /// A clone shares the state.
 #[derive(Clone)]
 pub(super) struct Updater {
-    pub rule: UpdateRule,
-    /// Before the groups' changes.
     pub hyper: Hyper,
     /// If it skips gradients that are not finite, rather than fail.
     pub skips: Option<Arc<Skips>>,
@@ -58,11 +80,12 @@ pub(super) struct Updater {
     pub counts: Arc<Store>,
     /// If other ranks take part in its updates.
     pub replica: Option<Arc<Replica>>,
+    pub kernels: Arc<Kernels>,
 }
 
 impl Updater {
     #[track_caller]
-    pub fn new(members: Vec<nn::Member>, rule: UpdateRule, hyper: Hyper) -> Self {
+    pub fn new(members: Vec<nn::Member>, hyper: Hyper) -> Self {
         let site = Location::caller();
         let store = |name: &str, meta| {
             let store = Store::new(MemoryKind::Optimizer, meta, None, site);
@@ -72,7 +95,11 @@ impl Updater {
         let trained = Vec::from_iter(members.into_iter().filter(|member| member.is_param).map(
             |member| {
                 let (name, param) = (member.name, Param(member.store));
-                let moments = [(); 2].map(|()| store(&name, param.0.meta));
+                let moments = Vec::from_iter(hyper.rule.moments.iter().filter_map(|kind| {
+                    let whole = Meta::new(&(kind.shape)(param.0.meta.shape)?, param.dtype());
+                    let store = store(&name, whole);
+                    Some(Kept { kind, whole, store })
+                }));
                 Trained {
                     name,
                     aliases: member.aliases,
@@ -85,13 +112,13 @@ impl Updater {
         ));
         let counts = store("update counts", Meta::new(&[trained.len()], DType::F32));
         Updater {
-            rule,
             hyper,
             skips: None,
             groups: vec![Group::new()],
             trained,
             counts,
             replica: None,
+            kernels: Arc::default(),
         }
     }
 
@@ -111,8 +138,32 @@ impl Updater {
         self.groups.push(group);
     }
 
-    fn moments<'a>(&self, trained: &'a Trained) -> &'a [Arc<Store>] {
-        &trained.moments[..self.rule.moments()]
+    /// Those that the settings call for.
+    pub fn moments<'a>(&'a self, trained: &'a Trained) -> impl Iterator<Item = &'a Kept> {
+        let is_on = |setting| self.hyper.is_on(setting);
+        (trained.moments.iter()).filter(move |kept| kept.kind.setting.is_none_or(is_on))
+    }
+
+    /// Refuses a parameter that this optimizer cannot update.
+    pub fn require_fit(&self, trained: &Trained, is_sharded: bool) -> Result<()> {
+        let (name, rule) = (&trained.name, self.hyper.rule);
+        let message = if trained.param.dtype() == DType::Bf16 {
+            format!(
+                "`{name}` is bf16, which is too coarse to update. Keep weights in f32, and use `set_precision(Precision::Bf16)`"
+            )
+        } else if !rule.is_elementwise && trained.is_sparse() {
+            format!(
+                "`{name}` is a sparse table, but {} updates a matrix as a whole. Give it to another optimizer with `split_params`, or remove `sparse()`",
+                rule.name
+            )
+        } else if is_sharded && self.is_lazy(trained) {
+            format!(
+                "`{name}` is a sparse table, whose rows cannot be sharded. Use `replicate`, or remove `sparse()`"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Usage, message))
     }
 
     #[track_caller]
@@ -143,19 +194,15 @@ impl Updater {
         let (step, site) = (grads.step(), Location::caller());
         let count = grads.len().min(self.trained.len());
         let (mut chosen, mut gradients) = (Vec::with_capacity(count), Vec::with_capacity(count));
-        let mut stores = Vec::with_capacity(1 + count * (1 + self.rule.moments()));
+        let mut stores = Vec::with_capacity(1 + count * (1 + self.hyper.rule.moments.len()));
+        let mut spans = Vec::with_capacity(count);
         stores.push((&self.counts, StoreRole::Follower));
         for (position, trained) in self.trained.iter().enumerate() {
             let Some(gradient) = grads.get(&trained.param) else {
                 continue;
             };
-            if trained.param.dtype() == DType::Bf16 {
-                let message = format!(
-                    "`{}` is bf16, which is too coarse to update. Keep weights in f32, and use `set_precision(Precision::Bf16)`",
-                    trained.name
-                );
-                return Err(Error::new(ErrorKind::Usage, message));
-            }
+            self.require_fit(trained, round.is_some_and(Round::is_sharded))?;
+            let start = stores.len();
             chosen.push(position);
             gradients.push(gradient.node);
             stores.push((
@@ -165,11 +212,8 @@ impl Updater {
                     factor: false,
                 },
             ));
-            stores.extend(
-                self.moments(trained)
-                    .iter()
-                    .map(|moment| (moment, StoreRole::Follower)),
-            );
+            stores.extend((self.moments(trained)).map(|kept| (&kept.store, StoreRole::Follower)));
+            spans.push(start..stores.len());
         }
         if chosen.is_empty() {
             let message = format!(
@@ -186,104 +230,49 @@ impl Updater {
         }
         // With several ranks, the backward pass must share a program with the sums that it overlaps.
         if round.is_none() {
-            step.core.start_if_idle(&gradients);
+            step.core
+                .start_if_idle(&gradients, |i| self.may_pick_rows(chosen[i]));
             (stores.iter()).for_each(|(store, _)| store.edit.note(Some(&step.core)));
         }
         let context = step.context();
         blame("step", || {
-            step.core.update(
-                context,
-                &stores,
-                &gradients,
-                &mut |recording, old, gradients| match round {
-                    Some(round) => round.record(self, recording, &chosen, old, gradients),
-                    None => self.record(recording, &chosen, old, gradients, None),
-                },
-            )
+            step.core
+                .update(context, &stores, &gradients, &mut |_, old, gradients| {
+                    let targets = gradients.iter().enumerate().map(|(i, gradient)| Target {
+                        position: chosen[i],
+                        state: spans[i].clone(),
+                        gradient: gradient.cast(old[spans[i].start].value.dtype()),
+                        rows: None,
+                    });
+                    let mut state = old.to_vec();
+                    match round {
+                        Some(round) => round.record(self, targets.collect(), &mut state),
+                        None => self.record(targets.collect(), &mut state, None),
+                    }
+                    state
+                })
         })?;
         step.core.expect_check(self.skips.as_deref());
         Ok(())
     }
 
-    /// `old` is the counts, and then each chosen parameter followed by its moments.
+    /// Replaces each of `state` by its next version. The first is the counts.
     pub fn record<'r>(
         &self,
-        recording: &Recording<'r>,
-        chosen: &[usize],
-        old: &[Written<'r>],
-        gradients: &[Expr<'r>],
+        mut targets: Vec<Target<'r>>,
+        state: &mut [Written<'r>],
         round: Option<&Round>,
-    ) -> Vec<Written<'r>> {
-        let recorder = recording.recorder;
-        let states = old[1..].chunks(1 + self.rule.moments());
-        let gradients = Vec::from_iter(
-            gradients
-                .iter()
-                .zip(states.clone())
-                .map(|(gradient, state)| gradient.cast(state[0].value.dtype())),
-        );
-        let hyper = Vec::from_iter(self.groups.iter().map(|group| Hyper {
-            rate: self.hyper.rate * group.lr_scale,
-            decay: group.weight_decay.unwrap_or(self.hyper.decay),
-            ..self.hyper
-        }));
-        let numbers: &[f64] = bytemuck::cast_slice(&hyper);
-        let mut hyper = recorder.literal(
-            bytemuck::cast_slice(numbers),
-            Meta::new(&[numbers.len()], DType::F64),
-        );
-        let mut square_sum = recorder.square_sum(&gradients);
-        if let Some(round) = round {
-            (hyper, square_sum) = round.agree(hyper, square_sum);
+    ) {
+        let recorder = state[0].value.recorder;
+        let square_sum = recorder.square_sum(&self.narrow_to_rows(&mut targets, state));
+        let square_sum = round.map_or(square_sum, |round| round.total(square_sum));
+        let square_sum = square_sum.checked(match self.skips {
+            Some(_) => Check::Skip,
+            None => Check::Fail,
+        });
+        match self.hyper.rule.is_elementwise {
+            true => self.record_together(targets, square_sum, state, round),
+            false => self.record_each(&targets, square_sum, state, round),
         }
-        let check = if self.skips.is_some() {
-            Check::Skip
-        } else {
-            Check::Fail
-        };
-        let weights = chosen
-            .iter()
-            .zip(states)
-            .map(|(position, state)| UpdatedWeight {
-                group: self.trained[*position].group as u32,
-                count: *position as u32,
-                mirrored: state[0].mirror.is_some(),
-            });
-        let update = Kernel::Update(Arc::new(Update {
-            rule: self.rule,
-            weights: weights.collect(),
-        }));
-        let (signature, stride) = (update.signature(), 1 + self.rule.moments());
-        // Where in `old` the store behind a role is.
-        let place = |role| match role {
-            kernel::Role::Weight(i) | kernel::Role::Mirror(i) => 1 + i * stride,
-            kernel::Role::Moment(i, k) => 2 + i * stride + k,
-            kernel::Role::Counts => 0,
-            _ => unreachable!("an update rewrites no {role:?}"),
-        };
-        let operand = |port: &kernel::Port| match port.role {
-            kernel::Role::Hyper => hyper,
-            kernel::Role::SquareSum => square_sum.checked(check),
-            kernel::Role::Gradient(i) => gradients[i],
-            role @ kernel::Role::Mirror(_) => old[place(role)].mirror.expect("it is mirrored"),
-            role => old[place(role)].value,
-        };
-        let inputs = Vec::from_iter(signature.inputs.iter().map(operand));
-        let outputs = Vec::from_iter(signature.outputs.iter().map(|port| operand(port).meta()));
-        let mut new = Vec::from_iter(old.iter().map(|old| Written {
-            mirror: None,
-            ..*old
-        }));
-        for (port, result) in signature
-            .outputs
-            .iter()
-            .zip(recorder.launch(update, &inputs, &outputs))
-        {
-            match port.role {
-                role @ kernel::Role::Mirror(_) => new[place(role)].mirror = Some(result),
-                role => new[place(role)].value = result,
-            }
-        }
-        new
     }
 }

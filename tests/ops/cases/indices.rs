@@ -29,6 +29,14 @@ cases! {
     [smooth([real(&[3]), given(&[2_i64, 0, 2, 2], &[4]), real(&[4])])],
         |x, i, y| x.scatter(0, i, y) => "torch.stack([y[1], x[1], y[3]])";
     [smooth([real(&[3, 4]), indices(4, &[3, 5])])], |x, i| x.scatter(1, i, 0.5) => "x.scatter(1, i, 0.5)";
+    [
+        smooth([real(&[2, 5, 3]), given(&[4_i64, 0, 2], &[3]), real(&[2, 3, 3])]),
+        smooth([real(&[2, 5]), indices(5, &[1]), real(&[2, 1])]),
+        smooth([real(&[2, 5]), indices(5, &[0]), real(&[2, 0])]),
+        edge([indices(9, &[2, 3]), given(&[2_i64, 1], &[2]), indices(9, &[2, 2])]),
+    ], |x, i, y| x.index_copy(1, i, y) => "x.index_copy(1, i, y)";
+    [smooth([real(&[3, 2]), given(&[2_i64, 0, 2, 2], &[4]), real(&[4, 2])])],
+        |x, i, y| x.index_copy(0, i, y) => "torch.stack([y[1], x[1], y[3]])";
     [smooth([indices(5, &[2, 3])]), smooth([indices(5, &[])]), smooth([indices(5, &[0])])],
         |i| i.one_hot(5) => "F.one_hot(i, 5).float()";
     [smooth([indices(5, &[2, 7]), real(&[5, 3])]), smooth([indices(5, &[0]), real(&[5, 3])])],

@@ -17,13 +17,13 @@ mod philox;
 mod simd;
 mod sort;
 mod span;
+mod square_sum;
 mod strided;
 mod team;
 #[cfg(test)]
 mod tests;
 mod tile;
 mod transpose;
-mod update;
 
 use std::{
     sync::Arc,
@@ -167,7 +167,7 @@ impl Cpu {
                 Kernel::Measure { pieces } => {
                     with_float!(first(), measure::run(team, *pieces, call))
                 }
-                Kernel::SquareSum => update::square_sum(team, call),
+                Kernel::SquareSum => square_sum::run(team, call),
                 Kernel::Check(check) => self.check(
                     *check,
                     Span::<f64>::of(&call.inputs[0], 1).all()[0],
@@ -182,8 +182,6 @@ impl Cpu {
                         Cancelled::BadIndex => f64::NAN,
                     };
                 }
-                Kernel::Update(_) if cancelled != Cancelled::No => {}
-                Kernel::Update(update) => update::run(team, update, call),
                 Kernel::Collective(_) => unreachable!("the queue runs collectives"),
             }
         }
@@ -211,7 +209,6 @@ impl Backend for Cpu {
             | Kernel::Measure { .. }
             | Kernel::Check(_)
             | Kernel::Cancellation
-            | Kernel::Update(_)
             | Kernel::Collective(_)
             | Kernel::Foreign(_) => 0,
         }

@@ -57,6 +57,23 @@ macro_rules! methods {
             )
         }
 
+        /// This with the slices of `values` written at `indices` along `dim`. Of slices that meet at
+        /// one index the last stays, and it alone has a gradient.
+        #[must_use]
+        #[track_caller]
+        fn index_copy(
+            &self,
+            dim: impl Dim,
+            indices: impl Operand<Self>,
+            values: impl Operand<Self>,
+        ) -> Self {
+            let arguments = [self.argument(), indices.argument(), values.argument()];
+            op(self, "index_copy", &arguments, |recording, x| {
+                let dim = index::checked(recording, x[0], dim.signed(), x[1]);
+                index::index_copy(x[0], dim, x[1], x[2], arguments[2].number())
+            })
+        }
+
         /// This with each of `values` added where `indices`, of the same shape, says along `dim`.
         #[must_use]
         #[track_caller]

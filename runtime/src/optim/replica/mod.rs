@@ -49,6 +49,15 @@ impl Updater {
         world: &World,
         sharded: bool,
     ) -> Result<()> {
+        if sharded && !self.hyper.rule.is_elementwise {
+            let message = format!(
+                "{} updates each matrix as a whole, so its state cannot be sharded. Use `replicate`",
+                self.hyper.rule.name
+            );
+            return Err(Error::new(ErrorKind::Usage, message));
+        }
+        let mut tables = self.trained.iter().filter(|trained| trained.is_sparse());
+        tables.try_for_each(|table| self.require_fit(table, sharded))?;
         let Some(group) = world.group() else {
             return Ok(());
         };
@@ -71,6 +80,7 @@ impl Updater {
         }
         group.share_random_state(&agreement.requests)?;
         let moments = self.trained.iter().flat_map(|trained| &trained.moments);
+        let moments = moments.map(|kept| &kept.store);
         group.broadcast(&members, &Vec::from_iter(moments.chain([&self.counts])))?;
         if sharded {
             let shares = shares::cut(self, group.place());
@@ -100,7 +110,7 @@ impl Updater {
             false => (member.name, StateKind::Buffer, member.store),
         }));
         for trained in self.trained.iter().filter(|_| !sharded) {
-            let moments = trained.moments.iter().cloned();
+            let moments = trained.moments.iter().map(|kept| kept.store.clone());
             all.extend(moments.map(|store| (trained.name.clone(), StateKind::Optimizer, store)));
         }
         let kind = match sharded {
@@ -111,11 +121,11 @@ impl Updater {
         all
     }
 
-    /// A word for what shapes the update's kernel. Its numbers come from one rank, and may differ.
+    /// A word for what shapes the update's kernels. Its numbers come from one rank, and may differ.
     fn settings(&self) -> u64 {
-        let groups = Vec::from_iter(self.trained.iter().map(|trained| trained.group));
+        let groups = Vec::from_iter(self.trained.iter().map(|one| (one.group, one.is_sparse())));
         let measures = (self.skips.is_some(), self.hyper.max_norm.is_finite());
-        fingerprint((self.rule, measures, self.groups.len(), groups))
+        fingerprint((self.hyper.form(), measures, self.groups.len(), groups))
     }
 
     fn twin(&self) -> Updater {

@@ -8,9 +8,9 @@ use crate::{
     autodiff::{Expr, Node, Recorder},
     distributed::{Request, buckets, exchange},
     dtype::{DType, Literal},
-    engine::{Recording, Written},
+    engine::Written,
     kernel::{Check, Exchange, Kernel, share},
-    optim::updater::Updater,
+    optim::updater::{Target, Updater},
     step::Grads,
 };
 
@@ -70,74 +70,87 @@ impl<'a> Round<'a> {
     pub fn record<'r>(
         &self,
         updater: &Updater,
-        recording: &Recording<'r>,
-        chosen: &[usize],
-        old: &[Written<'r>],
-        gradients: &[Expr<'r>],
-    ) -> Vec<Written<'r>> {
-        let Replica { group, sharded, .. } = self.replica;
-        let places = (1..old.len()).step_by(1 + updater.rule.moments());
-        let weights = Vec::from_iter(places.clone().map(|place| old[place].value));
-        let buffers = self.buffers.send(recording.recorder);
-        let scale = self.scale(recording.recorder);
-        let sizes = Vec::from_iter(weights.iter().map(|weight| weight.meta().bytes()));
-        let mut gradients = gradients.to_vec();
+        mut targets: Vec<Target<'r>>,
+        state: &mut [Written<'r>],
+    ) {
+        let (Replica { group, sharded, .. }, recorder) = (self.replica, state[0].value.recorder);
+        let buffers = self.buffers.send(recorder);
+        let scale = self.scale(recorder);
+        let sizes = Vec::from_iter(targets.iter().map(|target| target.gradient.meta().bytes()));
+        let mean = if *sharded {
+            Exchange::MeanOfShare
+        } else {
+            Exchange::Mean
+        };
         for bucket in buckets(&sizes, group.bucket_bytes) {
-            let gradients = &mut gradients[bucket.clone()];
-            for (gradient, weight) in gradients.iter_mut().zip(&weights[bucket]) {
-                let own = gradient.cast(weight.dtype());
-                *gradient = scale.map_or(own, |scale| own * scale.cast(weight.dtype()));
+            let own = targets[bucket.clone()].iter().map(|target| target.gradient);
+            let own = own.map(|own| scale.map_or(own, |scale| own * scale.cast(own.dtype())));
+            let means = exchange(mean, &Vec::from_iter(own), &[]);
+            for (target, mean) in targets[bucket].iter_mut().zip(means) {
+                target.gradient = mean;
             }
-            let mean = if *sharded {
-                Exchange::MeanOfShare
-            } else {
-                Exchange::Mean
-            };
-            gradients.copy_from_slice(&exchange(mean, gradients, &[]));
         }
-        let smallest = gradients.iter_mut().min_by_key(|gradient| gradient.numel());
-        if let Some((gradient, buffers)) = smallest.zip(buffers) {
-            *gradient = after(*gradient, buffers);
+        let smallest = targets
+            .iter_mut()
+            .min_by_key(|target| target.gradient.numel());
+        if let Some((target, buffers)) = smallest.zip(buffers) {
+            target.gradient = after(target.gradient, buffers);
         }
         if !sharded {
-            return updater.record(recording, chosen, old, &gradients, Some(self));
+            return updater.record(targets, state, Some(self));
         }
         let (rank, ranks) = group.place();
-        let own_share = |whole: &Expr<'r>| {
+        let own_share = |whole: Expr<'r>| {
             let range = share(whole.numel(), rank, ranks);
             whole.flat().narrow(0, range.start, range.len())
         };
-        // The next step makes the bf16 copies from the gathered weights.
-        let written = |value| Written {
-            value,
-            mirror: None,
-        };
-        let mut old = old.to_vec();
-        for (place, weight) in places.clone().zip(&weights) {
-            old[place] = written(own_share(weight));
+        let places = Vec::from_iter(targets.iter().map(|target| target.state.start));
+        let weights = Vec::from_iter(places.iter().map(|place| state[*place].value));
+        for target in &mut targets {
+            let weight = &mut state[target.state.start];
+            // The next step makes the bf16 copies from the gathered weights.
+            (weight.value, weight.mirror) = (own_share(weight.value), None);
+            target.gradient = own_share(target.gradient);
         }
-        let gradients = Vec::from_iter(gradients.iter().map(own_share));
-        let mut new = updater.record(recording, chosen, &old, &gradients, Some(self));
-        let shares = Vec::from_iter(places.clone().map(|place| new[place].value));
-        for (place, weight) in places.zip(exchange(Exchange::Gather, &weights, &shares)) {
-            new[place] = written(weight);
+        updater.record(targets, state, Some(self));
+        let shares = Vec::from_iter(places.iter().map(|place| state[*place].value));
+        for (place, weight) in places
+            .iter()
+            .zip(exchange(Exchange::Gather, &weights, &shares))
+        {
+            state[*place].value = weight;
         }
-        new
     }
 
-    /// Makes an update's numbers the leader's, and its square sum that of all the gradients. If any
-    /// rank's changes are cancelled, so are every rank's.
-    pub fn agree<'r>(&self, hyper: Expr<'r>, mut square_sum: Expr<'r>) -> (Expr<'r>, Expr<'r>) {
-        let (recorder, meta) = (hyper.recorder, hyper.meta());
-        if self.replica.sharded {
-            square_sum = exchange(Exchange::Sum, &[square_sum], &[])[0];
+    pub fn is_sharded(&self) -> bool {
+        self.replica.sharded
+    }
+
+    /// The square sum of all the gradients, from that of those which this rank updates by.
+    pub fn total<'r>(&self, square_sum: Expr<'r>) -> Expr<'r> {
+        match self.replica.sharded {
+            true => exchange(Exchange::Sum, &[square_sum], &[])[0],
+            false => square_sum,
         }
-        let leads = self.replica.group.place().0 == self.leader;
-        let term = if leads { hyper } else { recorder.zeros(meta) };
-        let term = recorder.launch(Kernel::Cancellation, &[term], &[meta]);
-        (
-            exchange(Exchange::Decide, &term, &[])[0].checked(Check::Ranks),
-            square_sum,
-        )
+    }
+
+    /// This rank's term of a sum that gives the leader's numbers.
+    fn term<'r>(&self, numbers: Expr<'r>) -> Expr<'r> {
+        match self.replica.group.place().0 == self.leader {
+            true => numbers,
+            false => numbers.recorder.zeros(numbers.meta()),
+        }
+    }
+
+    /// The leader's numbers.
+    pub fn leaders<'r>(&self, numbers: Expr<'r>) -> Expr<'r> {
+        exchange(Exchange::Sum, &[self.term(numbers)], &[])[0]
+    }
+
+    /// As [`Round::leaders`], once every rank's changes have been cancelled if any rank's are.
+    pub fn decide<'r>(&self, numbers: Expr<'r>) -> Expr<'r> {
+        let (recorder, term) = (numbers.recorder, self.term(numbers));
+        let term = recorder.launch(Kernel::Cancellation, &[term], &[numbers.meta()]);
+        exchange(Exchange::Decide, &term, &[])[0].checked(Check::Ranks)
     }
 }

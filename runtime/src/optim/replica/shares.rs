@@ -12,7 +12,7 @@ use crate::{
     memory::MemoryKind,
     nn::State,
     ops::Ops,
-    optim::updater::Updater,
+    optim::updater::{Kept, Updater},
     shape::Meta,
     tensor::Tensor,
 };
@@ -26,7 +26,7 @@ fn own_share(whole: &Tensor, (rank, ranks): (usize, usize)) -> Tensor {
 }
 
 /// For each parameter, new stores with one rank's share of its moments.
-pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<[Arc<Store>; 2]>> {
+pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<Vec<Kept>>> {
     let cut = |name: &str, whole: &Arc<Store>| -> Result<_> {
         let len = share(whole.meta.shape.numel(), place.0, place.1).len();
         let part = |_| own_share(&Tensor::snapshot_of(whole), place).storage();
@@ -41,22 +41,22 @@ pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<[Arc<S
         store.offer_name(name);
         Ok(store)
     };
-    let both = updater.trained.iter().map(|trained| {
-        let [first, second] = trained
-            .moments
-            .each_ref()
-            .map(|one| cut(&trained.name, one));
-        Ok([first?, second?])
+    let all = updater.trained.iter().map(|trained| {
+        let share = |kept: &Kept| {
+            let store = cut(&trained.name, &kept.store)?;
+            Ok(Kept { store, ..*kept })
+        };
+        trained.moments.iter().map(share).collect()
     });
-    both.collect()
+    all.collect()
 }
 
 impl Replica {
     /// Shows each whole moment to `take`, one at a time so that the device needs room for no more.
     #[track_caller]
     pub(super) fn gather_moments(&self, updater: &Updater, take: &mut dyn FnMut(String, Tensor)) {
-        for (name, store, param) in updater.named_moments() {
-            take(name, self.group.gather(store, param.0.meta));
+        for (name, kept, _) in updater.named_moments() {
+            take(name, self.group.gather(&kept.store, kept.whole));
         }
     }
 
@@ -74,10 +74,10 @@ impl Replica {
                 state.insert(name, Tensor::from_storage(whole.meta, on_host));
             }),
             otherwise => {
-                for (name, _, param) in updater.named_moments() {
+                for (name, kept, _) in updater.named_moments() {
                     let whole = match &otherwise {
-                        Some(Err(error)) => Tensor::from_storage(param.0.meta, Err(error.clone())),
-                        _ => Tensor::zeros(param.shape()),
+                        Some(Err(error)) => Tensor::from_storage(kept.whole, Err(error.clone())),
+                        _ => Tensor::zeros(&kept.whole.shape[..]),
                     };
                     state.insert(name, whole);
                 }

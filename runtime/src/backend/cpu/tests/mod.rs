@@ -5,8 +5,8 @@ mod indexing;
 mod map;
 mod matmul;
 mod rows;
+mod square_sum;
 mod team;
-mod update;
 
 use super::Cpu;
 use crate::{

@@ -18,7 +18,7 @@ pub(super) mod matmul;
 mod measure;
 mod norm;
 mod sort;
-mod update;
+mod square_sum;
 
 use super::{commands::Commands, context::Card};
 use crate::{backend::Call, kernel::Kernel};
@@ -43,10 +43,9 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::NormGrad { norm, .. } => norm::backward(plan, norm, call),
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),
         Kernel::Measure { pieces } => measure::plan(plan, *pieces, call),
-        Kernel::SquareSum => update::square_sum(plan, call),
+        Kernel::SquareSum => square_sum::plan(plan, call),
         Kernel::Check(check) => cancel::check(plan, *check, call),
         Kernel::Cancellation => cancel::cancellation(plan, call),
-        Kernel::Update(update) => update::update(plan, update, call),
         Kernel::Foreign(kernel) => foreign::plan(plan, kernel, call),
         Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {
             unreachable!("attention plans its own calls")

@@ -3,7 +3,6 @@
 use super::{
     Case,
     machine::{Machine, Mode},
-    update,
     value::{Random, Value, arg},
 };
 use crate::{
@@ -13,7 +12,7 @@ use crate::{
     },
     dtype::DType::{F32, F64, I64},
     graph::Primitive,
-    kernel::{Axis, Check, Kernel, Lookup, Requirement, UpdateRule},
+    kernel::{Axis, Check, Kernel, Lookup, Requirement},
 };
 
 fn on_number(kernel: Kernel, number: f64) -> Case {
@@ -59,20 +58,12 @@ fn run(machine: &mut Machine, case: &Case, mode: Mode) -> Vec<Value> {
     machine.run_in_place(&case.call, &case.inputs, &case.placements()[0], mode)
 }
 
-/// Whether an assignment and an update are made now.
+/// Whether an assignment is made now.
 fn makes_changes(machine: &mut Machine, mode: Mode) -> bool {
     let mut random = Random(2);
     let values = [(); 2].map(|()| random.value(F32, &[9]));
     let assign = Case::of(Primitive::Assign, &values.each_ref(), arg(F32, &[9]));
-    let [assigns, updates] = [assign, update::update(UpdateRule::AdamW, 3, 1.0)].map(|case| {
-        let before = case.placements()[0]
-            .iter()
-            .map(|(input, _)| case.inputs[*input].clone())
-            .collect::<Vec<_>>();
-        run(machine, &case, mode) != before
-    });
-    assert_eq!(assigns, updates);
-    assigns
+    run(machine, &assign, mode)[0] != values[0]
 }
 
 fn cancels_by_the_rules(machine: &mut Machine, mode: Mode) {

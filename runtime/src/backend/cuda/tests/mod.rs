@@ -7,7 +7,7 @@ pub(super) mod machine;
 mod map;
 mod matmul;
 mod rows;
-mod update;
+mod summaries;
 pub(super) mod value;
 
 use std::{env, process::Command, thread};
@@ -247,9 +247,8 @@ suites! {
     gpu_sorts_match: indexing::sorts,
     gpu_products_match: matmul::products,
     gpu_checks_match: cancel::checks,
-    gpu_updates_match: update::updates,
-    gpu_measures_match: update::measures,
-    gpu_square_sums_match: update::square_sums,
+    gpu_measures_match: summaries::measures,
+    gpu_square_sums_match: summaries::square_sums,
 }
 
 #[test]

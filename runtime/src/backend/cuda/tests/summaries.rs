@@ -1,6 +1,4 @@
-//! The gradients' norm and the optimizer's update.
-
-use std::sync::Arc;
+//! The gradients' norm, and the statistics of a value.
 
 use super::{
     Case,
@@ -8,7 +6,7 @@ use super::{
 };
 use crate::{
     dtype::DType::{self, Bf16, F32, F64},
-    kernel::{Kernel, Update, UpdateRule, UpdatedWeight},
+    kernel::Kernel,
 };
 
 /// The types and sizes of this many values.
@@ -54,47 +52,6 @@ pub fn measures() -> Vec<Case> {
             );
             cases.push(case.within(1e4));
         }
-    }
-    cases
-}
-
-pub fn update(rule: UpdateRule, count: usize, square_sum: f64) -> Case {
-    let mut random = Random(12);
-    let hyper = [
-        [0.1, 0.9, 0.99, 1e-8, 0.1, 1.0],
-        [0.02, 0.5, 0.999, 1e-3, 0.0, f64::INFINITY],
-    ];
-    let mut inputs = vec![
-        Value::new(F32, &[count + 1], &[0.0, 1.0, 500.0]),
-        Value::new(F64, &[2, 6], hyper.as_flattened()),
-    ];
-    inputs.push(Value::new(F64, &[], &[square_sum]));
-    let mut weights = Vec::new();
-    for ((dtype, size), i) in values(count).zip(0..) {
-        let mirrored = i % 3 != 1;
-        weights.push(UpdatedWeight {
-            group: i % 2,
-            count: count as u32 - i,
-            mirrored,
-        });
-        inputs.extend([(); 2].map(|()| random.value(dtype, &[size])));
-        inputs.extend((0..rule.moments()).map(|_| random.positive(dtype, &[size])));
-        inputs.extend(mirrored.then(|| random.value(Bf16, &[size])));
-    }
-    let kernel = Kernel::Update(Arc::new(Update { rule, weights }));
-    let outputs = kernel
-        .signature()
-        .in_place()
-        .map(|(input, _)| inputs[input].arg())
-        .collect();
-    Case::exact(kernel, inputs, outputs).within(1.0)
-}
-
-pub fn updates() -> Vec<Case> {
-    let [plain, nesterov] = [false, true].map(|nesterov| UpdateRule::Momentum { nesterov });
-    let mut cases = vec![update(UpdateRule::AdamW, 500, 9.0)];
-    for rule in [UpdateRule::Sgd, plain, nesterov, UpdateRule::AdamW] {
-        cases.extend([0.25, 9.0].map(|sum| update(rule, 9, sum)));
     }
     cases
 }

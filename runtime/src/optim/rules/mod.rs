@@ -1,131 +1,31 @@
-//! SGD and AdamW, with PyTorch's formulas and defaults.
+//! The optimizers, with PyTorch's formulas and defaults, and the methods that all of them have.
 
-use std::fmt;
+mod adafactor;
+mod adam;
+mod adamw;
+mod muon;
+mod rms_prop;
+mod sgd;
 
-use super::{Group, Optimizer, group::non_negative, updater::Updater};
-use crate::{
-    distributed::World,
-    dtype::Number,
-    error::Result,
-    kernel::{Hyper, UpdateRule},
-    nn::{self, Module, State},
-    step::Grads,
-    tensor::Param,
+pub use self::{
+    adafactor::Adafactor, adam::Adam, adamw::AdamW, muon::Muon, rms_prop::RmsProp, sgd::Sgd,
 };
-
-/// Stochastic gradient descent. By default it has no momentum and no weight decay.
-///
-/// ```
-/// use stepscope::prelude::*;
-///
-/// let model = nn::Linear::new(4, 1);
-/// let opt = Sgd::new(&model, 0.1).momentum(0.9).weight_decay(1e-4);
-/// assert_eq!(opt.lr(), 0.1);
-/// ```
-#[must_use]
-pub struct Sgd(Updater);
-
-/// Adam with decoupled weight decay. By default the betas are 0.9 and 0.999, `eps` is 1e-8 and the
-/// decay 0.01; with no decay it is plain Adam.
-///
-/// ```
-/// use stepscope::prelude::*;
-///
-/// let model = nn::Linear::new(4, 1);
-/// let mut opt = AdamW::new(&model, 1e-3).betas(0.9, 0.99).clip_norm(1.0);
-/// opt.set_lr(5e-4);
-/// ```
-#[must_use]
-pub struct AdamW(Updater);
-
-#[track_caller]
-fn plain(lr: impl Number) -> Hyper {
-    Hyper {
-        rate: non_negative("the learning rate", lr),
-        beta1: 0.0,
-        beta2: 0.0,
-        eps: 0.0,
-        decay: 0.0,
-        max_norm: f64::INFINITY,
-    }
-}
-
-impl Sgd {
-    /// Trains the parameters that `module` has now.
-    #[track_caller]
-    pub fn new(module: &(impl Module + ?Sized), lr: impl Number) -> Self {
-        Sgd(Updater::new(
-            nn::members(module),
-            UpdateRule::Sgd,
-            plain(lr),
-        ))
-    }
-
-    #[track_caller]
-    fn with_momentum(mut self, momentum: impl Number, nesterov: bool) -> Self {
-        self.0.hyper.beta1 = non_negative("momentum", momentum);
-        self.0.rule = if self.0.hyper.beta1 > 0.0 {
-            UpdateRule::Momentum { nesterov }
-        } else {
-            UpdateRule::Sgd
-        };
-        self
-    }
-
-    /// Keeps this share of the last update's direction.
-    #[track_caller]
-    pub fn momentum(self, momentum: impl Number) -> Self {
-        self.with_momentum(momentum, false)
-    }
-
-    /// As [`Sgd::momentum`], in Nesterov's form.
-    #[track_caller]
-    pub fn nesterov(self, momentum: impl Number) -> Self {
-        self.with_momentum(momentum, true)
-    }
-}
-
-impl AdamW {
-    /// Trains the parameters that `module` has now.
-    #[track_caller]
-    pub fn new(module: &(impl Module + ?Sized), lr: impl Number) -> Self {
-        let hyper = Hyper {
-            beta1: 0.9,
-            beta2: 0.999,
-            eps: 1e-8,
-            decay: 0.01,
-            ..plain(lr)
-        };
-        AdamW(Updater::new(nn::members(module), UpdateRule::AdamW, hyper))
-    }
-
-    /// How much of the gradient's running mean, and of its square's, each update keeps.
-    #[track_caller]
-    pub fn betas(mut self, first: impl Number, second: impl Number) -> Self {
-        let betas = (
-            non_negative("a beta", first),
-            non_negative("a beta", second),
-        );
-        assert!(
-            betas.0 < 1.0 && betas.1 < 1.0,
-            "betas must be below 1, not {betas:?}"
-        );
-        (self.0.hyper.beta1, self.0.hyper.beta2) = betas;
-        self
-    }
-
-    /// Adds this to the denominator.
-    #[track_caller]
-    pub fn eps(mut self, eps: impl Number) -> Self {
-        self.0.hyper.eps = non_negative("eps", eps);
-        self
-    }
-}
 
 macro_rules! optimizer {
     ($name:ident) => {
+        use std::fmt;
+
+        use $crate::{
+            distributed::World,
+            error::Result,
+            nn::State,
+            optim::{Group, Optimizer, group::non_negative},
+            step::Grads,
+            tensor::Param,
+        };
+
         impl $name {
-            /// Shrinks the weights by this much, times the learning rate.
+            /// Pulls the weights toward zero this strongly, as PyTorch's optimizer of this name does.
             #[track_caller]
             pub fn weight_decay(mut self, decay: impl Number) -> Self {
                 self.0.hyper.decay = non_negative("weight_decay", decay);
@@ -179,6 +79,7 @@ macro_rules! optimizer {
 
             /// As [`Self::replicate`], but each rank keeps and updates an equal share of the moments.
             /// [`Optimizer::state`] still gives all of them, so it suits any number of ranks.
+            /// `Adafactor`, `Muon` and sparse tables need whole rows, and refuse.
             #[track_caller]
             pub fn replicate_sharded(
                 &mut self,
@@ -233,5 +134,4 @@ macro_rules! optimizer {
         }
     };
 }
-optimizer!(Sgd);
-optimizer!(AdamW);
+use optimizer;
