@@ -139,8 +139,7 @@ fn more_parameters_take_no_more_kernels() {
         // The square sum, its check, the coefficients and the update.
         assert_eq!([kernels(case, 1), kernels(case, 50)], [4, 4], "{case}");
     }
-    eprintln!("TMP {:?}", [kernels("adafactor", 1),kernels("adafactor", 50), kernels("muon", 1), kernels("muon", 50)]);
-    assert_eq!(kernels("adafactor", 50), kernels("adafactor", 5));
+    assert_eq!(kernels("adafactor", 200), kernels("adafactor", 20));
 }
 
 #[test]

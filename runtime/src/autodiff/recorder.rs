@@ -4,11 +4,11 @@ use std::cell::{Cell, RefCell};
 
 use smallvec::SmallVec;
 
-use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
+use super::tape::{self, Detail, Leaf, Link, Links, Origin, Rule, Tape, TapeId};
 use crate::{
     dtype::{DType, Literal},
     error::Site,
-    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef, Work},
+    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef},
     kernel::Kernel,
     shape::{Meta, Shape},
 };
@@ -24,6 +24,18 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    /// With no history.
+    #[inline]
+    pub fn plain(value: ValueId, meta: Meta) -> Self {
+        Node {
+            value,
+            tape: None,
+            meta,
+            weak: false,
+        }
+    }
+
+    #[inline]
     pub fn operand(&self) -> ValueRef {
         ValueRef {
             value: self.value,
@@ -44,6 +56,8 @@ pub(crate) struct Recorder {
     pub bf16_products: Cell<bool>,
     /// Whether an op has gone by that.
     pub used_precision: Cell<bool>,
+    /// Products of f32 values may use TF32.
+    pub tf32_products: Cell<bool>,
     /// The widest type among the parameters that the step has used so far.
     pub(super) widest_weight: Cell<DType>,
 }
@@ -65,6 +79,7 @@ impl Recorder {
             phase: Cell::new(Phase::Forward { checkpoint: 0 }),
             bf16_products: Cell::new(false),
             used_precision: Cell::new(false),
+            tf32_products: Cell::new(false),
             widest_weight: Cell::new(DType::Bool),
         }
     }
@@ -72,6 +87,10 @@ impl Recorder {
     pub(super) fn takes_bf16(&self) -> bool {
         self.used_precision.set(true);
         self.bf16_products.get()
+    }
+
+    pub(super) fn takes_tf32(&self, factors: DType) -> bool {
+        factors == DType::F32 && self.tf32_products.get()
     }
 
     pub fn note_weight(&self, dtype: DType) {
@@ -95,17 +114,28 @@ impl Recorder {
 
     #[inline]
     pub fn retain(&self, node: &Node) {
-        self.graph.borrow_mut().retain(node.value, Claim::Hold);
-        if let Some(id) = node.tape {
-            self.tape.borrow_mut().retain(id);
-        }
+        self.hold(node.value, node.tape);
     }
 
     #[inline]
     pub fn release(&self, node: &Node) {
+        self.let_go(node.value, node.tape);
+    }
+
+    /// As [`Recorder::retain`], for those who keep only a node's ids.
+    #[inline(always)]
+    pub fn hold(&self, value: ValueId, tape: Option<TapeId>) {
+        self.graph.borrow_mut().retain(value, Claim::Hold);
+        if let Some(id) = tape {
+            self.tape.borrow_mut().retain(id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn let_go(&self, value: ValueId, tape: Option<TapeId>) {
         let graph = &mut self.graph.borrow_mut();
-        graph.release(node.value, Claim::Hold);
-        if let Some(id) = node.tape {
+        graph.release(value, Claim::Hold);
+        if let Some(id) = tape {
             self.tape.borrow_mut().release(graph, id);
         }
     }
@@ -113,35 +143,37 @@ impl Recorder {
     /// Holds a node until the temporaries are released.
     #[inline]
     pub fn borrow(&self, node: Node) -> Expr<'_> {
-        self.retain(&node);
-        self.temporaries.borrow_mut().push((node.value, node.tape));
+        self.hold_for_now(node.value, node.tape);
         self.expr(node)
     }
 
     /// A value that queued work names, with no history.
     pub fn operand(&self, ValueRef { value, meta }: ValueRef) -> Expr<'_> {
-        self.borrow(Node {
-            value,
-            tape: None,
-            meta,
-            weak: false,
-        })
+        self.borrow(Node::plain(value, meta))
     }
 
-    /// Trades a held node for one with the same history and another value.
-    pub fn rebase(&self, node: Node, value: ValueId) -> Node {
-        let rebased = Node { value, ..node };
-        self.retain(&rebased);
-        self.release(&node);
-        rebased
+    #[inline]
+    pub fn hold_for_now(&self, value: ValueId, tape: Option<TapeId>) {
+        self.hold(value, tape);
+        self.temporaries.borrow_mut().push((value, tape));
+    }
+
+    /// The start of a parameter's history, with one reference.
+    pub fn param_leaf(&self, id: u64, meta: &Meta) -> TapeId {
+        let (graph, origin) = (&mut self.graph.borrow_mut(), Origin::Leaf(Leaf::Param(id)));
+        (self.tape.borrow_mut()).add(graph, origin, Links::new(), 0, meta, self.site.get())
     }
 
     pub fn release_temporaries(&self) {
         let (graph, tape) = (&mut self.graph.borrow_mut(), &mut self.tape.borrow_mut());
-        for (value, entry) in self.temporaries.borrow_mut().drain(..) {
+        let temporaries = &mut *self.temporaries.borrow_mut();
+        for &(value, entry) in &*temporaries {
             graph.release(value, Claim::Hold);
-            entry.into_iter().for_each(|id| tape.release(graph, id));
+            if let Some(id) = entry {
+                tape.release(graph, id);
+            }
         }
+        temporaries.clear();
     }
 
     /// A moment, for [`Recorder::predates`].
@@ -169,15 +201,11 @@ impl Recorder {
     pub fn value(&self, data: Data, meta: Meta) -> Expr<'_> {
         let value = self.graph.borrow_mut().add(data);
         self.temporaries.borrow_mut().push((value, None));
-        self.expr(Node {
-            value,
-            tape: None,
-            meta,
-            weak: false,
-        })
+        self.expr(Node::plain(value, meta))
     }
 
     pub fn literal(&self, bytes: &[u8], meta: Meta) -> Expr<'_> {
+        assert!(meta.dtype != DType::Bool, "a bool literal stands for zeros");
         self.value(Data::Literal(SmallVec::from_slice(bytes)), meta)
     }
 
@@ -209,31 +237,40 @@ impl Recorder {
     }
 
     /// Queues work that has no gradient.
+    #[inline]
     pub fn queue(
         &self,
         primitive: Primitive,
         inputs: &[Expr],
         outputs: &[Meta],
     ) -> SmallVec<[Expr<'_>; 2]> {
-        // These are filled where they lie: collecting them would copy each several times.
-        let mut results = SmallVec::with_capacity(outputs.len());
-        let mut work = Work {
-            primitive,
-            inputs: SmallVec::with_capacity(inputs.len()),
-            outputs: SmallVec::with_capacity(outputs.len()),
-            phase: self.phase.get(),
-            site: self.site.get(),
-        };
-        for input in inputs {
-            work.inputs.push(input.node.operand());
-        }
-        for meta in outputs {
-            let result = self.value(Data::Pending, *meta);
-            work.outputs.push(result.node.operand());
-            results.push(result);
-        }
-        self.graph.borrow_mut().push(work);
+        let mut results = SmallVec::new();
+        self.queue_into(&mut results, primitive, inputs, outputs);
         results
+    }
+
+    /// The results are made where they will lie, as moving them costs more than making them.
+    fn queue_into<'r>(
+        &'r self,
+        results: &mut SmallVec<[Expr<'r>; 2]>,
+        primitive: Primitive,
+        inputs: &[Expr],
+        outputs: &[Meta],
+    ) {
+        if outputs.len() > results.inline_size() {
+            results.grow(outputs.len());
+        }
+        let temporaries = &mut *self.temporaries.borrow_mut();
+        self.graph.borrow_mut().push(
+            primitive,
+            inputs.iter().map(|input| input.node.operand()),
+            outputs,
+            (self.phase.get(), self.site.get()),
+            |value, meta| {
+                temporaries.push((value, None));
+                results.push(self.expr(Node::plain(value, *meta)));
+            },
+        );
     }
 
     /// Queues an op, and gives its first output with history.
@@ -244,8 +281,13 @@ impl Recorder {
         outputs: &[Meta],
         rule: Rule,
     ) -> Expr<'_> {
-        let outputs = self.queue(primitive.clone(), inputs, outputs);
-        self.derive(&outputs, inputs, rule, Detail::Primitive(primitive))
+        let mut results = SmallVec::new();
+        let detail = (inputs.iter().any(Expr::is_tracked)).then(|| primitive.clone());
+        self.queue_into(&mut results, primitive, inputs, outputs);
+        match detail {
+            Some(detail) => self.derive(&results, inputs, rule, Detail::Primitive(detail)),
+            None => results[0],
+        }
     }
 
     /// Gives the first of `outputs` the history of an op on `inputs`, if any of them has one.
@@ -276,30 +318,31 @@ impl Recorder {
             saved: needed.then_some(node.value),
             weak: node.weak,
         };
-        let sources = inputs.iter().enumerate().map(|(i, input)| {
-            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
-            link(&input.node, input.node.tape, needed)
-        });
         let saved_outputs = if needs >= tape::output(0) {
             outputs
         } else {
             &[]
         };
-        let results = saved_outputs.iter().enumerate();
-        let results = results.map(|(i, out)| link(&out.node, None, needs & tape::output(i) != 0));
-        self.with_origin(
-            result,
-            Origin::Op(rule, detail),
-            sources.chain(results).collect(),
-            inputs.len(),
-        )
+        let mut links = Links::new();
+        if inputs.len() + saved_outputs.len() > links.inline_size() {
+            links.grow(inputs.len() + saved_outputs.len());
+        }
+        for (i, input) in inputs.iter().enumerate() {
+            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
+            links.push(link(&input.node, input.node.tape, needed));
+        }
+        for (i, output) in saved_outputs.iter().enumerate() {
+            links.push(link(&output.node, None, needs & tape::output(i) != 0));
+        }
+        self.with_origin(result, Origin::Op(rule, detail), links, inputs.len())
     }
 
+    #[inline(always)]
     pub(super) fn with_origin(
         &self,
         node: Node,
         origin: Origin,
-        links: Vec<Link>,
+        links: Links,
         inputs: usize,
     ) -> Expr<'_> {
         let graph = &mut self.graph.borrow_mut();
@@ -308,7 +351,7 @@ impl Recorder {
             origin,
             links,
             inputs,
-            node.meta,
+            &node.meta,
             self.site.get(),
         ));
         graph.retain(node.value, Claim::Hold);
@@ -347,7 +390,7 @@ impl<'r> Expr<'r> {
     /// The same value, as the start of a history.
     pub fn leaf(self, leaf: Leaf) -> Self {
         self.recorder
-            .with_origin(self.node, Origin::Leaf(leaf), Vec::new(), 0)
+            .with_origin(self.node, Origin::Leaf(leaf), Links::new(), 0)
     }
 
     /// A number of a type that suits this value.

@@ -1,11 +1,12 @@
 //! A closed piece of work: what it starts from, and what must outlast it.
 
-use std::hash::{Hash, Hasher};
-
 use crate::{
+    error::Site,
     graph::{ValueRef, Work},
     shape::Meta,
 };
+
+pub(super) type Maker = (&'static str, Site);
 
 /// Operands name positions in `slots`. Addresses and numbers are not part of a program, so a step
 /// that recurs gives an equal one.
@@ -15,14 +16,14 @@ pub(crate) struct Program {
     pub works: Vec<Work>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub bytes: usize,
     pub source: Source,
     pub fate: Fate,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Computed,
     Literal,
@@ -39,7 +40,7 @@ pub(crate) enum Source {
 }
 
 /// What becomes of a value when the program ends, in order of need.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fate {
     Temporary,
     /// Only a gradient may still need it, so it can be recomputed instead of kept.
@@ -77,6 +78,15 @@ impl Program {
                 .for_each(|output| producers[output.value as usize] = Some(position));
         }
         producers
+    }
+
+    /// For each slot, the op that computes it and that op's line, which fusion would blur.
+    pub(super) fn makers(&self) -> Vec<Option<Maker>> {
+        let maker = |position: usize| (self.works[position].name(), self.works[position].site);
+        self.producers()
+            .into_iter()
+            .map(|position| position.map(maker))
+            .collect()
     }
 
     /// For each slot, how many operands read it, plus one if it outlasts the program.
@@ -121,15 +131,5 @@ impl Program {
             needed
         });
         self.works.reverse();
-    }
-}
-
-// Hashed every step, so it covers only what usually tells programs apart. Keys are compared in full.
-impl Hash for Program {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.slots.hash(state);
-        self.works
-            .iter()
-            .for_each(|work| state.write_u32(work.site.line()));
     }
 }

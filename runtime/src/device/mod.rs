@@ -9,7 +9,7 @@ use std::{
     fmt,
     sync::{
         Arc, LazyLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU8, Ordering},
     },
 };
 
@@ -22,7 +22,7 @@ pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable
 use crate::{
     backend::{self, Backend},
     error::{Error, ErrorKind, Result},
-    execute::Runner,
+    execute::{Runner, Runners},
     memory::{Holders, MemoryKind, Place, Pool},
     random,
 };
@@ -46,6 +46,10 @@ pub enum Precision {
     /// Everything is f32, with TF32 off.
     #[default]
     F32,
+    /// Values stay f32, but inside steps a CUDA card from Ampere on may round the factors of f32
+    /// products and convolutions to TF32's 10 bits of fraction, and so multiply on tensor cores. So
+    /// may their gradients. Attention's own kernels, older cards and the CPU compute as under `F32`.
+    Tf32,
     /// Inside steps, products, attention and embeddings take and give bf16. Reductions, norms and
     /// losses accumulate in f32, and weights, their gradients and optimizer state stay f32.
     /// `softmax`, `exp`, `log`, `pow` and the others that CUDA's autocast runs in f32 give f32. Layer
@@ -68,7 +72,7 @@ pub struct Device(&'static State);
 
 struct State {
     place: Place,
-    bf16: AtomicBool,
+    precision: AtomicU8,
     detect_nan: AtomicBool,
     limit: Mutex<Option<usize>>,
     open: Mutex<Option<Arc<Open>>>,
@@ -77,18 +81,28 @@ struct State {
 // Its locks are never held while user code runs, so no panic there leaves it half changed.
 impl std::panic::RefUnwindSafe for State {}
 
-/// What a device holds until it is closed. Locks are taken in the order engine, runner, allocator.
+/// What a device holds until it is closed. Locks are taken in the order engine, claim, runner,
+/// the pool's turn, allocator.
 pub(crate) struct Open {
-    pub runner: Mutex<Runner>,
+    pub runners: Runners,
     pub pool: Arc<Pool>,
     pub replays: bool,
 }
 
 impl Open {
+    fn cpu() -> Result<Arc<Self>> {
+        let pool = Pool::host()?;
+        Ok(Arc::new(Open {
+            runners: Runners::many(backend::cpu::Cpu::with_shared_threads(), pool.clone()),
+            pool,
+            replays: false,
+        }))
+    }
+
     fn new(pool: Arc<Pool>, backend: Box<dyn Backend>) -> Arc<Self> {
         let replays = backend.replays();
         Arc::new(Open {
-            runner: Mutex::new(Runner::new(backend, pool.clone())),
+            runners: Runners::one(backend, pool.clone()),
             pool,
             replays,
         })
@@ -102,7 +116,7 @@ impl State {
     fn new(place: Place, open: Option<Arc<Open>>) -> Self {
         State {
             place,
-            bf16: AtomicBool::new(false),
+            precision: AtomicU8::new(Precision::F32 as u8),
             detect_nan: AtomicBool::new(*crate::settings::DETECT_NAN),
             limit: Mutex::new(None),
             open: Mutex::new(open),
@@ -112,7 +126,7 @@ impl State {
 
 fn start(place: Place) -> Result<Arc<Open>> {
     match place {
-        Place::Cpu => Ok(Open::new(Pool::host()?, Box::new(backend::cpu::Cpu::new()))),
+        Place::Cpu => Open::cpu(),
         Place::Cuda(ordinal) => {
             let (driver, backend) = backend::cuda::open(ordinal)?;
             Ok(Open::new(Pool::device(place, driver)?, backend))
@@ -206,18 +220,13 @@ impl Device {
 
     /// Sets the arithmetic of the steps that run here.
     pub fn set_precision(&self, precision: Precision) {
-        self.0
-            .bf16
-            .store(precision == Precision::Bf16, Ordering::Relaxed);
+        self.0.precision.store(precision as u8, Ordering::Relaxed);
     }
 
     /// The arithmetic of the steps that run here.
     pub fn precision(&self) -> Precision {
-        if self.0.bf16.load(Ordering::Relaxed) {
-            Precision::Bf16
-        } else {
-            Precision::F32
-        }
+        const DECLARED: [Precision; 3] = [Precision::F32, Precision::Tf32, Precision::Bf16];
+        DECLARED[usize::from(self.0.precision.load(Ordering::Relaxed))]
     }
 
     /// Makes work that gives a NaN fail with [`ErrorKind::Nan`] before it changes anything. The error
@@ -236,13 +245,15 @@ impl Device {
     pub fn set_memory_limit(&self, bytes: Option<usize>) {
         *self.0.limit.lock() = bytes;
         if let Some(open) = self.if_open() {
-            let mut runner = open.runner.lock();
-            runner.forget_plans();
+            let mut turn = open.pool.turn();
+            turn.be_alone();
             let mut allocator = open.pool.allocator();
             allocator.limit = bytes;
             if bytes.is_some_and(|limit| allocator.statistics().reserved > limit) {
                 allocator.empty_cache();
             }
+            drop((allocator, turn));
+            open.runners.each(Runner::forget_plans);
         }
     }
 
@@ -256,8 +267,14 @@ impl Device {
 
     /// Waits for all queued work, which gives each program its verdict.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.if_open()
-            .map_or(Ok(()), |open| open.runner.lock().synchronize())
+        self.with_queue(Runner::synchronize)
+    }
+
+    /// Does nothing if no work can be unfinished here, and then waits for no other thread's either.
+    fn with_queue(&self, action: fn(&mut Runner) -> Result<()>) -> Result<()> {
+        let open = self.if_open();
+        let runner = open.as_ref().and_then(|open| open.runners.queueing());
+        runner.map_or(Ok(()), |mut runner| action(&mut runner))
     }
 
     /// Gives back all memory, the libraries and the context. The next use opens the device again.
@@ -292,8 +309,7 @@ impl Device {
 
     /// Marks the end of a step that ran here.
     pub(crate) fn end_step(&self) -> Result<()> {
-        self.if_open()
-            .map_or(Ok(()), |open| open.runner.lock().end_step())
+        self.with_queue(Runner::end_step)
     }
 
     /// The GPU that holds the most weights, or the CPU if none holds any.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     eager,
-    plans::{Key, Plans},
+    plans::Plans,
     status::{Lineage, Status, Statuses},
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     fit::{Compiled, Fitter, Grant},
     graph::{Data, Work},
     kernel::Effect,
-    memory::{Place, Pool, Ranges, Span, Storage},
+    memory::{Place, Pool, Span, Storage, gaps_between},
     settings,
 };
 
@@ -105,10 +105,12 @@ impl Runner {
                 .filter_map(Data::storage)
                 .try_for_each(|storage| storage.require_data())?;
         }
-        let key = Key::new(program);
+        let mut turn = pool.turn();
         let done = if real && (*settings::EAGER || detect_nan) {
+            // It takes its memory as it goes, and so could not wait for any.
+            turn.be_alone();
             status = begin(self)?;
-            eager::run(&mut self.queue, pool, &key.program, inputs, detect_nan)?
+            eager::run(&mut self.queue, pool, &program, inputs, detect_nan)?
         } else {
             let workspace = |launch: &_| self.queue.workspace(launch);
             let target = Target {
@@ -117,7 +119,7 @@ impl Runner {
                 workspace: &workspace,
             };
             let fitter = Fitter {
-                program: &key.program,
+                program: &program,
                 inputs,
                 pool,
                 target,
@@ -125,19 +127,23 @@ impl Runner {
                 usual: self.usual_recompute,
             };
             let remembered = real && may_recur;
-            let (mut compiled, grant) = match remembered.then(|| self.plans.take(&key)).flatten() {
-                Some(compiled) => fitter.refit(compiled)?,
-                None => fitter.fit()?,
-            };
-            pool.allocator()
-                .note_peak(Some(&compiled.schedule.footprint));
-            if real {
-                status = begin(self)?;
-                self.launch(&key.program, &mut compiled, inputs, &grant)?;
-            }
+            let (mut compiled, grant) =
+                match remembered.then(|| self.plans.take(&program)).flatten() {
+                    Some(compiled) => fitter.refit(compiled, &mut turn)?,
+                    None => fitter.fit(&mut turn)?,
+                };
+            turn.start_running();
+            let footprint = compiled.schedule.footprint.clone();
+            grant.lease.counting(&footprint, || -> Result<()> {
+                if real {
+                    status = begin(self)?;
+                    self.launch(&program, &mut compiled, inputs, &grant)?;
+                }
+                Ok(())
+            })?;
             let done = collect(&compiled, inputs, grant);
             if remembered {
-                self.plans.put(key, compiled);
+                self.plans.put(program, compiled);
             }
             done
         };
@@ -172,13 +178,8 @@ impl Runner {
         grant: &Grant,
     ) -> Result<()> {
         if *settings::POISON {
-            let mut occupied = Ranges::default();
-            compiled
-                .surroundings
-                .occupied
-                .iter()
-                .for_each(|run| occupied.insert(run.clone()));
-            for gap in occupied.gaps(0..compiled.extent()) {
+            let occupied = compiled.surroundings.occupied.iter().cloned();
+            for gap in gaps_between(occupied, 0..compiled.placement.extent) {
                 self.queue
                     .poison(grant.lease.span(gap.start, gap.len()), gap.len())?;
             }
@@ -190,17 +191,12 @@ impl Runner {
             ..
         } = compiled;
         let storage = |slot: usize| inputs[slot].storage().expect("the slot was given storage");
-        let spans: Vec<Span> = (schedule
-            .buffers
-            .iter()
-            .zip(&placement.offsets)
-            .zip(&grant.exports))
-        .map(|((buffer, offset), export)| match buffer.home {
+        let buffers = schedule.buffers.iter().zip(&placement.offsets).enumerate();
+        let spans = Vec::from_iter(buffers.map(|(index, (buffer, offset))| match buffer.home {
             Home::Arena => grant.lease.span(*offset, buffer.bytes),
             Home::Input(slot) => storage(slot).span(),
-            Home::Export => export.as_ref().expect("exports are granted").span(),
-        })
-        .collect();
+            Home::Export => grant.exports[&index].span(),
+        }));
         if let Some(buffer) = schedule.literal_buffer {
             let mut numbers = vec![0; schedule.buffers[buffer].bytes];
             for &(slot, offset) in &schedule.literals {
@@ -221,9 +217,7 @@ impl Runner {
             .iter()
             .filter(|outcome| outcome.copied_out)
         {
-            let block = grant.exports[outcome.buffer]
-                .as_ref()
-                .expect("exports are granted");
+            let block = &grant.exports[&outcome.buffer];
             self.queue
                 .copy(block.span(), spans[outcome.buffer], block.len())?;
         }
@@ -240,7 +234,7 @@ fn collect(compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
         .for_each(|slot| inputs[*slot] = Data::Pending);
     let results = schedule.outcomes.iter().map(|outcome| {
         let buffer = &schedule.buffers[outcome.buffer];
-        let storage = match (grant.exports[outcome.buffer].take(), buffer.home) {
+        let storage = match (grant.exports.remove(&outcome.buffer), buffer.home) {
             (Some(block), _) => Arc::new(block),
             (None, Home::Input(slot)) if !buffer.in_arena() => {
                 inputs[slot].storage().expect("it was donated").clone()

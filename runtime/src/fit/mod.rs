@@ -1,6 +1,6 @@
 //! Getting all of a program's memory before it starts, recomputing as far as that takes.
 
-use std::{fmt::Write, hash::BuildHasher, sync::Arc};
+use std::{collections::BTreeMap, fmt::Write, hash::BuildHasher, sync::Arc};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
@@ -11,7 +11,7 @@ use crate::{
     },
     error::{Error, ErrorKind, Result},
     graph::{Data, Phase, Work},
-    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool},
+    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool, Turn},
 };
 
 /// How many values and holders an out-of-memory error lists.
@@ -29,7 +29,7 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
-    /// How much of the arena must be mapped. Results may take the place of inherited values.
+    /// How far into the arena it and its surroundings reach.
     pub fn extent(&self) -> usize {
         self.placement
             .extent
@@ -41,7 +41,7 @@ impl Compiled {
 pub(crate) struct Grant {
     pub lease: Lease,
     /// By buffer: the heap block that it is, or that it is copied out to.
-    pub exports: Vec<Option<Block>>,
+    pub exports: BTreeMap<usize, Block>,
 }
 
 pub(crate) struct Fitter<'a> {
@@ -69,6 +69,10 @@ fn code_of(program: &Program) -> u64 {
 
 impl Fitter<'_> {
     fn surroundings(&self, schedule: &Schedule) -> Surroundings {
+        let occupied = self.pool.allocator().arena_occupied();
+        if occupied.is_empty() {
+            return Surroundings::default();
+        }
         let offset = |home| match home {
             Home::Input(slot) => self.inputs[slot].storage()?.arena_offset(),
             _ => None,
@@ -79,7 +83,7 @@ impl Fitter<'_> {
             .enumerate()
             .filter(|(_, buffer)| buffer.stay.inherited);
         Surroundings {
-            occupied: self.pool.allocator().arena_occupied(),
+            occupied,
             inherited: inherited
                 .filter_map(|(index, buffer)| Some((index, offset(buffer.home)?)))
                 .collect(),
@@ -110,16 +114,16 @@ impl Fitter<'_> {
         self.pool.allocator().arena_room(schedule.exported_bytes())
     }
 
+    fn leaves_saved_values(&self) -> bool {
+        let mut slots = self.program.slots.iter();
+        slots.any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved))
+    }
+
     /// How much of the arena costs nothing to use. Under a limit, or before a later program of the
     /// step, every byte may count.
     fn spare_arena(&self) -> usize {
         let allocator = self.pool.allocator();
-        let leaves_values = self
-            .program
-            .slots
-            .iter()
-            .any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved));
-        if allocator.limit.is_some() || leaves_values {
+        if allocator.limit.is_some() || self.leaves_saved_values() {
             0
         } else {
             allocator.arena_mapped()
@@ -128,7 +132,7 @@ impl Fitter<'_> {
 
     fn acquire(&self, compiled: &Compiled) -> Result<Grant> {
         let schedule = &compiled.schedule;
-        let mut exports = Vec::from_iter(schedule.buffers.iter().map(|_| None));
+        let mut exports = BTreeMap::new();
         let direct = (0..schedule.buffers.len())
             .filter(|buffer| schedule.buffers[*buffer].home == Home::Export);
         let copied = schedule
@@ -138,11 +142,16 @@ impl Fitter<'_> {
             .map(|outcome| outcome.buffer);
         let mut wanted = Vec::from_iter(direct.chain(copied));
         // A failed run must leave no trace in the peak, so the lease comes first and blocks are quiet.
-        let lease = self.pool.lease(compiled.extent())?;
+        let inherited = (compiled.surroundings.inherited.iter())
+            .map(|&(buffer, offset)| offset..offset + schedule.buffers[buffer].stay.bytes);
+        let lease = (self.pool).lease(compiled.placement.extent, &Vec::from_iter(inherited))?;
         wanted.sort_unstable();
         for index in wanted {
             let buffer = &schedule.buffers[index];
-            exports[index] = Some(self.pool.allocate_quietly(buffer.bytes, buffer.stay.site)?);
+            exports.insert(
+                index,
+                self.pool.allocate_quietly(buffer.bytes, buffer.stay.site)?,
+            );
         }
         Ok(Grant { lease, exports })
     }
@@ -151,10 +160,7 @@ impl Fitter<'_> {
     /// not exist yet, and a few temporaries.
     fn headroom(&self) -> usize {
         let slots = self.program.slots.iter();
-        if !slots
-            .clone()
-            .any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved))
-        {
+        if !self.leaves_saved_values() {
             return 0;
         }
         let weights: usize = slots
@@ -173,8 +179,8 @@ impl Fitter<'_> {
         }
     }
 
-    /// Reuses a compiled program, unless memory has become too tight or much less so.
-    pub fn refit(&self, mut compiled: Box<Compiled>) -> Result<(Box<Compiled>, Grant)> {
+    /// Places it anew if the arena has changed.
+    fn follow_arena(&self, compiled: &mut Compiled) {
         let surroundings = self.surroundings(&compiled.schedule);
         let Placement {
             is_loose, extent, ..
@@ -185,21 +191,65 @@ impl Fitter<'_> {
             compiled.placement = compiled.schedule.place(&surroundings, self.spare_arena());
             compiled.surroundings = surroundings;
         }
-        let roomier = compiled
-            .squeezed_into
-            .is_some_and(|room| self.room(&compiled.schedule) > room + room / 4);
-        if !roomier && let Some(grant) = self.attempt(&compiled)? {
-            return Ok((compiled, grant));
-        }
-        self.fit()
     }
 
-    pub fn fit(&self) -> Result<(Box<Compiled>, Grant)> {
-        let headroom = self.headroom();
-        let usual = self.place(self.schedule(self.usual), self.spare_arena());
-        if (headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule))
-            && let Some(grant) = self.attempt(&usual)?
-        {
+    /// Gets its memory if it `suits`: beside the programs that are running, or else after them.
+    fn attempt_in_turn(
+        &self,
+        compiled: &mut Compiled,
+        turn: &mut Turn,
+        suits: impl Fn(&Compiled) -> bool,
+    ) -> Result<Option<Grant>> {
+        loop {
+            if suits(compiled)
+                && let Some(grant) = self.attempt(compiled)?
+            {
+                return Ok(Some(grant));
+            }
+            if !turn.be_alone() {
+                return Ok(None);
+            }
+            self.follow_arena(compiled);
+        }
+    }
+
+    /// Under a limit, values that wait for a backward pass must lie where they would if alone.
+    fn start_placing(&self, turn: &mut Turn) {
+        turn.start_placing();
+        if self.pool.allocator().limit.is_some() && self.leaves_saved_values() {
+            turn.be_alone();
+        }
+    }
+
+    /// Reuses a compiled program, unless memory has become too tight or much less so.
+    pub fn refit(
+        &self,
+        mut compiled: Box<Compiled>,
+        turn: &mut Turn,
+    ) -> Result<(Box<Compiled>, Grant)> {
+        self.start_placing(turn);
+        if compiled.squeezed_into.is_some() {
+            turn.be_alone();
+        }
+        self.follow_arena(&mut compiled);
+        let suits = |compiled: &Compiled| {
+            (compiled.squeezed_into)
+                .is_none_or(|room| self.room(&compiled.schedule) <= room + room / 4)
+        };
+        match self.attempt_in_turn(&mut compiled, turn, suits)? {
+            Some(grant) => Ok((compiled, grant)),
+            None => self.fit(turn),
+        }
+    }
+
+    pub fn fit(&self, turn: &mut Turn) -> Result<(Box<Compiled>, Grant)> {
+        let (headroom, schedule) = (self.headroom(), self.schedule(self.usual));
+        self.start_placing(turn);
+        let mut usual = self.place(schedule, self.spare_arena());
+        let suits = |usual: &Compiled| {
+            headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule)
+        };
+        if let Some(grant) = self.attempt_in_turn(&mut usual, turn, suits)? {
             return Ok((usual, grant));
         }
         let recomputable = headroom > 0

@@ -1,10 +1,13 @@
 //! Owned memory: blocks that free themselves, and a program's lease of the arena.
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData, ops::Range, sync::Arc};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::{Allocator, Driver, Holding, HostDriver, Label, MemoryKind, Unbacked, allocator::Zone};
+use super::{
+    Allocator, Driver, Footprint, Holding, HostDriver, Label, MemoryKind, Turn, Unbacked,
+    allocator::Zone,
+};
 use crate::error::{Error, ErrorKind, Result, Site};
 
 /// Which device memory belongs to.
@@ -44,6 +47,7 @@ pub(crate) struct Pool {
     pub place: Place,
     backing: Backing,
     arena_base: u64,
+    turns: RwLock<()>,
     allocator: Mutex<Allocator>,
 }
 
@@ -67,6 +71,7 @@ impl Pool {
             place,
             backing,
             arena_base: allocator.arena_base(),
+            turns: RwLock::default(),
             allocator: Mutex::new(allocator),
         }))
     }
@@ -77,6 +82,11 @@ impl Pool {
 
     pub fn allocator(&self) -> MutexGuard<'_, Allocator> {
         self.allocator.lock()
+    }
+
+    /// It holds no lock yet.
+    pub fn turn(&self) -> Turn<'_> {
+        Turn::new(&self.turns)
     }
 
     /// A block on the heap, with arbitrary contents.
@@ -105,10 +115,15 @@ impl Pool {
         Ok(self.block(Zone::Heap, address, bytes))
     }
 
-    pub fn lease(self: &Arc<Self>, extent: usize) -> Result<Lease> {
-        self.allocator().lease(extent)?;
-        let pool = self.clone();
-        Ok(Lease { pool, extent })
+    /// What is free of the arena's first `extent` bytes, and the places of inherited blocks.
+    pub fn lease(self: &Arc<Self>, extent: usize, inherited: &[Range<usize>]) -> Result<Lease> {
+        let number = self.allocator().lease(extent, inherited)?;
+        Ok(Lease {
+            pool: self.clone(),
+            number,
+            extent,
+            end: inherited.iter().map(|run| run.end).fold(extent, usize::max),
+        })
     }
 
     fn block(self: &Arc<Self>, zone: Zone, address: u64, bytes: usize) -> Block {
@@ -134,6 +149,7 @@ pub(crate) struct Block {
 
 impl Block {
     /// Fails if this is only counted.
+    #[inline]
     pub fn require_data(&self) -> Result<()> {
         let message = "a tensor or module that was made inside `plan` has no data, so it cannot be used outside";
         if self.pool.is_backed() {
@@ -157,6 +173,7 @@ impl Block {
         self.in_arena().then(offset)
     }
 
+    #[inline]
     pub fn span(&self) -> Span<'_> {
         Span::new(&self.pool, self.address, self.bytes)
     }
@@ -221,13 +238,25 @@ impl Drop for Block {
     }
 }
 
-/// The start of the arena, mapped for as long as one program runs.
+/// A part of the arena, mapped for as long as one program runs.
 pub(crate) struct Lease {
     pool: Arc<Pool>,
+    number: usize,
     extent: usize,
+    /// With the places that it inherits.
+    end: usize,
 }
 
 impl Lease {
+    /// Counts the program's temporaries as live while `run` lasts.
+    pub fn counting<T>(&self, program: &Arc<Footprint>, run: impl FnOnce() -> T) -> T {
+        (self.pool.allocator()).set_running(self.number, Some(program));
+        let outcome = run();
+        self.pool.allocator().set_running(self.number, None);
+        outcome
+    }
+
+    #[inline]
     pub fn span(&self, offset: usize, bytes: usize) -> Span<'_> {
         assert!(offset + bytes <= self.extent, "placed outside the lease");
         Span::new(&self.pool, self.pool.arena_base + offset as u64, bytes)
@@ -235,6 +264,7 @@ impl Lease {
 
     /// Keeps a value where the program left it, for a later program of its step.
     pub fn keep(&self, offset: usize, bytes: usize, site: Site) -> Block {
+        assert!(offset + bytes <= self.end, "kept outside the lease");
         let mut allocator = self.pool.allocator();
         let holding = Holding {
             bytes: allocator.rounded(bytes),
@@ -251,7 +281,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.pool.allocator().end_lease();
+        self.pool.allocator().end_lease(self.number);
     }
 }
 
@@ -276,6 +306,7 @@ impl Span<'_> {
     }
 
     /// The address, after checking that this is `pool`'s memory and holds `bytes`.
+    #[inline]
     pub fn address_in(&self, pool: &Arc<Pool>, bytes: usize) -> u64 {
         assert!(self.pool == Arc::as_ptr(pool), "another device's memory");
         assert!(bytes <= self.bytes, "a buffer is too small");

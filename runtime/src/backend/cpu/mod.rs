@@ -30,7 +30,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{float::with_float, span::Span, team::Team};
+use self::{
+    float::with_float,
+    span::Span,
+    team::{Helpers, Team},
+};
 use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Double};
 use crate::{
     cluster::Lines,
@@ -46,14 +50,26 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    /// Uses every core, or as many as `RAYON_NUM_THREADS` says. Threads start when first needed.
+    /// Makes back ends that run side by side, and among them use every core, or as many as
+    /// `RAYON_NUM_THREADS` says. Threads start when first needed.
+    pub fn with_shared_threads() -> impl Fn() -> Self + Send + Sync {
+        let helpers = Helpers::new(team::default_threads());
+        move || Cpu::with_team(Team::with(helpers.clone()))
+    }
+
+    #[cfg(test)]
     pub fn new() -> Self {
         Cpu::with_threads(team::default_threads())
     }
 
+    #[cfg(test)]
     fn with_threads(threads: usize) -> Self {
+        Cpu::with_team(Team::new(threads))
+    }
+
+    fn with_team(team: Team) -> Self {
         Cpu {
-            team: Team::new(threads),
+            team,
             reports: vec![Report::default(); REPORTS],
             current: 0,
         }
@@ -100,7 +116,7 @@ impl Cpu {
     /// As for [`Backend::launch`].
     unsafe fn check_indices(&mut self, call: &Call) {
         let (count, bound, ignored) = match &call.kernel {
-            Kernel::ScatterAdd(at) | Kernel::ScatterMax(at) => {
+            Kernel::ScatterAdd(at) | Kernel::ScatterReduce(_, at) => {
                 (at.index_count(), at.axis.len as u64, None)
             }
             Kernel::CrossEntropy(loss) | Kernel::CrossEntropyGrad(loss) => {
@@ -143,7 +159,7 @@ impl Cpu {
             match &call.kernel {
                 Kernel::Fused(fused) => self.run_maps(fused, call),
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
-                Kernel::ScatterMax(at) => lookup::scatter(team, at, call, i64::max),
+                Kernel::ScatterReduce(how, at) => lookup::scatter_reduce(team, *how, at, call),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
@@ -200,7 +216,7 @@ impl Backend for Cpu {
             Kernel::Attention(spec) => attention::forward_workspace(spec, first(), threads),
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
             Kernel::ScatterAdd(_)
-            | Kernel::ScatterMax(_)
+            | Kernel::ScatterReduce(..)
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)
