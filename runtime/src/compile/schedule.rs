@@ -335,6 +335,17 @@ impl Scheduler<'_> {
 
     fn finish(self) -> Schedule {
         let (end, mut schedule) = (self.now(), self.schedule);
+        // A rank reads none of a value of which its share is empty. To use that memory again, the
+        // device would have to wait for the transfer.
+        let collectives = (self.program.works.iter()).filter(|work| work.exchange().is_some());
+        for slot in collectives
+            .flat_map(|work| &work.outputs)
+            .map(|output| output.value as usize)
+        {
+            if let Some((buffer, _)) = self.locations[slot].filter(|_| self.last_use[slot] == 0) {
+                schedule.buffers[buffer].stay.last = end;
+            }
+        }
         for (slot, (facts, location)) in self.program.slots.iter().zip(self.locations).enumerate() {
             if (facts.source, facts.fate) == (Source::Arena, Fate::Temporary) {
                 schedule.spent.push(slot);
