@@ -20,5 +20,7 @@ mod readme {}
 mod tutorial {}
 #[doc = include_str!("ops.md")]
 mod ops {}
+#[doc = include_str!("optimizers.md")]
+mod optimizers {}
 #[doc = include_str!("memory.md")]
 mod memory {}

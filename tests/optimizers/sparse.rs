@@ -190,9 +190,14 @@ fn a_failed_step_leaves_the_rows(device: &Device) -> Result<()> {
 }
 
 fn the_bf16_copy_follows_the_rows(device: &Device) -> Result<()> {
+    /// A product gives the table a copy, which later updates keep.
     #[eval_step(call)]
     fn seen(table: &Param) -> Tensor {
-        step.arange(ROWS).embedding(table).detach()
+        step.arange(WIDTH)
+            .one_hot(WIDTH)
+            .linear(table)
+            .transpose(0, 1)
+            .detach()
     }
     device.set_precision(Precision::Bf16);
     for case in ["sgd", "adamw"] {

@@ -17,9 +17,9 @@ use crate::{
     shape::Meta,
 };
 
-/// Beside parameters that have bf16 copies, one this small that has none writes a copy that nothing
-/// reads. Its map then has the same code, and shares their launch.
-const MAX_PADDED: usize = 1 << 14;
+/// Beside parameters that have bf16 copies, the rest write copies that nothing reads, if they have no
+/// more elements than this in all. Their maps then have the same code, which saves a launch.
+const MAX_PADDING: usize = 1 << 20;
 
 /// All that decides one parameter's map.
 #[derive(Clone, Copy, PartialEq)]
@@ -85,6 +85,10 @@ impl Batch {
         let forms = Vec::from_iter(targets.iter().map(|target| Form::of(target, state)));
         let mirrors = forms.iter().filter(|form| form.is_mirrored).count();
         let unread = forms.len() * template.results() + mirrors;
+        let bare = forms.iter().filter(|form| !form.is_mirrored);
+        let pads = mirrors > 0
+            && forms.iter().all(|form| form.rows.is_none())
+            && bare.map(|form| form.len).sum::<usize>() <= MAX_PADDING;
         let (mut inputs, mut outputs) = (vec![Reuse::None], 0);
         let (mut maps, mut padding) = (Vec::with_capacity(forms.len()), 0);
         for form in &forms {
@@ -121,10 +125,7 @@ impl Batch {
                     *new = code.scalar(Scalar::Select, form.dtype, &[is_used, *new, *old]);
                 }
             }
-            let is_padded = mirrors > 0
-                && !form.is_mirrored
-                && form.rows.is_none()
-                && (1..=MAX_PADDED).contains(&form.len);
+            let is_padded = pads && !form.is_mirrored && form.len > 0;
             let rounded = (form.is_mirrored || is_padded).then(|| code.cast(new[0], DType::Bf16));
             for (output, value) in (first_output..outputs).zip(new.into_iter().chain(rounded)) {
                 let args = Vec::from_iter([value].into_iter().chain(index));
