@@ -146,7 +146,13 @@ fn large_table(device: &Device) -> Result<[Param; 2]> {
 }
 
 fn an_update_takes_memory_for_its_picks(device: &Device) -> Result<()> {
-    for (case, moments) in [("sgd", 0.0), ("adamw_set", 2.0)] {
+    for (case, moments, precision) in [
+        ("adamw_set", 2.0, Precision::Bf16),
+        ("sgd", 0.0, Precision::Bf16),
+        ("adamw_set", 2.0, Precision::F32),
+        ("sgd", 0.0, Precision::F32),
+    ] {
+        device.set_precision(precision);
         let params = large_table(device)?;
         let mut opt = make(case, &params);
         for grown in [moments, 0.0] {
