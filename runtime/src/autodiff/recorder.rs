@@ -147,6 +147,11 @@ impl Recorder {
         self.expr(node)
     }
 
+    /// A value that queued work names, with no history.
+    pub fn operand(&self, ValueRef { value, meta }: ValueRef) -> Expr<'_> {
+        self.borrow(Node::plain(value, meta))
+    }
+
     #[inline]
     pub fn hold_for_now(&self, value: ValueId, tape: Option<TapeId>) {
         self.hold(value, tape);

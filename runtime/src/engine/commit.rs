@@ -69,7 +69,7 @@ impl Engine {
         let expr = |value, current: &Use| recorder.expr(Node::plain(value, current.store.meta));
         let context = (recorder.site.get(), recorder.phase.get());
         recorder.phase.set(Phase::Forward { checkpoint: 0 });
-        let mut checks = Vec::new();
+        let (mut checks, mut writes) = (Vec::new(), None);
         for kind in [Check::Fail, Check::Skip] {
             let checked = Vec::from_iter(assigned.iter().filter_map(
                 |current| match current.standing {
@@ -78,6 +78,11 @@ impl Engine {
                         let (old, new) = (expr(base, current), expr(current.value, current));
                         // A parameter may hold infinities on purpose, as a mask does.
                         Some(if current.is_param {
+                            let [old, new] = writes
+                                .get_or_insert_with(|| recorder.graph.borrow().row_writes())
+                                .get(&current.value)
+                                .filter(|write| write.base == base)
+                                .map_or([old, new], |write| new.rows_changed_from(old, write));
                             (new.unless(new.equals(old), 0.0) * 0.0).sum_all()
                         } else {
                             new
