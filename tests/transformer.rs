@@ -109,11 +109,10 @@ fn a_profile_names_kernels_and_lines_and_writes_a_trace() {
     let trace = fs::read(folder.path().join("stepscope-trace.json")).unwrap();
     let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
-    let updates = events
-        .iter()
-        .filter(|event| event["name"].as_str().unwrap().starts_with("assign"));
-    // The counts with the coefficients, and then all the parameters.
-    assert_eq!(updates.count(), 2);
+    // One kernel updates all 52 parameters.
+    let names = events.iter().map(|event| event["name"].as_str().unwrap());
+    let updates = names.filter(|name| name.starts_with("assign f32 52 x"));
+    assert_eq!(updates.count(), 1);
     assert!(
         events
             .iter()

@@ -44,16 +44,15 @@ enum Way {
 fn update(params: &[Param], opt: &mut dyn Optimizer, picks: &Tensor, way: Way) -> Result<()> {
     let picks = step.input(picks);
     let mut loss = (picks.embedding(&params[0]) * &params[1]).sin().sum();
-    if picks.numel() % 2 == 0 {
-        loss = loss
-            + picks
-                .narrow(0, 0, 2)
-                .reshape([2, 1])
-                .embedding(&params[0])
-                .sum();
+    if picks.numel().is_multiple_of(2) {
+        loss += picks
+            .narrow(0, 0, 2)
+            .reshape([2, 1])
+            .embedding(&params[0])
+            .sum();
     }
     if way == Way::Tied {
-        loss = loss + step.param(&params[0]).sum() * 0.0;
+        loss += step.param(&params[0]).sum() * 0.0;
     }
     let mut grads = loss.backward();
     if way == Way::Read {
