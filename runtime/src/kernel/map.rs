@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Access, Domain, Reduction, Reuse, Scalar};
+use super::{Access, Domain, Prepared, Reduction, Reuse, Scalar};
 use crate::dtype::DType;
 
 /// The position of the instruction that sets it.
@@ -17,6 +17,7 @@ pub(crate) struct Fused {
     pub inputs: Vec<Reuse>,
     pub outputs: usize,
     pub when: When,
+    pub prepared: Prepared,
 }
 
 /// Whether a kernel runs. The outputs of one that may not are written in place, or read only by

@@ -47,6 +47,15 @@ pub(crate) enum Reuse {
 impl Reuse {
     /// Later outputs have no bit.
     pub const MAX_OUTPUTS: usize = u32::BITS as usize;
+
+    /// Whether this output may have the input's address.
+    pub fn allows(self, output: usize) -> bool {
+        match self {
+            Reuse::None => false,
+            Reuse::ByOutputs(outputs) => output < Reuse::MAX_OUTPUTS && outputs >> output & 1 == 1,
+            Reuse::InPlace(own) => own == output,
+        }
+    }
 }
 
 const BY_FIRST: Reuse = Reuse::ByOutputs(1);
@@ -219,9 +228,7 @@ impl Signature {
     /// and element size.
     pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
         match self.inputs.get(input).map(|port| port.reuse) {
-            Some(Reuse::ByOutputs(outputs)) => {
-                output < Reuse::MAX_OUTPUTS && outputs >> output & 1 == 1
-            }
+            Some(reuse @ Reuse::ByOutputs(_)) => reuse.allows(output),
             Some(Reuse::None | Reuse::InPlace(_)) | None => false,
         }
     }

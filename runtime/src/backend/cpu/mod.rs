@@ -39,7 +39,7 @@ use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective:
 use crate::{
     cluster::Lines,
     error::{Error, ErrorKind, Result},
-    kernel::{Check, Fused, Kernel, Role, When},
+    kernel::{Check, Fused, Kernel, Reuse, Role, When},
 };
 
 pub(crate) struct Cpu {
@@ -140,9 +140,16 @@ impl Cpu {
             When::UnlessCancelled => self.cancelled() == Cancelled::No,
             When::IfCancelled => self.cancelled() != Cancelled::No,
         };
-        for map in fused.maps.iter().filter(|_| is_due) {
+        if !is_due {
+            return;
+        }
+        let plans = fused
+            .maps
+            .iter()
+            .filter_map(|map| map::Plan::new(map, &fused.inputs));
+        for plan in fused.prepared.get_or_init(|| Vec::from_iter(plans)) {
             // SAFETY: passed on from the caller.
-            if let Some(bad) = unsafe { map::run(&mut self.team, map, call) } {
+            if let Some(bad) = unsafe { map::run(&mut self.team, plan, call) } {
                 self.cancel(Report::bad_index(bad.tag, bad.index, bad.bound as u64));
             }
         }
@@ -165,8 +172,10 @@ impl Cpu {
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
                 Kernel::NormGrad { norm, .. } => {
                     with_float!(first(), norm::backward(team, norm, call));
-                    if let Some((map, call)) = norm::column_sums(norm, call) {
-                        map::run(team, &map, &call);
+                    if let Some((map, call)) = norm::column_sums(norm, call)
+                        && let Some(plan) = map::Plan::new(&map, &[Reuse::None])
+                    {
+                        map::run(team, &plan, &call);
                     }
                 }
                 Kernel::CrossEntropy(loss) => {

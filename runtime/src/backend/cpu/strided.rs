@@ -71,6 +71,7 @@ impl Layout {
     }
 
     /// Where the first of these positions leads, if the others follow it in memory.
+    #[inline]
     pub fn contiguous(&self, positions: &Range<usize>) -> Option<isize> {
         if self.is_partial() || self.strides[0] != 1 && self.sizes[0] > 1 {
             return None;
@@ -85,12 +86,12 @@ impl Layout {
     #[inline(always)]
     fn locate(&self, mut position: usize) -> ([usize; MAX_RANK], isize) {
         let (mut index, mut offset) = ([0; MAX_RANK], self.offset);
-        for dim in 0..self.rank {
+        for (dim, place) in index.iter_mut().enumerate().take(self.rank) {
             if position == 0 {
                 break;
             }
-            (index[dim], position) = (position % self.sizes[dim], position / self.sizes[dim]);
-            offset += index[dim] as isize * self.strides[dim];
+            (*place, position) = (position % self.sizes[dim], position / self.sizes[dim]);
+            offset += *place as isize * self.strides[dim];
         }
         (index, offset)
     }

@@ -194,6 +194,7 @@ impl Nest {
             inputs: inputs.iter().map(|(_, reuse)| *reuse).collect(),
             outputs: outputs.len(),
             when,
+            prepared: Default::default(),
         };
         Work {
             primitive: Primitive::Kernel(Kernel::Fused(Arc::new(fused))),

@@ -62,6 +62,11 @@ impl Recompute {
     /// The program with recomputation in place, and the positions of the work that must stay queued
     /// because a saved value was dropped.
     pub(super) fn apply(self, program: &Program) -> (Program, Vec<usize>) {
+        let is_for_gradients = program.slots.iter().any(|slot| slot.fate == Fate::Saved)
+            || program.works.iter().any(|work| !work.phase.is_forward());
+        if !is_for_gradients {
+            return (program.clone(), Vec::new());
+        }
         let usage = Usage::of(program);
         if self.from_start {
             return restart::apply(program, &usage, self.segments);

@@ -16,12 +16,16 @@ mod strided;
 mod views;
 
 use super::program::Program;
+use crate::graph::Primitive;
 
 /// `program` is `recorded` after recomputation, and `redo` has the positions in `recorded` of the
 /// work that stays queued.
 pub(super) fn fold(recorded: &Program, program: &mut Program, redo: &mut Vec<usize>) {
     // Recomputation leaves work that nothing reads, which would count as a use.
     program.prune();
+    if !(program.works.iter()).any(|work| matches!(work.primitive, Primitive::Kernel(_))) {
+        return;
+    }
     heads::fold_views(program);
     aliases::forward(program);
     // These three need the factors to be whole values, as they were recorded.

@@ -142,6 +142,7 @@ impl Batch {
             inputs,
             outputs: outputs + usize::from(padding > 0),
             when: When::UnlessCancelled,
+            prepared: Default::default(),
         };
         Batch {
             forms,

@@ -176,6 +176,7 @@ impl Template {
             inputs: vec![Reuse::InPlace(0), Reuse::None, Reuse::None, Reuse::None],
             outputs: 2,
             when: When::UnlessCancelled,
+            prepared: Default::default(),
         };
         let meta = Meta::new(&[self.params, width], dtype);
         (Kernel::Fused(Arc::new(fused)), meta)

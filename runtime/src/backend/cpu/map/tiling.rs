@@ -22,7 +22,7 @@ pub(super) struct Tiling {
 /// Some rows, and the points of the first tile along them.
 pub(super) struct Band {
     pub rows: Range<usize>,
-    first_point: usize,
+    pub first_point: usize,
     pub tile: Axis,
 }
 

@@ -34,6 +34,7 @@ fn kernel(maps: Vec<Map>, inputs: usize, outputs: usize) -> Kernel {
         inputs: vec![Reuse::None; inputs],
         outputs,
         when: When::Always,
+        prepared: Default::default(),
     }))
 }
 
