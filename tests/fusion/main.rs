@@ -8,5 +8,6 @@ mod counts;
 mod naive;
 mod programs;
 mod random;
+mod recomputed;
 mod rows;
 mod writes;

@@ -129,7 +129,10 @@ impl<'r> Expr<'r> {
             part.require_shape(shape).cast(self.dtype()),
         ];
         let rule = Rule {
-            needs: const { &[ALL_INPUTS | output(0)] },
+            needs: match how {
+                Combine::Product => const { &[ALL_INPUTS | output(0)] },
+                Combine::Max | Combine::Min => &[ALL_INPUTS],
+            },
             apply: combined_gradients,
         };
         self.record(
@@ -262,15 +265,17 @@ fn combined_gradients(p: &mut Pullback) {
     let Kernel::ScatterReduce(how, lookup) = p.kernel() else {
         unreachable!()
     };
-    let (g, base, indices, part, result) =
-        (p.gradient, p.input(0), p.input(1), p.input(2), p.output(0));
+    let (g, base, indices, part) = (p.gradient, p.input(0), p.input(1), p.input(2));
     if how == Combine::Product {
-        let scaled = g * result;
+        let scaled = g * p.output(0);
         p.give(0, |_| scaled / base);
         p.give(2, |_| scaled.look_up(lookup, indices, part.shape()) / part);
         return;
     }
-    // Equal extremes share the gradient.
+    // Equal extremes share the gradient. They are found again, since recomputed operands may differ
+    // in their last bits.
+    let kernel = Kernel::ScatterReduce(how, lookup);
+    let result = (g.recorder).launch(kernel, &[base, indices, part], &[base.meta()])[0];
     let reached = result.look_up(lookup, indices, part.shape());
     let [own, given] = [base.equals(result), part.equals(reached)].map(|wins| wins.cast(g.dtype()));
     let share = g / own.add_at(lookup, indices, given);

@@ -53,7 +53,7 @@ impl<'r> Expr<'r> {
             apply: |p| p.give(0, |p| p.gradient.expand(p.meta(0).shape)),
         };
         const EXTREME: Rule = Rule {
-            needs: &[input(0) | output(0)],
+            needs: &[input(0)],
             apply: |p| p.give(0, extreme_gradient),
         };
         let own = self.shape();
@@ -152,10 +152,12 @@ impl<'r> Expr<'r> {
 
 /// Equal extremes share the gradient evenly.
 fn extreme_gradient<'r>(p: &mut Pullback<'r, '_>) -> Expr<'r> {
-    let &Primitive::Reduce(_, dims) = p.primitive() else {
+    let &Primitive::Reduce(extreme, dims) = p.primitive() else {
         unreachable!()
     };
     let dims = Vec::from_iter((0..p.meta(0).shape.len()).filter(|dim| dims >> dim & 1 == 1));
-    let chosen = p.input(0).equals(p.output(0)).cast(p.gradient.dtype());
+    // A recomputed input may differ in its last bits, and then none would equal the saved extreme.
+    let x = p.input(0).untracked();
+    let chosen = x.equals(x.reduce(extreme, &dims)).cast(p.gradient.dtype());
     p.gradient / chosen.sum(&dims) * chosen
 }
