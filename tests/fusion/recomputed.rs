@@ -1,14 +1,14 @@
-//! A value that is made again may be folded in another way, and so differ in its last bits.
+//! Values that are made more than once.
 
 use stepscope::prelude::*;
 
-use crate::common::{assert_close, values};
+use crate::common::{alone, assert_close, values};
 
 on_both_devices!(an_extreme_of_recomputed_values_keeps_its_gradient);
 
 type Extreme = for<'s> fn(Var<'s>) -> Var<'s>;
 
-/// Forward, the sum's other term comes too late to be folded into the product.
+/// The sum is folded into the product only when it is recomputed, which changes its last bits.
 #[train_step(call)]
 fn offset_gradient(extreme: Extreme, x: &Tensor, weight: &Param, offset: &Param) -> Tensor {
     let largest = step.checkpoint(|| {
@@ -38,4 +38,48 @@ fn an_extreme_of_recomputed_values_keeps_its_gradient(device: &Device) -> Result
         assert_close(&values(&gradient), &[2.0; 16], 1e-6);
     }
     Ok(())
+}
+
+/// Makes each chunk's scores twice, so as never to hold them all.
+#[train_step(call)]
+fn in_two_passes(queries: &Param, trains: bool) -> Tensor {
+    let (own, keys) = (step.param(queries), step.randn([32, 1024, 8]));
+    let scores = || (0..32).map(|chunk| own.linear(keys.select(0, chunk)));
+    let largest = scores().map(|scores| scores.amax(1, true));
+    let largest = largest.reduce(|a, b| a.maximum(b)).unwrap().stop_grad();
+    let sums = scores().map(|scores| (scores - &largest).exp().sum());
+    let total = sums.reduce(|a, b| a + b).unwrap();
+    match trains {
+        true => total.backward().norm().detach(),
+        false => total.detach(),
+    }
+}
+
+#[test]
+fn work_that_repeats_to_save_memory_still_fits_its_limit() {
+    let (_alone, device) = (alone(), Device::cpu());
+    let queries = Param::new(Tensor::zeros([1024, 8]));
+    // A chunk's scores take 4 MiB.
+    device.set_memory_limit(Some(device.memory().allocated + (32 << 20)));
+    let plans = [false, true].map(|trains| device.plan(|| in_two_passes(&queries, trains).item()));
+    device.set_memory_limit(None);
+    for plan in plans {
+        assert!(plan.unwrap().activations < 32 << 20);
+    }
+}
+
+#[test]
+fn a_long_sum_of_large_terms_fits_the_limit_that_it_would_unfused() {
+    #[train_step(call)]
+    fn waves(x: &Param) -> Tensor {
+        let terms = (1..64).map(|pitch| (step.param(x) * pitch).sin().sum());
+        let total = terms.reduce(|a, b| a + b).unwrap();
+        total.backward().norm().detach()
+    }
+    let (_alone, device) = (alone(), Device::cpu());
+    let x = Param::new(Tensor::zeros([1024, 1024]));
+    device.set_memory_limit(Some(device.memory().allocated + (24 << 20)));
+    let plan = device.plan(|| waves(&x).item());
+    device.set_memory_limit(None);
+    assert!(plan.unwrap().activations < 24 << 20);
 }

@@ -28,21 +28,24 @@ use crate::settings;
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
-    let shared = repeats::without_repeats(program);
+    let shared = match recompute.is_frugal {
+        true => program.clone(),
+        false => repeats::without_repeats(program),
+    };
     finish_pass("repeats", &shared);
     let (mut program, mut redo) = recompute.apply(&shared);
     finish_pass("recompute", &program);
-    rewrite::fold(&shared, &mut program, &mut redo);
+    rewrite::fold(&shared, &mut program, &mut redo, recompute.is_frugal);
     finish_pass("rewrite", &program);
     let redo = redo
         .into_iter()
         .map(|position| shared.works[position].clone())
         .collect();
     let makers = program.makers();
-    let passes: [(_, fn(&mut Program)); 3] = [
-        ("in_place", in_place::write_in_place),
-        ("fuse", fuse::fuse),
-        ("overlap", overlap::hoist),
+    let passes: [(_, &dyn Fn(&mut Program)); 3] = [
+        ("in_place", &in_place::write_in_place),
+        ("fuse", &|program| fuse::fuse(program, recompute.is_frugal)),
+        ("overlap", &overlap::hoist),
     ];
     for (name, pass) in passes {
         pass(&mut program);

@@ -278,11 +278,13 @@ impl Fitter<'_> {
         let ways = ways.into_iter().map(|(_, compiled)| compiled);
         let restarts = Recompute::from_start().into_iter().filter(|_| recomputable);
         let restarts = restarts.map(|recompute| self.squeezed(self.schedule(recompute)));
+        let frugal = Recompute::frugal().take(if recomputable { usize::MAX } else { 1 });
+        let frugal = frugal.map(|recompute| self.squeezed(self.schedule(recompute)));
         // The backward pass may never come, so a way that fits only the forward pass is tried too.
         if is_promising {
-            self.first_granted(ways.chain(restarts), recomputable)
+            self.first_granted(ways.chain(restarts).chain(frugal), recomputable)
         } else {
-            self.first_granted(restarts.chain(ways), recomputable)
+            self.first_granted(restarts.chain(ways).chain(frugal), recomputable)
         }
     }
 

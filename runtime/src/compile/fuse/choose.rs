@@ -136,14 +136,14 @@ struct Chooser<'p> {
 }
 
 impl<'p> Choices<'p> {
-    pub fn new(program: &'p Program) -> Self {
+    pub fn new(program: &'p Program, is_frugal: bool) -> Self {
         let (producers, uses, works) = (program.producers(), program.uses(), &program.works);
         let demand = |fate| Demand {
             is_stored: fate != Fate::Temporary,
             ..Demand::default()
         };
         let count = |kernels: &mut usize, work: &Work| {
-            *kernels += usize::from(matches!(work.primitive, Primitive::Kernel(_)));
+            *kernels += usize::from(is_frugal || matches!(work.primitive, Primitive::Kernel(_)));
             Some(*kernels)
         };
         let last_check = works.iter().position(|work| work.effect().comes_last());

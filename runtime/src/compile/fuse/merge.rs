@@ -29,8 +29,12 @@ struct Merger<'p> {
     barriers: Vec<usize>,
 }
 
-pub(super) fn merge<'p>(program: &'p Program, units: Vec<Unit<'p>>) -> Vec<Unit<'p>> {
-    let running_count = |counts: fn(&Unit) -> bool| {
+pub(super) fn merge<'p>(
+    program: &'p Program,
+    units: Vec<Unit<'p>>,
+    is_frugal: bool,
+) -> Vec<Unit<'p>> {
+    let running_count = |counts: &dyn Fn(&Unit) -> bool| {
         let count = |count: &mut usize, unit| {
             *count += usize::from(counts(unit));
             Some(*count)
@@ -41,8 +45,8 @@ pub(super) fn merge<'p>(program: &'p Program, units: Vec<Unit<'p>>) -> Vec<Unit<
         program,
         makers: vec![None; program.slots.len()],
         readers: vec![SmallVec::new(); program.slots.len()],
-        kernels: running_count(|unit| matches!(unit, Unit::Kernel(_))),
-        barriers: running_count(|unit| unit.is_barrier()),
+        kernels: running_count(&|unit| is_frugal || matches!(unit, Unit::Kernel(_))),
+        barriers: running_count(&|unit| unit.is_barrier()),
         units: units.iter().map(|_| None).collect(),
     };
     for (position, unit) in units.into_iter().enumerate() {

@@ -22,21 +22,22 @@ use self::{
 use super::program::{Fate, Program};
 use crate::graph::{Primitive, ValueRef, Work};
 
-pub(super) fn fuse(program: &mut Program) {
+/// If it `is_frugal`, any work counts as a kernel towards how long a value may wait.
+pub(super) fn fuse(program: &mut Program, is_frugal: bool) {
     let mut operands = vec![None; program.slots.len()];
     for work in &program.works {
         for operand in work.inputs.iter().chain(&work.outputs) {
             operands[operand.value as usize].get_or_insert(operand);
         }
     }
-    let units = merge::merge(program, nests(program));
+    let units = merge::merge(program, nests(program, is_frugal), is_frugal);
     let operand = |value: u32| *operands[value as usize].expect("some work names it");
     program.works = group::works(program, units, &operand);
 }
 
 /// A unit for each work whose result is stored.
-fn nests(program: &Program) -> Vec<Unit<'_>> {
-    let mut choices = Choices::new(program);
+fn nests(program: &Program, is_frugal: bool) -> Vec<Unit<'_>> {
+    let mut choices = Choices::new(program, is_frugal);
     let fates = program.slots.iter().map(|slot| slot.fate);
     let mut is_read = Vec::from_iter(fates.map(|fate| fate != Fate::Temporary));
     let mut units = Vec::new();

@@ -14,6 +14,9 @@ pub(crate) struct Recompute {
     dropped: usize,
     /// Keeps nothing, and reaches each segment from the start of the forward pass.
     from_start: bool,
+    /// Buys no speed with memory: repeated work stays so, products get no stacks or padding, and
+    /// fusion keeps no value waiting.
+    pub(super) is_frugal: bool,
 }
 
 impl Recompute {
@@ -21,6 +24,7 @@ impl Recompute {
         segments: 0,
         dropped: 0,
         from_start: false,
+        is_frugal: false,
     };
 
     /// The rung at which the whole forward pass runs twice.
@@ -32,7 +36,7 @@ impl Recompute {
         [1, 2, 4].map(|each| Recompute {
             segments: Self::TOP_RUNG * each,
             dropped: rung * each,
-            from_start: false,
+            ..Self::CHEAP
         })
     }
 
@@ -43,7 +47,7 @@ impl Recompute {
             let whole = Recompute {
                 segments,
                 dropped: segments,
-                from_start: false,
+                ..Self::CHEAP
             };
             (whole, segments)
         })
@@ -56,6 +60,17 @@ impl Recompute {
             segments,
             dropped: segments,
             from_start: true,
+            ..Self::CHEAP
+        })
+    }
+
+    /// For when no other way fits, quickest first. The first alone needs no backward pass.
+    pub fn frugal() -> impl Iterator<Item = Recompute> {
+        let whole = Self::utmost().map(|(whole, _)| whole);
+        let ways = [Self::CHEAP].into_iter().chain(whole);
+        ways.chain(Self::from_start()).map(|way| Recompute {
+            is_frugal: true,
+            ..way
         })
     }
 

@@ -19,7 +19,12 @@ use super::program::Program;
 
 /// `program` is `recorded` after recomputation, and `redo` has the positions in `recorded` of the
 /// work that stays queued.
-pub(super) fn fold(recorded: &Program, program: &mut Program, redo: &mut Vec<usize>) {
+pub(super) fn fold(
+    recorded: &Program,
+    program: &mut Program,
+    redo: &mut Vec<usize>,
+    is_frugal: bool,
+) {
     // Recomputation leaves work that nothing reads, which would count as a use.
     program.prune();
     heads::fold_views(program);
@@ -27,9 +32,13 @@ pub(super) fn fold(recorded: &Program, program: &mut Program, redo: &mut Vec<usi
     // These three need the factors to be whole values, as they were recorded.
     factors::fold_transposed_results(program);
     scales::move_to_small_factors(program);
-    recurrence::join_time_steps(program);
+    if !is_frugal {
+        recurrence::join_time_steps(program);
+    }
     factors::fold_views(program);
-    padding::align_large_products(program);
+    if !is_frugal {
+        padding::align_large_products(program);
+    }
     additions::fold(program);
     rounding::fold_into_norms(program);
     biases::fold_into_norm_gradients(program);
