@@ -10,6 +10,7 @@ on_both_devices!(
     a_snapshot_keeps_the_old_rows,
     a_bf16_cache_takes_rows_at_any_position,
     the_last_of_repeated_rows_stays,
+    no_index_fits_an_empty_dimension,
 );
 
 const ROWS: usize = 1 << 16;
@@ -148,5 +149,17 @@ fn the_last_of_repeated_rows_stays(device: &Device) -> Result<()> {
             "{count}"
         );
     }
+    Ok(())
+}
+
+fn no_index_fits_an_empty_dimension(device: &Device) -> Result<()> {
+    #[eval_step(call)]
+    fn copy(empty: &Buffer, count: usize) -> Result<Vec<f32>> {
+        let (places, rows) = (step.arange(count), step.ones([count, 3]));
+        step.buffer(empty).index_copy(0, places, rows).to_vec()
+    }
+    let empty = Buffer::new(Tensor::zeros([0, 3]).to(device)?);
+    assert!(copy(&empty, 0)?.is_empty());
+    assert_eq!(copy(&empty, 1).unwrap_err().kind(), ErrorKind::BadIndex);
     Ok(())
 }

@@ -72,7 +72,11 @@ impl<'r> Expr<'r> {
     /// Of the slices that meet at one index the last stays, and has the whole gradient.
     pub fn index_copy(self, dim: usize, indices: Self, part: Self) -> Self {
         let (lookup, shape) = self.slices_at(dim, indices);
-        let Axis { outer, inner, .. } = lookup.axis;
+        let Axis { outer, len, inner } = lookup.axis;
+        if len == 0 {
+            // Any index is bad, and a put with nowhere to store would check none.
+            return self.index_add(dim, indices, part.cast(self.dtype()));
+        }
         let (indices, slices) = (indices.into_indices().flat(), [outer, lookup.picks, inner]);
         let part = part.require_shape(shape).reshape(Shape::new(&slices));
         if lookup.picks <= 1 {
