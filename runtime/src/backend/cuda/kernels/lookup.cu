@@ -1,4 +1,4 @@
-// Adding at indices.
+// Adding, multiplying and keeping extremes at indices.
 
 constexpr int THREADS = 256;
 

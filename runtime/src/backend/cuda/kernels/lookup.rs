@@ -1,4 +1,4 @@
-//! Launching additions at indices.
+//! Launching additions and other reductions at indices.
 
 use super::geometry::{THREADS, WARP, pack, source};
 use crate::{
