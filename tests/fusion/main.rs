@@ -5,6 +5,7 @@
 mod common;
 
 mod counts;
+mod mixed;
 mod naive;
 mod programs;
 mod random;
