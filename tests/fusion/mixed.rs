@@ -239,13 +239,13 @@ fn run(
         }
         let last = maker.values[maker.values.len() - 1].clone();
         kept.extend((maker.dice.below(5) == 0).then(|| last.detach()));
-        loss = loss + last.sin().sum() / last.numel().max(1) as f64;
+        loss = last.sin().sum() / last.numel().max(1) as f64 + loss;
         if maker.values.len() > 6 {
             drop(maker.values.remove(1 + maker.dice.below(4)));
         }
     }
     drop(maker);
-    if seed % 3 == 0 {
+    if seed.is_multiple_of(3) {
         loss = loss.grad(&step.param(&params[0])).tanh().mean() + loss;
     }
     if way == Way::OpByOp || reads && cuts.below(2) == 0 {

@@ -93,7 +93,8 @@ fn check(device: &Device, seed: u64) -> Result<()> {
         Vec::from_iter((0..=last).filter(|value| program.shapes[*value] == program.shapes[0]));
     let wanted = Wanted {
         kept: Vec::from_iter(
-            (0..=last).filter(|value| *value == last && seed % 5 > 0 || dice.below(8) == 0),
+            (0..=last)
+                .filter(|value| *value == last && !seed.is_multiple_of(5) || dice.below(8) == 0),
         ),
         assigned: (dice.below(2) == 0).then(|| dice.pick(&alike)),
         weights: (dtype == DType::F64).then(|| dice.array(&program.shapes[last], 64)),

@@ -25,7 +25,7 @@ fn an_extreme_of_recomputed_values_keeps_its_gradient(device: &Device) -> Result
         |x| x.amin(0, true),
         |x| {
             let (step, lowest) = (x.step(), x.step().full([1, 16], -1e9));
-            lowest.index_reduce(0, step.arange(8) * 0, x, Reduce::Max)
+            lowest.index_reduce(0, step.arange(8).remainder(1), x, Reduce::Max)
         },
     ];
     let params = [[16, 16], [8, 16]].map(|shape| Param::new(Tensor::randn(shape)));

@@ -26,6 +26,8 @@ pub(crate) use schedule::{Argument, Home, Launch, Schedule, Target};
 
 use crate::settings;
 
+type Pass<'a> = &'a dyn Fn(&mut Program);
+
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
     let shared = match recompute.is_frugal {
@@ -42,7 +44,7 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
         .map(|position| shared.works[position].clone())
         .collect();
     let makers = program.makers();
-    let passes: [(_, &dyn Fn(&mut Program)); 3] = [
+    let passes: [(_, Pass); 3] = [
         ("in_place", &in_place::write_in_place),
         ("fuse", &|program| fuse::fuse(program, recompute.is_frugal)),
         ("overlap", &overlap::hoist),

@@ -45,7 +45,7 @@ pub(super) fn frame(window: &Window, numel: usize) -> Option<Frame> {
     for (i, (len, stride)) in dims.iter().enumerate().rev() {
         let span = dims.get(i + 1).map_or(numel, |(_, outer)| *outer);
         let (size, start) = (span / stride, window.offset % span.max(1) / stride);
-        if span % stride != 0 || start + len > size {
+        if !span.is_multiple_of(*stride) || start + len > size {
             return None;
         }
         frame.push((size, start..start + len));
