@@ -5,8 +5,10 @@
 mod common;
 
 mod counts;
+mod mixed;
 mod naive;
 mod programs;
 mod random;
+mod recomputed;
 mod rows;
 mod writes;
