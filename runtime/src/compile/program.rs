@@ -117,19 +117,23 @@ impl Program {
     /// Removes work whose results nothing reads.
     pub(super) fn prune(&mut self) {
         let mut uses = self.uses();
-        self.works.reverse();
-        self.works.retain(|work| {
-            let needed = work
-                .outputs
-                .iter()
-                .any(|output| uses[output.value as usize] > 0);
-            if !needed {
-                work.inputs
-                    .iter()
-                    .for_each(|input| uses[input.value as usize] -= 1);
+        let mut unread = Vec::new();
+        for (position, work) in self.works.iter().enumerate().rev() {
+            if (work.outputs.iter()).all(|output| uses[output.value as usize] == 0) {
+                unread.push(position);
+                (work.inputs.iter()).for_each(|input| uses[input.value as usize] -= 1);
             }
-            needed
+        }
+        self.remove(unread);
+    }
+
+    pub(super) fn remove(&mut self, mut positions: Vec<usize>) {
+        positions.sort_unstable();
+        positions.dedup();
+        let (mut all, mut doomed) = (0.., positions.into_iter().peekable());
+        self.works.retain(|_| {
+            all.next()
+                .is_none_or(|position| doomed.next_if_eq(&position).is_none())
         });
-        self.works.reverse();
     }
 }

@@ -1,4 +1,4 @@
-//! Room in a kernel for what a back end works out about it.
+//! Room in a kernel for what each back end works out about it.
 
 use std::{
     any::Any,
@@ -9,12 +9,22 @@ use std::{
 
 /// It lasts as long as its kernel, and is no part of the kernel's identity. A copy starts empty.
 #[derive(Default)]
-pub(crate) struct Prepared(OnceLock<Box<dyn Any + Send + Sync>>);
+pub(crate) struct Prepared([OnceLock<Box<dyn Any + Send + Sync>>; 2]);
 
 impl Prepared {
-    pub fn get_or_init<T: Any + Send + Sync>(&self, prepare: impl FnOnce() -> T) -> &T {
-        let prepared = self.0.get_or_init(|| Box::new(prepare()));
-        prepared.downcast_ref().expect("one back end uses it")
+    pub fn for_cpu<T: Any + Send + Sync>(&self, prepare: impl FnOnce() -> T) -> &T {
+        self.get_or_init(0, prepare)
+    }
+
+    pub fn for_cuda<T: Any + Send + Sync>(&self, prepare: impl FnOnce() -> T) -> &T {
+        self.get_or_init(1, prepare)
+    }
+
+    fn get_or_init<T: Any + Send + Sync>(&self, user: usize, prepare: impl FnOnce() -> T) -> &T {
+        let prepared = self.0[user].get_or_init(|| Box::new(prepare()));
+        prepared
+            .downcast_ref()
+            .expect("each back end keeps one type")
     }
 }
 

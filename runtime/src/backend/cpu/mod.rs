@@ -147,7 +147,7 @@ impl Cpu {
             .maps
             .iter()
             .filter_map(|map| map::Plan::new(map, &fused.inputs));
-        for plan in fused.prepared.get_or_init(|| Vec::from_iter(plans)) {
+        for plan in fused.prepared.for_cpu(|| Vec::from_iter(plans)) {
             // SAFETY: passed on from the caller.
             if let Some(bad) = unsafe { map::run(&mut self.team, plan, call) } {
                 self.cancel(Report::bad_index(bad.tag, bad.index, bad.bound as u64));

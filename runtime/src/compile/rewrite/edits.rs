@@ -103,7 +103,11 @@ impl Edits {
 
     /// Also removes the work that nothing reads any more.
     pub fn apply(mut self, program: &mut Program) {
-        if self.inserted.is_empty() && self.removed.is_empty() {
+        if self.inserted.is_empty() {
+            if !self.removed.is_empty() {
+                program.remove(self.removed);
+                program.prune();
+            }
             return;
         }
         self.inserted.sort_by_key(|(position, _)| *position);

@@ -108,6 +108,11 @@ template <class T, int N> struct Pack {
     }
 };
 
+// Has the second cache fetch an element that will soon be read.
+INLINE void prefetch(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // Divides `n` by `by`, and gives the remainder. 32 bits are much quicker when they do.
 INLINE u64 divide(u64& n, u64 by) {
     u64 quotient = (n | by) >> 32 ? n / by : u32(n) / u32(by);

@@ -1,7 +1,5 @@
 //! The host's side of `common.cuh`.
 
-use crate::backend::cuda::commands::Bytes;
-
 pub(super) const WARP: usize = 32;
 
 /// The threads of a block, unless a kernel has reason to choose.
@@ -39,11 +37,16 @@ pub(super) fn teams_per_block(teams: usize, lanes: usize, multiprocessors: usize
     spread.min(THREADS / lanes).max(fewest)
 }
 
+/// Where a `Table`'s entries start, in bytes.
+pub(super) fn table_entry_start(capacity: usize) -> usize {
+    size_of::<u64>() + capacity * size_of::<u32>()
+}
+
 /// A `Table` of entries, each with its number of tiles, and how many tiles there are in all.
 pub(super) fn table<E: AsRef<[u8]>>(
     entries: impl ExactSizeIterator<Item = (E, usize)>,
     capacity: usize,
-) -> (Bytes, usize) {
+) -> (Vec<u8>, usize) {
     let mut bytes = (entries.len() as u64).to_ne_bytes().to_vec();
     let (mut all, mut entry_bytes, mut tiles) = (Vec::new(), 0, 0);
     for (entry, own) in entries {
@@ -51,8 +54,8 @@ pub(super) fn table<E: AsRef<[u8]>>(
         bytes.extend((tiles as u32).to_ne_bytes());
         all.extend_from_slice(entry.as_ref());
     }
-    bytes.resize(size_of::<u64>() + capacity * size_of::<u32>(), 0);
+    bytes.resize(table_entry_start(capacity), 0);
     all.resize(capacity * entry_bytes, 0);
     bytes.extend(all);
-    (Bytes(bytes), tiles)
+    (bytes, tiles)
 }

@@ -25,6 +25,9 @@ use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
+    if let Kernel::Fused(fused) = &call.kernel {
+        return map::workspace(card, fused);
+    }
     let mut counted = Commands::new(*card);
     plan(&mut counted, call);
     counted.scratch_used()

@@ -36,6 +36,13 @@ template <class T> struct Strip {
         }
     }
 
+    // For the strip that lies so many rows further on.
+    INLINE void call_for(const T* x, u64 rows, u64 column) const {
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            if (x && row + rows + r < norm.rows) prefetch(x + (row + rows + r) * norm.width + column);
+        }
+    }
+
     // Only f32 has a `rounded` copy, and then either destination may be null.
     INLINE void store(T* y, bf16* rounded, const Wide<T> (&values)[N], int r, u64 column,
                       int count) const {
@@ -125,8 +132,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
         return partials + (SUMS<SUMMED> * blockIdx.x + which) * norm.width + column;
     };
 
-    u64 start = u64(blockIdx.x) * team.per_block() * ROWS;
-    for (u64 first = start; first < norm.rows; first += u64(gridDim.x) * team.per_block() * ROWS) {
+    u64 start = u64(blockIdx.x) * team.per_block() * ROWS, stride = u64(gridDim.x) * team.per_block() * ROWS;
+    for (u64 first = start; first < norm.rows; first += stride) {
         Strip<T> strip{norm, first + team.in_block() * ROWS};
         Pack<T, N> xs[ROWS], dys[ROWS], addends[ROWS];
         Pack<W, N> weights;
@@ -147,6 +154,10 @@ __global__ void __launch_bounds__(MAX_THREADS)
         W sums[2 * ROWS] = {};
         strip.each([&](u64 column, int count) {
             fetch(column, count);
+            // Memory is then busy while this strip is summed.
+            strip.call_for(x, stride, column);
+            strip.call_for(dy, stride, column);
+            strip.call_for(addend, stride, column);
             UNROLL for (int r = 0; r < ROWS; r++) {
                 UNROLL for (int j = 0; j < N; j++) {
                     W product = dys[r][j] * normalized(r, j);

@@ -39,7 +39,8 @@ fn table<const WORDS: usize>(
     let entries = entries
         .iter()
         .map(|entry| (bytemuck::cast_slice::<_, u8>(entry), tiles(entry)));
-    geometry::table(entries, capacity)
+    let (table, tiles) = geometry::table(entries, capacity);
+    (Bytes(table), tiles)
 }
 
 pub(super) fn plan(plan: &mut Commands, call: &Call) {

@@ -65,8 +65,9 @@ impl Sharing {
                 (group, items, len, items.next_power_of_two().min(line))
             }
         };
-        let full = (8 * card.multiprocessors).min(TICKETS / 4);
-        let each = (items * turns / (full * THREADS)).clamp(1, TURNS_EACH);
+        // As many blocks as surely run at once: a few more would take as long again.
+        let full = (4 * card.multiprocessors).min(TICKETS / 4);
+        let each = (items * turns / (2 * full * THREADS)).clamp(1, TURNS_EACH);
         let lanes = turns
             .div_ceil(each)
             .next_power_of_two()

@@ -178,10 +178,6 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
     }
 };
 
-INLINE void prefetch(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
 // Neighbouring elements. If there are several, they are aligned.
 template <class T, int N> INLINE void load(Wide<T> (&values)[N], const T* from, bool inside) {
     if constexpr (N == 1) {
