@@ -96,6 +96,7 @@ impl<'r> Expr<'r> {
             .elementwise(Scalar::Cast, &[self], meta, IDENTITY)
     }
 
+    #[inline]
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == self.dtype() {
             self

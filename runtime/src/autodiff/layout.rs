@@ -54,6 +54,9 @@ impl<'r> Expr<'r> {
     fn viewed(self, shape: Shape) -> Self {
         let mut view = self;
         view.node.meta.shape = shape;
+        if !self.is_tracked() {
+            return view;
+        }
         self.recorder
             .derive(&[view], &[self], IDENTITY, Detail::None)
     }

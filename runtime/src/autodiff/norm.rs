@@ -1,5 +1,7 @@
 //! Layer norm and RMS norm.
 
+use smallvec::SmallVec;
+
 use super::{
     pullback::Pullback,
     recorder::Expr,
@@ -23,7 +25,8 @@ impl<'r> Expr<'r> {
         let x = self.to_float();
         let (rows, width, _) = x.shape().around(x.shape().dim(-1));
         let wide = x.dtype().accumulator();
-        let mut inputs = vec![x];
+        let mut inputs = SmallVec::<[_; 3]>::new();
+        inputs.push(x);
         for affine in weight.into_iter().chain(bias) {
             if *affine.shape() != [width] {
                 mistake!(
@@ -79,19 +82,19 @@ fn gradients(p: &mut Pullback) {
     if p.differentiable {
         return p.through(|inputs| composed(norm, inputs));
     }
-    let mut inputs = vec![p.input(0), p.output(1), p.gradient];
-    inputs.extend(norm.weight.then(|| p.input(1)));
-    let results = Vec::from_iter((0..p.input_count()).map(|i| p.meta(i)));
+    let scale = p.input(usize::from(norm.weight));
+    let inputs = [p.input(0), p.output(1), p.gradient, scale];
+    let results = [0, 1, 2].map(|i| p.meta(i.min(p.input_count() - 1)));
     let gradients = p.gradient.recorder.launch(
         Kernel::NormGrad {
             norm,
             addend: false,
             summed: false,
         },
-        &inputs,
-        &results,
+        &inputs[..3 + usize::from(norm.weight)],
+        &results[..p.input_count()],
     );
-    for (position, gradient) in gradients.into_iter().enumerate() {
-        p.give(position, |_| gradient);
+    for (position, gradient) in gradients.iter().enumerate() {
+        p.give(position, |_| *gradient);
     }
 }

@@ -1,5 +1,7 @@
 //! What a gradient rule sees of its op.
 
+use std::collections::hash_map::Entry;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -55,6 +57,7 @@ impl<'r, 'a> Pullback<'r, 'a> {
         self.inputs.len()
     }
 
+    #[inline]
     pub fn meta(&self, input: usize) -> Meta {
         self.inputs[input].meta
     }
@@ -64,9 +67,10 @@ impl<'r, 'a> Pullback<'r, 'a> {
         let tape = self.gradient.recorder.tape.borrow();
         self.inputs[input]
             .tape
-            .map_or(self.meta(input).dtype, |id| tape.entries[id].meta.dtype)
+            .map_or(self.meta(input).dtype, |id| tape.entries[id].dtype)
     }
 
+    #[inline]
     pub fn input(&self, position: usize) -> Expr<'r> {
         self.saved(&self.inputs[position], self.inputs[position].tape)
     }
@@ -82,6 +86,7 @@ impl<'r, 'a> Pullback<'r, 'a> {
         )
     }
 
+    #[inline]
     fn saved(&self, link: &Link, tape: Option<TapeId>) -> Expr<'r> {
         self.gradient.recorder.expr(Node {
             value: link.saved.expect("the rule declared what it reads"),
@@ -91,6 +96,7 @@ impl<'r, 'a> Pullback<'r, 'a> {
         })
     }
 
+    #[inline]
     fn target(&self, input: usize) -> Option<TapeId> {
         self.inputs[input]
             .tape
@@ -110,11 +116,16 @@ impl<'r, 'a> Pullback<'r, 'a> {
 
     fn add(&mut self, id: TapeId, gradient: &Expr<'r>) {
         let recorder = gradient.recorder;
-        let dtype = recorder.tape.borrow().entries[id].meta.dtype;
-        let gradient = gradient.cast(dtype);
-        (self.sums.entry(id))
-            .and_modify(|sum| *sum = (recorder.expr(*sum) + gradient).node)
-            .or_insert(gradient.node);
+        let dtype = recorder.tape.borrow().entries[id].dtype;
+        if gradient.dtype() != dtype {
+            return self.add(id, &gradient.cast(dtype));
+        }
+        match self.sums.entry(id) {
+            Entry::Occupied(mut sum) => {
+                *sum.get_mut() = (recorder.expr(*sum.get()) + *gradient).node
+            }
+            Entry::Vacant(place) => _ = place.insert(gradient.node),
+        }
     }
 
     /// Adds gradients that were computed elsewhere, one or none for each input.

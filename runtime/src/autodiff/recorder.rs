@@ -1,14 +1,17 @@
 //! The graph and its history together, and the handle through which ops are recorded.
 
-use std::cell::{Cell, RefCell};
+use std::{
+    cell::{Cell, RefCell},
+    iter,
+};
 
 use smallvec::SmallVec;
 
-use super::tape::{self, Detail, Leaf, Link, Links, Origin, Rule, Tape, TapeId};
+use super::tape::{self, Detail, Leaf, Link, Origin, Rule, Tape, TapeId};
 use crate::{
     dtype::{DType, Literal},
     error::Site,
-    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef},
+    graph::{Claim, Data, Graph, Phase, Primitive, ValueId, ValueRef, Work, fill, mapped},
     kernel::Kernel,
     shape::{Meta, Shape},
 };
@@ -43,6 +46,9 @@ impl Node {
         }
     }
 }
+
+type Operands = (SmallVec<[ValueRef; 2]>, SmallVec<[ValueRef; 1]>);
+type Values = SmallVec<[ValueId; 4]>;
 
 pub(crate) struct Recorder {
     pub graph: RefCell<Graph>,
@@ -105,6 +111,7 @@ impl Recorder {
         self.temporaries.get_mut().reserve(4 * ops);
     }
 
+    #[inline]
     pub fn expr(&self, node: Node) -> Expr<'_> {
         Expr {
             recorder: self,
@@ -161,7 +168,7 @@ impl Recorder {
     /// The start of a parameter's history, with one reference.
     pub fn param_leaf(&self, id: u64, meta: &Meta) -> TapeId {
         let (graph, origin) = (&mut self.graph.borrow_mut(), Origin::Leaf(Leaf::Param(id)));
-        (self.tape.borrow_mut()).add(graph, origin, Links::new(), 0, meta, self.site.get())
+        (self.tape.borrow_mut()).add(graph, origin, iter::empty(), 0, meta.dtype, self.site.get())
     }
 
     pub fn release_temporaries(&self) {
@@ -237,40 +244,68 @@ impl Recorder {
     }
 
     /// Queues work that has no gradient.
-    #[inline]
     pub fn queue(
         &self,
         primitive: Primitive,
         inputs: &[Expr],
         outputs: &[Meta],
     ) -> SmallVec<[Expr<'_>; 2]> {
+        let values = self.queue_exprs(primitive, inputs, outputs);
+        let result = |(value, meta): (&ValueId, &Meta)| self.expr(Node::plain(*value, *meta));
         let mut results = SmallVec::new();
-        self.queue_into(&mut results, primitive, inputs, outputs);
+        fill(&mut results, values.iter().zip(outputs).map(result));
         results
     }
 
-    /// The results are made where they will lie, as moving them costs more than making them.
-    fn queue_into<'r>(
-        &'r self,
-        results: &mut SmallVec<[Expr<'r>; 2]>,
+    /// As [`Recorder::launch`], for so many operands that the lists are best not copied. Of the
+    /// outputs only the metas count.
+    pub fn launch_lists(
+        &self,
+        kernel: Kernel,
+        inputs: Vec<ValueRef>,
+        outputs: Vec<ValueRef>,
+    ) -> Values {
+        self.push(kernel.into(), outputs.len(), || {
+            (inputs.into(), outputs.into())
+        })
+    }
+
+    fn queue_exprs(&self, primitive: Primitive, inputs: &[Expr], outputs: &[Meta]) -> Values {
+        self.push(primitive, outputs.len(), || {
+            let operand = |input: &Expr| input.node.operand();
+            let inputs = match inputs {
+                [a] => SmallVec::from_buf_and_len([operand(a); 2], 1),
+                [a, b] => SmallVec::from_buf([operand(a), operand(b)]),
+                _ => SmallVec::from_vec(inputs.iter().map(operand).collect()),
+            };
+            (inputs, mapped(outputs, |&meta| ValueRef { value: 0, meta }))
+        })
+    }
+
+    #[inline(always)]
+    fn push(
+        &self,
         primitive: Primitive,
-        inputs: &[Expr],
-        outputs: &[Meta],
-    ) {
-        if outputs.len() > results.inline_size() {
-            results.grow(outputs.len());
-        }
+        outputs: usize,
+        operands: impl FnOnce() -> Operands,
+    ) -> Values {
+        let mut values = Values::with_capacity(outputs);
         let temporaries = &mut *self.temporaries.borrow_mut();
-        self.graph.borrow_mut().push(
-            primitive,
-            inputs.iter().map(|input| input.node.operand()),
-            outputs,
-            (self.phase.get(), self.site.get()),
-            |value, meta| {
-                temporaries.push((value, None));
-                results.push(self.expr(Node::plain(value, *meta)));
-            },
-        );
+        let work = || {
+            let (inputs, outputs) = operands();
+            Work {
+                primitive,
+                inputs,
+                outputs,
+                phase: self.phase.get(),
+                site: self.site.get(),
+            }
+        };
+        self.graph.borrow_mut().push(work, |value| {
+            temporaries.push((value, None));
+            values.push(value);
+        });
+        values
     }
 
     /// Queues an op, and gives its first output with history.
@@ -281,13 +316,19 @@ impl Recorder {
         outputs: &[Meta],
         rule: Rule,
     ) -> Expr<'_> {
-        let mut results = SmallVec::new();
         let detail = (inputs.iter().any(Expr::is_tracked)).then(|| primitive.clone());
-        self.queue_into(&mut results, primitive, inputs, outputs);
-        match detail {
-            Some(detail) => self.derive(&results, inputs, rule, Detail::Primitive(detail)),
-            None => results[0],
-        }
+        let values = self.queue_exprs(primitive, inputs, outputs);
+        let output = |i: usize| Node::plain(values[i], outputs[i]);
+        let tape = detail.and_then(|detail| {
+            self.history(
+                outputs.len(),
+                output,
+                inputs,
+                rule,
+                Detail::Primitive(detail),
+            )
+        });
+        self.expr(Node { tape, ..output(0) })
     }
 
     /// Gives the first of `outputs` the history of an op on `inputs`, if any of them has one.
@@ -298,65 +339,62 @@ impl Recorder {
         rule: Rule,
         detail: Detail,
     ) -> Expr<'_> {
-        let result = Node {
-            tape: None,
-            ..outputs[0].node
-        };
+        let output = |i: usize| outputs[i].node;
+        let tape = self.history(outputs.len(), output, inputs, rule, detail);
+        self.expr(Node { tape, ..output(0) })
+    }
+
+    #[inline(always)]
+    fn history(
+        &self,
+        outputs: usize,
+        output: impl Fn(usize) -> Node,
+        inputs: &[Expr],
+        rule: Rule,
+        detail: Detail,
+    ) -> Option<TapeId> {
         let tracked = inputs
             .iter()
             .enumerate()
             .filter(|(_, input)| input.is_tracked());
         let needs = tracked
             .map(|(i, _)| rule.needs[i.min(rule.needs.len() - 1)])
-            .reduce(|a, b| a | b);
-        let Some(needs) = needs.filter(|_| result.meta.dtype.is_float()) else {
-            return self.expr(result);
-        };
+            .reduce(|a, b| a | b)
+            .filter(|_| output(0).meta.dtype.is_float())?;
         let link = |node: &Node, tape, needed: bool| Link {
             meta: node.meta,
             tape,
             saved: needed.then_some(node.value),
             weak: node.weak,
         };
-        let saved_outputs = if needs >= tape::output(0) {
-            outputs
-        } else {
-            &[]
-        };
-        let mut links = Links::new();
-        if inputs.len() + saved_outputs.len() > links.inline_size() {
-            links.grow(inputs.len() + saved_outputs.len());
-        }
-        for (i, input) in inputs.iter().enumerate() {
-            let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
-            links.push(link(&input.node, input.node.tape, needed));
-        }
-        for (i, output) in saved_outputs.iter().enumerate() {
-            links.push(link(&output.node, None, needs & tape::output(i) != 0));
-        }
-        self.with_origin(result, Origin::Op(rule, detail), links, inputs.len())
+        let saved_outputs = if needs >= tape::output(0) { outputs } else { 0 };
+        let links = (0..inputs.len() + saved_outputs).map(|i| match inputs.get(i) {
+            Some(Expr { node, .. }) => {
+                let needed = i < tape::MAX_SAVED_INPUTS && needs & tape::input(i) != 0;
+                link(node, node.tape, needed)
+            }
+            None => {
+                let i = i - inputs.len();
+                link(&output(i), None, needs & tape::output(i) != 0)
+            }
+        });
+        Some(self.enter(&output(0), Origin::Op(rule, detail), links, inputs.len()))
     }
 
+    /// A new entry in history for `node`, which is held with it until the temporaries are released.
     #[inline(always)]
-    pub(super) fn with_origin(
+    pub(super) fn enter(
         &self,
-        node: Node,
+        node: &Node,
         origin: Origin,
-        links: Links,
+        links: impl ExactSizeIterator<Item = Link> + Clone,
         inputs: usize,
-    ) -> Expr<'_> {
-        let graph = &mut self.graph.borrow_mut();
-        let tape = Some(self.tape.borrow_mut().add(
-            graph,
-            origin,
-            links,
-            inputs,
-            &node.meta,
-            self.site.get(),
-        ));
+    ) -> TapeId {
+        let (graph, site) = (&mut self.graph.borrow_mut(), self.site.get());
+        let id = (self.tape.borrow_mut()).add(graph, origin, links, inputs, node.meta.dtype, site);
         graph.retain(node.value, Claim::Hold);
-        self.temporaries.borrow_mut().push((node.value, tape));
-        self.expr(Node { tape, ..node })
+        self.temporaries.borrow_mut().push((node.value, Some(id)));
+        id
     }
 }
 
@@ -388,9 +426,10 @@ impl<'r> Expr<'r> {
     }
 
     /// The same value, as the start of a history.
-    pub fn leaf(self, leaf: Leaf) -> Self {
-        self.recorder
-            .with_origin(self.node, Origin::Leaf(leaf), Links::new(), 0)
+    pub fn leaf(mut self, leaf: Leaf) -> Self {
+        let origin = Origin::Leaf(leaf);
+        self.node.tape = Some(self.recorder.enter(&self.node, origin, iter::empty(), 0));
+        self
     }
 
     /// A number of a type that suits this value.
@@ -402,6 +441,7 @@ impl<'r> Expr<'r> {
         self.recorder.number(Literal::Int(number), self.dtype())
     }
 
+    #[inline]
     pub(super) fn record(
         self,
         primitive: impl Into<Primitive>,

@@ -1,5 +1,7 @@
 //! Reductions and softmax.
 
+use smallvec::SmallVec;
+
 use super::{
     pullback::Pullback,
     recorder::{Expr, Recorder},
@@ -10,14 +12,18 @@ use crate::{
     error::mistake,
     graph::Primitive,
     kernel::{Binary, Check, Kernel, Reduction, Requirement, Unary},
-    shape::{Meta, Shape},
+    shape::{MAX_RANK, Meta, Shape},
 };
 
 impl Recorder {
     /// The f64 sum of the squares of all the values' elements, with no history.
     pub fn square_sum<'r>(&'r self, values: &[Expr<'r>]) -> Expr<'r> {
-        let values = Vec::from_iter(values.iter().map(|value| value.untracked().widened()));
-        self.launch(Kernel::SquareSum, &values, &[Meta::new(&[], DType::F64)])[0]
+        let is_wide = |value: &Expr| matches!(value.dtype(), DType::F32 | DType::F64);
+        if !values.iter().all(is_wide) {
+            let widened = values.iter().map(|value| value.untracked().widened());
+            return self.square_sum(&Vec::from_iter(widened));
+        }
+        self.launch(Kernel::SquareSum, values, &[Meta::new(&[], DType::F64)])[0]
     }
 }
 
@@ -114,7 +120,8 @@ impl<'r> Expr<'r> {
         }
         let last = self.shape().len() - 1;
         let stretched = (0..=last).filter(|dim| shape.size_from_end(last - dim) == 1);
-        self.sum(&Vec::from_iter(stretched)).reshape(shape)
+        let stretched = SmallVec::<[usize; MAX_RANK]>::from_iter(stretched);
+        self.sum(&stretched).reshape(shape)
     }
 
     pub fn softmax(self, dim: usize, log: bool) -> Self {

@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 
 use super::{pullback::Pullback, sliding::Sweep};
 use crate::{
+    dtype::DType,
     error::Site,
-    graph::{Claim, Graph, Primitive, Slab, ValueId},
+    graph::{Claim, Graph, Primitive, Slab, ValueId, fill},
     kernel::Scalar,
     shape::Meta,
 };
@@ -76,16 +77,16 @@ pub(super) struct Link {
     pub weak: bool,
 }
 
-/// Views and gradients, which are most entries, have one.
-pub(super) type Links = SmallVec<[Link; 1]>;
+/// A product with a bias has three.
+type Links = SmallVec<[Link; 3]>;
 
 pub(super) struct Entry {
     pub origin: Origin,
     /// The inputs, then the outputs.
     pub links: Links,
     pub inputs: usize,
-    /// The shape and type of this value's gradient.
-    pub meta: Meta,
+    /// That of this value's gradient.
+    pub dtype: DType,
     /// Grows with each entry, so it orders them topologically.
     pub order: u64,
     pub site: Site,
@@ -125,12 +126,12 @@ impl Tape {
         &mut self,
         graph: &mut Graph,
         origin: Origin,
-        links: Links,
+        links: impl ExactSizeIterator<Item = Link> + Clone,
         inputs: usize,
-        meta: &Meta,
+        dtype: DType,
         site: Site,
     ) -> TapeId {
-        for link in &links {
+        for link in links.clone() {
             if let Some(source) = link.tape {
                 self.retain(source);
             }
@@ -139,15 +140,19 @@ impl Tape {
             }
         }
         self.recorded += 1;
-        self.entries.insert(|| Entry {
+        let id = self.entries.insert(|| Entry {
             origin,
-            links,
+            links: Links::new(),
             inputs,
-            meta: *meta,
+            dtype,
             order: self.recorded,
             site,
             references: 1,
-        })
+        });
+        if links.len() > 0 {
+            fill(&mut self.entries[id].links, links);
+        }
+        id
     }
 
     #[inline]
@@ -168,13 +173,12 @@ impl Tape {
     fn free(&mut self, graph: &mut Graph, id: TapeId) {
         let (mut next, mut others) = (Some(id), Vec::new());
         while let Some(id) = next.take().or_else(|| others.pop()) {
-            let links = std::mem::take(&mut self.entries[id].links);
-            self.entries.remove(id);
-            for link in &links {
-                if let Some(value) = link.saved {
+            for position in 0..self.entries[id].links.len() {
+                let Link { saved, tape, .. } = self.entries[id].links[position];
+                if let Some(value) = saved {
                     graph.release(value, Claim::Save);
                 }
-                let Some(source) = link.tape else { continue };
+                let Some(source) = tape else { continue };
                 let entry = &mut self.entries[source];
                 entry.references -= 1;
                 if entry.references == 0
@@ -183,9 +187,11 @@ impl Tape {
                     others.push(other);
                 }
             }
+            self.entries.remove(id);
         }
     }
 
+    #[inline]
     pub fn spend(&mut self, graph: &mut Graph, id: TapeId, site: Site) {
         let entry = &mut self.entries[id];
         if let Origin::Op(..) = entry.origin {

@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::{
     pullback::Pullback,
     recorder::{Expr, Node, Recorder},
-    tape::{Detail, Leaf, Link, Links, Origin, Rule, TapeId},
+    tape::{Detail, Leaf, Link, Origin, Rule, TapeId},
 };
 use crate::{
     dtype::Literal,
@@ -191,8 +191,8 @@ impl Walk {
         // A parameter that was updated and used again has one leaf for each version.
         let mut gradients = Vec::<(u64, Expr)>::with_capacity(self.sums.len());
         let mut positions = FxHashMap::with_capacity_and_hasher(self.sums.len(), FxBuildHasher);
-        let leaves = self.path.iter().rev();
-        for (param, sum) in leaves.filter_map(|id| recorder.param(*id).zip(self.sums.get(id))) {
+        let leaf = |id: &TapeId| Some((recorder.param(*id)?, self.sums.get(id)?));
+        for (param, sum) in self.path.iter().rev().filter_map(leaf) {
             let position = *positions.entry(param).or_insert(gradients.len());
             match gradients.get_mut(position) {
                 Some((_, total)) => *total = *total + recorder.expr(*sum),
@@ -213,18 +213,15 @@ impl Walk {
             weak: false,
         };
         for (_, gradient) in &mut gradients {
-            *gradient = recorder.with_origin(
-                gradient.node,
-                Origin::Spent(site),
-                Links::from_buf([loss]),
-                1,
-            );
+            let node = &mut gradient.node;
+            node.tape = Some(recorder.enter(node, Origin::Spent(site), [loss].iter().copied(), 1));
         }
         gradients
     }
 }
 
 impl Recorder {
+    #[inline]
     fn param(&self, id: TapeId) -> Option<u64> {
         match self.tape.borrow().entries[id].origin {
             Origin::Leaf(Leaf::Param(param)) => Some(param),

@@ -98,13 +98,17 @@ impl RankGroup {
         let context = Context::here();
         let core = Core::new(false, context.site);
         self.owe_vote(&core);
-        let recorded = core.update(context, &held, &[], &mut |_, old, _| {
-            let old = Vec::from_iter(old.iter().map(|old| old.value));
-            let new = exchange(Exchange::Broadcast, &old, &[]).into_iter();
-            Vec::from_iter(new.map(|value| Written {
-                value,
-                mirror: None,
-            }))
+        let recorded = core.update(context, &held, &[], &mut |state, _| {
+            let old = Vec::from_iter(state.iter().map(|old| old.value));
+            for (written, value) in state
+                .iter_mut()
+                .zip(exchange(Exchange::Broadcast, &old, &[]))
+            {
+                *written = Written {
+                    value,
+                    mirror: None,
+                };
+            }
         });
         // As a new error, since one that the user has heard of does not fail an engine.
         recorded.unwrap_or_else(|error| core.refuse(error.noting("Nothing was broadcast.")));

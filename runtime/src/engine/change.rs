@@ -6,25 +6,39 @@ use super::{
     Core, Engine, Receipt, Skips, Store,
     commit::conflict,
     record::{Context, Input, Recording, StoreRole},
-    state::{Standing, mirror_meta},
+    state::Standing,
     writer::Writer,
 };
 use crate::{
     autodiff::{Expr, Node},
     device::inbox::Hold,
+    dtype::DType,
     error::{Result, mistake},
     graph::{Data, ValueId},
     kernel::Check,
+    shape::Meta,
 };
 
 /// A store's value and its bf16 copy, before or after an update.
 #[derive(Clone, Copy)]
 pub(crate) struct Written<'r> {
     pub value: Expr<'r>,
-    pub mirror: Option<Expr<'r>>,
+    pub mirror: Option<ValueId>,
+}
+
+impl<'r> Written<'r> {
+    #[inline]
+    pub fn mirror(&self) -> Option<Expr<'r>> {
+        let meta = Meta {
+            dtype: DType::Bf16,
+            ..self.value.meta()
+        };
+        Some(self.value.recorder.expr(Node::plain(self.mirror?, meta)))
+    }
 }
 
 impl Engine {
+    #[inline]
     fn change(
         &mut self,
         position: usize,
@@ -93,8 +107,7 @@ impl Engine {
 }
 
 type Assignment<'a> = dyn for<'r> FnMut(Expr<'r>, &[Expr<'r>]) -> Expr<'r> + 'a;
-type Updating<'a> =
-    dyn for<'r> FnMut(&Recording<'r>, &[Written<'r>], &[Expr<'r>]) -> Vec<Written<'r>> + 'a;
+type Updating<'a> = dyn for<'r> FnMut(&mut [Written<'r>], &[Expr<'r>]) + 'a;
 
 impl Core {
     /// Gives a store the value that `compute` makes from its present one and `inputs`.
@@ -177,7 +190,8 @@ impl Core {
         }
     }
 
-    /// Changes stores through the in-place kernels that `record` queues.
+    /// Changes stores through the in-place kernels that `record` queues. It replaces each version
+    /// that it is shown by the next.
     pub fn update(
         &self,
         context: Context,
@@ -196,8 +210,9 @@ impl Core {
             }
             let mut old = Vec::with_capacity(stores.len());
             for (store, role) in stores {
-                let admitted = engine.admit_use(store, *role)?;
-                old.push((admitted.position, admitted.value));
+                // Only a failure drops a use, and then the value is not looked at.
+                let position = engine.uses.position(store.id);
+                old.push((position, engine.refresh(position, store, *role)?));
             }
             Ok(old)
         });
@@ -207,25 +222,18 @@ impl Core {
             return Ok(());
         }
         let mirrored = engine.takes_bf16();
-        let mirror =
-            |(position, _): &(usize, _)| engine.uses.at(*position)?.mirror.filter(|_| mirrored);
-        let mirrors = Vec::from_iter(old.iter().map(mirror));
-        let new = engine.recording(|recording| {
-            let expr = |value, meta| recording.recorder.expr(Node::plain(value, meta));
-            let old = stores.iter().zip(&old).zip(&mirrors);
-            let old = old.map(|(((store, _), (_, value)), mirror)| Written {
-                value: expr(*value, store.meta),
-                mirror: mirror.map(|mirror| expr(mirror, mirror_meta(store))),
-            });
-            let inputs = inputs
-                .iter()
-                .map(|node| recording.recorder.expr(*node).untracked());
-            let new = record(recording, &Vec::from_iter(old), &Vec::from_iter(inputs));
-            let id = |expr: &Expr| expr.node.value;
-            Vec::from_iter(
-                new.iter()
-                    .map(|new| (id(&new.value), new.mirror.as_ref().map(id))),
-            )
+        let mirror = |(position, _): &(usize, _)| engine.uses.at(*position)?.mirror;
+        let mirrors = Vec::from_iter(old.iter().map(|old| mirror(old).filter(|_| mirrored)));
+        let new = engine.recording(|Recording { recorder, .. }| {
+            let state = stores.iter().zip(&old).zip(&mirrors);
+            let mut state =
+                Vec::from_iter(state.map(|(((store, _), (_, value)), mirror)| Written {
+                    value: recorder.expr(Node::plain(*value, store.meta)),
+                    mirror: *mirror,
+                }));
+            let inputs = inputs.iter().map(|node| recorder.expr(*node).untracked());
+            record(&mut state, &Vec::from_iter(inputs));
+            Vec::from_iter(state.iter().map(|new| (new.value.node.value, new.mirror)))
         });
         for ((position, base), (value, mirror)) in old.into_iter().zip(new) {
             engine.change(position, value, mirror, Standing::Queued { base });

@@ -1,5 +1,7 @@
 //! Making a step's pending changes, all together or not at all.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -13,6 +15,7 @@ use crate::{
     execute::Committed,
     graph::{Data, Goal, Phase, Primitive},
     kernel::Check,
+    memory::Storage,
 };
 
 /// Pending work runs when this much has gathered, which bounds the graph of a long step.
@@ -119,10 +122,13 @@ impl Engine {
     fn follow_other_threads(&mut self) -> Result<()> {
         let (mut substitutes, mut outcome) = (FxHashMap::default(), Ok(()));
         self.uses.change_unsaved(|current| {
-            let cell = current.cell().peek();
-            let Some(base) = current.base().filter(|_| cell.version != current.version) else {
+            let Some(base) = current.base() else { return };
+            let cell = current.store.cell_or(&current.copy).peek();
+            let address = |stored: Option<&Storage>| stored.map_or(0, |it| Arc::as_ptr(it).addr());
+            current.claimed = [cell.storage(), cell.mirror.as_ref()].map(address);
+            if cell.version == current.version {
                 return;
-            };
+            }
             let is_observed = self.recorder.graph.borrow().values[base].observed;
             let Some(storage) = cell.storage().filter(|_| !is_observed) else {
                 return outcome = Err(conflict(&cell.describe()));

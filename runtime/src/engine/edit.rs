@@ -43,6 +43,7 @@ impl LastEdit {
     }
 
     /// Notes a change, which is pending for as long as `step` lives.
+    #[inline]
     pub fn note(&self, step: Option<&Arc<Core>>) {
         if !self.is_watched.load(Ordering::Relaxed) {
             return;

@@ -16,7 +16,7 @@ use crate::{
     autodiff::{Expr, Node, Recorder},
     dtype::{DType, Literal},
     error::{Error, ErrorKind, Site, mistake},
-    graph::{Claim, Data, Phase, ValueId},
+    graph::{Claim, Data, Phase, ValueId, fill, mapped},
     kernel::Requirement,
     random::Draws,
     shape::Meta,
@@ -198,19 +198,16 @@ impl Core {
             None => session.0.covers.clear(),
         }
         session.0.recording(|recording| {
-            // These are filled where they lie: collecting them would copy each several times.
-            let (mut exprs, mut nodes) = (SmallVec::<[Expr; 4]>::new(), SmallVec::new());
-            for node in &operands {
-                exprs.push(recording.recorder.expr(*node));
-            }
-            for result in &op(recording, &exprs) {
-                recording.recorder.retain(&result.node);
-                nodes.push(Node {
+            let recorder = recording.recorder;
+            let mut exprs = SmallVec::<[Expr; 4]>::new();
+            fill(&mut exprs, operands.iter().map(|node| recorder.expr(*node)));
+            mapped(&op(recording, &exprs), |result| {
+                recorder.retain(&result.node);
+                Node {
                     weak: false,
                     ..result.node
-                });
-            }
-            nodes
+                }
+            })
         })
     }
 

@@ -76,9 +76,9 @@ impl Engine {
             self.gate = None;
         }
         let mut graph = self.recorder.graph.borrow_mut();
-        for ((id, data), source) in values.iter().zip(&mut inputs).zip(&sources) {
-            if !matches!(source, Source::Computed | Source::Copied) {
-                std::mem::swap(&mut graph.values[*id].data, data);
+        for (slot, data) in inputs.iter_mut().enumerate() {
+            if !matches!(data, Data::Pending) && sources[slot] != Source::Copied {
+                std::mem::swap(&mut graph.values[values[slot]].data, data);
             }
         }
         drop(inputs);
@@ -135,8 +135,9 @@ impl Engine {
 
     /// A program copies its inputs from the host or from its own device only.
     fn fetch_from_other_gpus(&self, inputs: &mut [Data]) -> Result<()> {
+        let own = self.device.place();
         let is_far =
-            |storage: &Storage| ![Place::Cpu, self.device.place()].contains(&storage.pool.place);
+            |storage: &Storage| storage.pool.place != own && storage.pool.place != Place::Cpu;
         for data in inputs {
             if let Some(storage) = data.storage().filter(|storage| is_far(storage)) {
                 *data = Data::Ready(device::moved(

@@ -13,14 +13,13 @@ use crate::{
     error::Site,
     graph::{Claim, Data, Graph, ValueId},
     kernel::Check,
-    shape::Meta,
 };
 
 /// One version of a store, as this step sees it. It holds each of its values once, and its leaf.
 pub(super) struct Use {
     pub store: Arc<Store>,
     /// Inside `plan`, what stands in for the store's cell.
-    copy: Option<SharedCell>,
+    pub copy: Option<SharedCell>,
     /// That of the cell when it was read.
     pub version: u64,
     pub value: ValueId,
@@ -32,6 +31,8 @@ pub(super) struct Use {
     pub is_param: bool,
     /// The step has also read an earlier version, which another thread replaced.
     pub overtaken: bool,
+    /// While it is queued and its cell is claimed: the addresses of the cell's storage and bf16 copy.
+    pub claimed: [usize; 2],
 }
 
 /// How a use's value stands to its store. The cell's `writers` name the step while
@@ -59,7 +60,7 @@ pub(super) enum Standing {
 pub(super) struct Admitted {
     /// That of its use.
     pub position: usize,
-    pub value: ValueId,
+    value: ValueId,
     tape: Option<TapeId>,
     is_mirror: bool,
 }
@@ -74,6 +75,7 @@ impl Standing {
 }
 
 impl Use {
+    #[inline]
     pub fn cell(&self) -> &SharedCell {
         self.store.cell_or(&self.copy)
     }
@@ -94,7 +96,7 @@ impl Use {
         matches!(self.standing, Standing::Stored)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&self, recorder: &Recorder) {
         recorder.let_go(self.value, self.leaf);
         if let Some(mirror) = self.mirror {
@@ -136,22 +138,15 @@ pub(super) fn lasting(graph: &mut Graph, data: Data) -> ValueId {
     value
 }
 
-/// That of a store's bf16 copy.
-pub(super) fn mirror_meta(store: &Store) -> Meta {
-    Meta {
-        dtype: DType::Bf16,
-        ..store.meta
-    }
-}
-
 impl Engine {
-    /// Makes the use at `position` that of the store's current version.
-    fn refresh<'a>(
+    /// Makes the use at `position` that of the store's current version, and gives its value.
+    #[inline(always)]
+    pub(super) fn refresh<'a>(
         &mut self,
         position: usize,
         store: &Arc<Store>,
         role: StoreRole,
-    ) -> Result<(), Blocker<'a>> {
+    ) -> Result<ValueId, Blocker<'a>> {
         let known = self.uses.at(position);
         if let Some(known) = known.filter(|known| known.base().is_some()) {
             // A check of work that follows an update could not take the update back, so the two are
@@ -160,7 +155,7 @@ impl Engine {
                 || role == StoreRole::Buffer && self.has_update && self.gate.is_some();
             return match self.me.upgrade().filter(|_| is_updated) {
                 Some(own) => Err(Blocker::Writer(own)),
-                None => Ok(()),
+                None => Ok(known.value),
             };
         }
         let copy = known.map_or_else(|| store.dry_copy(), |known| known.copy.clone());
@@ -176,8 +171,8 @@ impl Engine {
             }
         }
         let known = self.uses.at(position);
-        if known.is_some_and(|known| known.version == cell.version) {
-            return Ok(());
+        if let Some(known) = known.filter(|known| known.version == cell.version) {
+            return Ok(known.value);
         }
         let overtaken =
             known.is_some_and(|known| known.overtaken || cell.author != Some(self.thread));
@@ -209,10 +204,11 @@ impl Engine {
             standing: Standing::Stored,
             is_param: matches!(role, StoreRole::Param { .. }),
             overtaken,
+            claimed: [0; 2],
         };
         self.uses
             .insert(position, current, |stale| stale.release(&self.recorder));
-        Ok(())
+        Ok(value)
     }
 
     /// The operand is valid until the session ends.

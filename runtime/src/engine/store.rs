@@ -78,6 +78,7 @@ impl Cell {
         describe(&self.label)
     }
 
+    #[inline]
     pub fn storage(&self) -> Option<&Storage> {
         self.content.as_ref()?.as_ref().ok()
     }
@@ -110,10 +111,11 @@ impl Cell {
             .upgrade()
     }
 
+    #[inline]
     pub fn forget_writer(&mut self, step: &Weak<Core>) {
         let own = (self.writers.iter()).position(|writer| writer.step.ptr_eq(step));
         if let Some(position) = own {
-            self.writers.remove(position);
+            self.writers.swap_remove(position);
         }
     }
 
@@ -128,6 +130,7 @@ impl Cell {
     }
 
     /// As [`Cell::replace`], which is little work if an update has been made in place.
+    #[inline]
     pub fn publish(&mut self, content: &Storage, mirror: Option<&Storage>) {
         let is_in_place = self.storage().is_some_and(|own| Arc::ptr_eq(own, content))
             && self.mirror.as_ref().map(Arc::as_ptr) == mirror.map(Arc::as_ptr);

@@ -36,11 +36,13 @@ impl<T> Shared<T> {
     }
 
     /// Without regard to claims: for the claim's holder, and for what no claim covers.
+    #[inline]
     pub fn peek(&self) -> MutexGuard<'_, T> {
         self.value.lock()
     }
 
     /// `None` if it is claimed.
+    #[inline]
     pub fn try_read(&self) -> Option<MutexGuard<'_, T>> {
         Some(self.peek()).filter(|_| !self.is_claimed.load(Acquire))
     }
@@ -55,6 +57,7 @@ impl Turns {
         gate
     }
 
+    #[inline]
     pub fn read<'a, T>(&self, value: &'a Shared<T>) -> MutexGuard<'a, T> {
         value.try_read().unwrap_or_else(|| {
             let _gate = self.await_free(&[value]);

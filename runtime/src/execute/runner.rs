@@ -38,7 +38,7 @@ pub(crate) trait RunGate: Send + Sync {
 
 pub(crate) struct Job<'a> {
     pub program: Program,
-    /// By slot. Copied inputs are on this device or the host. Spent arena blocks are taken out.
+    /// By slot. Copied inputs are on this device or the host. Spent and donated blocks are taken out.
     pub inputs: &'a mut [Data],
     /// The device's own, or a dry run's.
     pub pool: &'a Arc<Pool>,
@@ -91,6 +91,7 @@ impl Runner {
             || program
                 .works
                 .iter()
+                .rev()
                 .any(|work| work.effect() != Effect::None);
         let mut status = None;
         let begin = |runner: &mut Runner| -> Result<_> {
@@ -237,7 +238,10 @@ fn collect(compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
         let storage = match (grant.exports.remove(&outcome.buffer), buffer.home) {
             (Some(block), _) => Arc::new(block),
             (None, Home::Input(slot)) if !buffer.in_arena() => {
-                inputs[slot].storage().expect("it was donated").clone()
+                match std::mem::replace(&mut inputs[slot], Data::Pending) {
+                    Data::Ready(storage) => storage,
+                    _ => unreachable!("it was donated"),
+                }
             }
             (None, _) => Arc::new(grant.lease.keep(
                 compiled.placement.offsets[outcome.buffer],

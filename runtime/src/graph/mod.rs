@@ -2,6 +2,7 @@
 //!
 //! Values are counted references into a flat table, so nothing here recurses.
 
+mod lists;
 mod primitive;
 mod rows;
 mod select;
@@ -9,6 +10,7 @@ mod slab;
 
 use smallvec::SmallVec;
 
+pub(crate) use lists::{fill, mapped};
 pub(crate) use primitive::Primitive;
 pub(crate) use rows::RowWrite;
 pub(crate) use select::Goal;
@@ -16,7 +18,7 @@ pub(crate) use slab::Slab;
 
 use crate::{
     error::{Error, Site},
-    kernel::{Effect, Exchange, Kernel},
+    kernel::{Effect, Exchange, Kernel, Reuse},
     memory::Storage,
     shape::Meta,
 };
@@ -64,6 +66,7 @@ pub(crate) struct Work {
 }
 
 impl Work {
+    #[inline]
     pub fn effect(&self) -> Effect {
         self.primitive.effect()
     }
@@ -71,6 +74,16 @@ impl Work {
     /// The `(input, output)` pairs that it always gives one address.
     pub fn in_place(&self) -> Vec<(usize, usize)> {
         match &self.primitive {
+            // An update's has hundreds of operands, and is asked in every step.
+            Primitive::Kernel(Kernel::Fused(fused)) => {
+                let mut pairs = Vec::with_capacity(fused.outputs);
+                for (input, reuse) in fused.inputs.iter().enumerate() {
+                    if let Reuse::InPlace(output) = reuse {
+                        pairs.push((input, *output));
+                    }
+                }
+                pairs
+            }
             Primitive::Kernel(kernel) => kernel.signature().in_place().collect(),
             Primitive::Assign | Primitive::Restore(_) => vec![(0, 0)],
             _ => Vec::new(),
@@ -109,6 +122,7 @@ pub(crate) enum Data {
 }
 
 impl Data {
+    #[inline]
     pub fn storage(&self) -> Option<&Storage> {
         match self {
             Data::Ready(storage) => Some(storage),
@@ -217,50 +231,30 @@ impl Graph {
         self.values.remove(id);
     }
 
-    /// Queues work, and shows `made` each of its outputs, which are held once. If an input has
-    /// failed, so do they.
-    #[inline]
-    pub fn push(
-        &mut self,
-        primitive: Primitive,
-        inputs: impl ExactSizeIterator<Item = ValueRef>,
-        outputs: &[Meta],
-        (phase, site): (Phase, Site),
-        mut made: impl FnMut(ValueId, &Meta),
-    ) {
+    /// Queues work. Its outputs become new values, which are held once
+    /// and shown to `made`. If an input has failed, so do they.
+    #[inline(always)]
+    pub fn push(&mut self, work: impl FnOnce() -> Work, mut made: impl FnMut(ValueId)) {
         // Work is large, so it is built where it will lie.
-        self.pending.extend(std::iter::once_with(|| Work {
-            primitive,
-            inputs: SmallVec::new(),
-            outputs: SmallVec::new(),
-            phase,
-            site,
-        }));
+        self.pending.extend(std::iter::once_with(work));
         let work = self.pending.last_mut().expect("it was just added");
         let (mut descends, mut failure) = (false, None);
-        if inputs.len() > work.inputs.inline_size() {
-            work.inputs.grow(inputs.len());
-        }
-        for input in inputs {
+        let claim = work.phase.claim();
+        for input in &work.inputs {
             let value = &mut self.values[input.value];
-            *value.count(phase.claim()) += 1;
+            *value.count(claim) += 1;
             descends |= value.is_from_state();
             if let Data::Failed(error) = &value.data {
                 failure.get_or_insert_with(|| error.clone());
             }
-            work.inputs.push(input);
         }
-        if outputs.len() > work.outputs.inline_size() {
-            work.outputs.grow(outputs.len());
-        }
-        for meta in outputs {
-            let value = self.values.insert(|| Value {
+        for output in &mut work.outputs {
+            output.value = self.values.insert(|| Value {
                 awaited: true,
                 descends,
                 ..Value::new(Data::Pending)
             });
-            work.outputs.push(ValueRef { value, meta: *meta });
-            made(value, meta);
+            made(output.value);
         }
         match failure {
             Some(error) => {

@@ -36,6 +36,7 @@ pub(crate) enum Primitive {
 }
 
 impl Primitive {
+    #[inline]
     pub fn effect(&self) -> Effect {
         use Primitive::*;
         match self {

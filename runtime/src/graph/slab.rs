@@ -25,11 +25,12 @@ impl<T> Slab<T> {
     /// Inlined, so that the entry is built where it will lie.
     #[inline(always)]
     pub fn insert(&mut self, entry: impl FnOnce() -> T) -> u32 {
-        let id = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            u32::try_from(self.entries.len() - 1).expect("a step has under 2^32 live values")
-        });
-        self.entries[id as usize].get_or_insert_with(entry);
+        if let Some(id) = self.vacant.pop() {
+            self.entries[id as usize].get_or_insert_with(entry);
+            return id;
+        }
+        let id = u32::try_from(self.entries.len()).expect("a step has under 2^32 live values");
+        self.entries.extend(std::iter::once_with(|| Some(entry())));
         id
     }
 

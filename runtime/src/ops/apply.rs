@@ -79,7 +79,8 @@ pub(crate) fn op<V: Value>(
         .apply(name, arguments, &mut |recording, operands| {
             smallvec![op(recording, operands)]
         })
-        .remove(0)
+        .pop()
+        .expect("it has one result")
 }
 
 #[track_caller]

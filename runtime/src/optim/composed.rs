@@ -58,9 +58,12 @@ impl Updater {
                 moments: &old[1..],
             });
             // Each is assigned before the old values that it is computed from are overwritten.
-            for (Written { value, mirror }, new) in own_state.iter_mut().zip(new) {
-                mirror.iter_mut().for_each(|mirror| assign(mirror, new));
-                assign(value, new);
+            for (written, new) in own_state.iter_mut().zip(new) {
+                if let Some(mut mirror) = written.mirror() {
+                    assign(&mut mirror, new);
+                    written.mirror = Some(mirror.node.value);
+                }
+                assign(&mut written.value, new);
             }
         }
         assign(&mut state[0].value, counts);

@@ -237,19 +237,18 @@ impl Updater {
         let context = step.context();
         blame("step", || {
             step.core
-                .update(context, &stores, &gradients, &mut |_, old, gradients| {
+                .update(context, &stores, &gradients, &mut |state, gradients| {
                     let targets = gradients.iter().enumerate().map(|(i, gradient)| Target {
                         position: chosen[i],
                         state: spans[i].clone(),
-                        gradient: gradient.cast(old[spans[i].start].value.dtype()),
+                        gradient: gradient.cast(state[spans[i].start].value.dtype()),
                         rows: None,
                     });
-                    let mut state = old.to_vec();
+                    let targets = targets.collect();
                     match round {
-                        Some(round) => round.record(self, targets.collect(), &mut state),
-                        None => self.record(targets.collect(), &mut state, None),
+                        Some(round) => round.record(self, targets, state),
+                        None => self.record(targets, state, None),
                     }
-                    state
                 })
         })?;
         step.core.expect_check(self.skips.as_deref());

@@ -42,6 +42,7 @@ use crate::{
     device::{Device, DryRun},
     engine::{Context, Core, Input, Op, StoreRole},
     error::{self, Error, ErrorKind, Result, blame, mistake},
+    graph::{fill, mapped},
     memory::Label,
     random,
     tensor::{Buffer, Param, Tensor},
@@ -163,11 +164,8 @@ impl Step {
                 }
             }
         };
-        // Filled where it lies: collecting would copy each several times.
         let mut inputs = SmallVec::new();
-        for argument in arguments {
-            inputs.push(input(argument));
-        }
+        fill(&mut inputs, arguments.iter().map(input));
         inputs
     }
 
@@ -183,11 +181,7 @@ impl Step {
         let nodes = blame(name, || {
             self.core.record(context, &self.inputs(arguments), op)
         });
-        let mut results = SmallVec::with_capacity(nodes.len());
-        for node in &nodes {
-            results.push(Var::adopt(self, *node));
-        }
-        results
+        mapped(&nodes, |node| Var::adopt(self, *node))
     }
 
     /// Any operand as a value of this step.

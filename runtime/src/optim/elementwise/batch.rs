@@ -12,6 +12,7 @@ use crate::{
     autodiff::Expr,
     dtype::DType,
     engine::Written,
+    graph::ValueRef,
     kernel::{Access, Domain, Fused, Instruction, Kernel, Op, Reuse, Scalar, When},
     optim::updater::Target,
     shape::Meta,
@@ -160,30 +161,33 @@ impl Batch {
     ) {
         let mut inputs = Vec::with_capacity(self.fused.inputs.len());
         let mut outputs = Vec::with_capacity(self.fused.outputs);
-        inputs.push(coefficients);
+        let operand = |expr: &Expr| expr.node.operand();
+        inputs.push(operand(&coefficients));
         for target in targets {
             let own = &state[target.state.clone()];
-            inputs.push(target.gradient);
-            for old in own.iter().map(|old| &old.value).chain(&own[0].mirror) {
-                inputs.push(*old);
-                outputs.push(old.meta());
-            }
+            inputs.push(operand(&target.gradient));
+            let start = inputs.len();
+            inputs.extend(own.iter().map(|old| operand(&old.value)));
+            inputs.extend(own[0].mirror().as_ref().map(operand));
+            outputs.extend_from_slice(&inputs[start..]);
             let Some(rows) = &target.rows else { continue };
             if let Some(indices) = rows.indices {
                 // Repeated rows are all read before any is written, and get the same result.
-                inputs.push(indices);
-                inputs.extend(own.iter().map(|old| old.value.index_select(0, indices)));
+                inputs.push(operand(&indices));
+                let old_rows = own.iter().map(|old| old.value.index_select(0, indices));
+                inputs.extend(old_rows.map(|rows| operand(&rows)));
             }
-            inputs.extend(rows.used);
+            inputs.extend(rows.used.as_ref().map(operand));
         }
-        outputs.extend((self.padding > 0).then(|| Meta::new(&[self.padding], DType::Bf16)));
+        let meta = Meta::new(&[self.padding], DType::Bf16);
+        outputs.extend((self.padding > 0).then_some(ValueRef { value: 0, meta }));
         let kernel = Kernel::Fused(self.fused.clone());
-        let results = coefficients.recorder.launch(kernel, &inputs, &outputs);
+        let results = coefficients.recorder.launch_lists(kernel, inputs, outputs);
         let mut results = results.iter();
         for target in targets {
             let own = &mut state[target.state.clone()];
             let mut next = || *results.next().expect("each has an output");
-            own.iter_mut().for_each(|old| old.value = next());
+            own.iter_mut().for_each(|old| old.value.node.value = next());
             own[0].mirror.iter_mut().for_each(|old| *old = next());
         }
     }
