@@ -15,7 +15,7 @@ use super::{
 use crate::error::Result;
 
 /// What planning needs to know of a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Card {
     /// The compute capability, as `10 * major + minor`.
     pub arch: u32,
