@@ -331,6 +331,22 @@ fn gpu_cudnn_takes_captured_calls_and_mixes_with_ours() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_replays_partial_tiles_with_more_blocks_than_the_card_holds() {
+    Pair::with(|pair| {
+        for length in [257, 325] {
+            let case = Case {
+                batch: 32,
+                heads: 12,
+                kv_heads: 12,
+                ..Case::new(Bf16, length, length, 64)
+            };
+            pair.check_modes(case, [Mode::Replay; 2]);
+        }
+    });
+}
+
+#[test]
 #[ignore = "needs a GPU and cuDNN"]
 fn gpu_cudnn_works_again_after_the_device_is_closed() {
     cudnn_runs();
