@@ -64,7 +64,7 @@ fn chunks_of_one_projection_cost_no_copy(device: &Device) -> Result<()> {
         (
             |way, x| {
                 let packed = way.linear(&x[0], &x[1]);
-                let parts = packed.split_sizes(&[4 * SIZE, SIZE, SIZE], 2);
+                let parts = packed.split_sizes([4 * SIZE, SIZE, SIZE], 2);
                 project(way, [0, 1, 2].map(|i| by_head(parts[i].clone())), &x[2])
             },
             4,

@@ -37,7 +37,7 @@ fn an_f32_residual_stream_costs_no_casts(device: &Device) -> Result<()> {
             for _ in 0..2 {
                 let normed = stream.layer_norm(1, 0, 1e-3);
                 let hidden = way.linear(&normed, &x[1]).tanh() * way.linear(&normed, &x[1]);
-                stream = stream + way.affine(&hidden, &x[2], &x[3]).to_dtype(x[0].dtype());
+                stream = &stream + way.affine(&hidden, &x[2], &x[3]).to_dtype(x[0].dtype());
             }
             stream.rms_norm(1, 1e-3)
         })?;

@@ -49,7 +49,7 @@ fn a_small_slice_does_not_keep_its_source(device: &Device) -> Result<()> {
         let mut total = step.param(weight).sum();
         for _ in 0..8 {
             let large = step.ones([BYTES / 4 / 1024, 32, 32]).softmax(0);
-            total = total + large.select(0, 0).linear(weight).sum();
+            total = &total + large.select(0, 0).linear(weight).sum();
         }
         total.backward().of(weight).unwrap().detach()
     }

@@ -16,7 +16,7 @@ fn cell<'s>(way: Way, x: &[Var<'s>]) -> Var<'s> {
     for time in 0..x[0].size(0) {
         let gates = way.matmul(&x[0].select(0, time), &x[1].t()) + way.affine(&state, &x[2], &x[3]);
         state =
-            state + gates.narrow(1, 0, size).sigmoid() * gates.narrow(1, size, size).tanh() * 0.2;
+            &state + gates.narrow(1, 0, size).sigmoid() * gates.narrow(1, size, size).tanh() * 0.2;
     }
     state
 }

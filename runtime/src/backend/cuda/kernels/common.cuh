@@ -110,7 +110,7 @@ template <class T, int N> struct Pack {
 
 // Has the second cache fetch an element that will soon be read.
 INLINE void prefetch(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+    asm volatile("prefetch.L2 [%0];" ::"l"(address));
 }
 
 // Divides `n` by `by`, and gives the remainder. 32 bits are much quicker when they do.

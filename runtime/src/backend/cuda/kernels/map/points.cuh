@@ -39,10 +39,8 @@ template <class Int, int RANK, int WORDS, int NUMBERS> struct Member {
     Int numbers[NUMBERS];
 };
 
-// Tells the compiler that an address is in global memory.
-template <class T> INLINE T* global(u64 address) {
-    return static_cast<T*>(__cvta_global_to_generic(address));
-}
+// Naming the address space, with `__cvta_global_to_generic`, makes NVRTC loop on some reductions.
+template <class T> INLINE T* global(u64 address) { return reinterpret_cast<T*>(address); }
 
 INLINE u64* shared_cells() {
     __shared__ u64 cells[WIDEST_PACK * THREADS];

@@ -1,0 +1,91 @@
+// Stands in for NVIDIA's driver and cuBLASLt, as an H200 that runs nothing and reads back zeros.
+// A program then goes through all of the host's work, and has its kernels compiled.
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SUCCEEDS(name) int name() { return 0; }
+#define GIVES(name, Type, value) int name(Type *out) { *out = (value); return 0; }
+#define MAKES(name) GIVES(name, void *, malloc(1))
+
+static const size_t PAGE = 2 << 20, MEMORY = (size_t)140 << 30;
+
+GIVES(cuDriverGetVersion, int, 12090)
+GIVES(cuDeviceGetCount, int, 1)
+GIVES(cuDeviceGet, int, 0)
+GIVES(cuDeviceTotalMem_v2, size_t, MEMORY)
+GIVES(cuMemGetAllocationGranularity, size_t, PAGE)
+
+int cuDeviceGetAttribute(int *value, int attribute) {
+    enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_MEMORY = 97 };
+    switch (attribute) {
+    case MULTIPROCESSORS: *value = 132; break;
+    case MAJOR: *value = 9; break;
+    case MINOR: *value = 0; break;
+    case SHARED_MEMORY: *value = 232448; break;
+    default: *value = 1;
+    }
+    return 0;
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    *available = *total = MEMORY;
+    return 0;
+}
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+    static _Atomic uint64_t next = (uint64_t)1 << 46;
+    size_t pages = (bytes / PAGE + 1) * PAGE;
+    *address = (next += pages) - pages;
+    return 0;
+}
+
+int cuMemAddressReserve(uint64_t *address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
+
+int cuMemHostAlloc(void **host, size_t bytes) {
+    *host = calloc(bytes, 1);
+    return 0;
+}
+
+int cuMemHostGetDevicePointer_v2(void **address, void *host) {
+    *address = host;
+    return 0;
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t bytes) {
+    memset(to, 0, bytes);
+    return 0;
+}
+
+int cuStreamEndCapture(void *stream, void **graph) {
+    *graph = malloc(1);
+    return 0;
+}
+
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *product, void *a, void *b, void *c, void *d,
+                                   void *preference, int wanted, void *results, int *found) {
+    *found = 1;
+    return 0;
+}
+
+MAKES(cuDevicePrimaryCtxRetain) MAKES(cuStreamCreate) MAKES(cuStreamCreateWithPriority)
+MAKES(cuGraphInstantiateWithFlags) MAKES(cuEventCreate) MAKES(cuModuleLoadData)
+MAKES(cuModuleGetFunction) MAKES(cublasLtCreate) MAKES(cublasLtMatmulDescCreate)
+MAKES(cublasLtMatrixLayoutCreate) MAKES(cublasLtMatmulPreferenceCreate)
+
+SUCCEEDS(cuInit) SUCCEEDS(cuGetErrorString) SUCCEEDS(cuDevicePrimaryCtxGetState)
+SUCCEEDS(cuDevicePrimaryCtxReset_v2) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
+SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuStreamWaitEvent)
+SUCCEEDS(cuStreamDestroy_v2) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamBeginCapture_v2)
+SUCCEEDS(cuGraphLaunch) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuGraphExecDestroy)
+SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventQuery)
+SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventElapsedTime) SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuLaunchKernelEx) SUCCEEDS(cuMemFree_v2)
+SUCCEEDS(cuMemFreeHost) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
+SUCCEEDS(cuMemsetD8Async) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemCreate) SUCCEEDS(cuMemRelease)
+SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cublasLtDestroy)
+SUCCEEDS(cublasLtMatmulDescDestroy) SUCCEEDS(cublasLtMatmulDescSetAttribute)
+SUCCEEDS(cublasLtMatrixLayoutDestroy) SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
+SUCCEEDS(cublasLtMatmulPreferenceDestroy) SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
+SUCCEEDS(cublasLtMatmulAlgoCheck) SUCCEEDS(cublasLtMatmul)
