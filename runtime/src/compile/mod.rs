@@ -6,6 +6,7 @@
 //! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
 //! `place` gives each buffer an offset in the arena.
 
+mod dims;
 mod fuse;
 mod in_place;
 mod overlap;

@@ -66,6 +66,11 @@ pub(crate) struct Work {
 }
 
 impl Work {
+    /// Whether it changes state or talks to other ranks, so that no other work may move across it.
+    pub fn is_barrier(&self) -> bool {
+        self.effect().comes_last() || self.exchange().is_some()
+    }
+
     #[inline]
     pub fn effect(&self) -> Effect {
         self.primitive.effect()

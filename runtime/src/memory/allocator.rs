@@ -279,8 +279,8 @@ impl<D: Driver + ?Sized> Allocator<D> {
     pub(super) fn set_running(&mut self, lease: usize, program: Option<&Arc<Footprint>>) {
         let load = program.map_or_else(Load::default, |program| Load::of(program));
         self.leases.set_load(lease, load);
-        if program.is_some() {
-            self.kernels += program.map_or(0, |program| program.kernels);
+        if let Some(running) = program {
+            self.kernels += running.kernels;
             self.note_peak(program);
         }
     }

@@ -73,10 +73,9 @@ impl Unit<'_> {
         }
     }
 
-    /// Whether it changes state or talks to other ranks, so that no other work may move across it.
     pub fn is_barrier(&self) -> bool {
         match self {
-            Unit::Kernel(work) => work.effect().comes_last() || work.exchange().is_some(),
+            Unit::Kernel(work) => work.is_barrier(),
             Unit::Nest(nest) => nest.when != When::Always,
         }
     }

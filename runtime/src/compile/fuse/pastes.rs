@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use smallvec::SmallVec;
 
 use crate::{
-    compile::program::Program,
+    compile::{dims::merged, program::Program},
     graph::Primitive,
     kernel::{Scalar, Window},
 };
@@ -29,15 +29,10 @@ pub(super) struct Link {
 
 /// `None` for a window that is empty, out of order, or no box.
 pub(super) fn frame(window: &Window, numel: usize) -> Option<Frame> {
-    let mut dims = SmallVec::<[(usize, usize); 4]>::new();
-    for (size, stride) in window.shape.iter().zip(window.strides).rev() {
-        match (*size, dims.last_mut()) {
-            (0, _) => return None,
-            (1, _) => {}
-            (size, Some((len, step))) if (*len * *step) as isize == stride => *len *= size,
-            (size, _) => dims.push((size, usize::try_from(stride).ok().filter(|s| *s > 0)?)),
-        }
-    }
+    let mut dims = merged(window.shape.iter().copied().zip(window.strides))
+        .into_iter()
+        .map(|(size, stride)| (size > 0 && stride > 0).then_some((size, stride as usize)))
+        .collect::<Option<SmallVec<[_; 4]>>>()?;
     if dims.first().is_none_or(|(_, stride)| *stride > 1) {
         dims.insert(0, (1, 1));
     }

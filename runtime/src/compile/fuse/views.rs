@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::pastes::Frame;
 use crate::{
+    compile::dims::{Dim, merged},
     kernel::{Access, Domain, Register},
     shape::Shape,
 };
@@ -79,15 +80,9 @@ impl Views {
         &mut self,
         view: ViewId,
         offset: usize,
-        dims: impl DoubleEndedIterator<Item = (usize, isize)>,
+        dims: impl DoubleEndedIterator<Item = Dim>,
     ) -> Option<ViewId> {
-        let mut joined = SmallVec::<[(usize, isize); 4]>::new();
-        for (size, stride) in dims.rev().filter(|(size, _)| *size != 1) {
-            match joined.last_mut() {
-                Some((len, step)) if *len as isize * *step == stride => *len *= size,
-                _ => joined.push((size, stride)),
-            }
-        }
+        let mut joined = merged(dims);
         joined.reverse();
         let sizes = SmallVec::<[usize; 4]>::from_iter(joined.iter().map(|(size, _)| *size));
         let coordinates = self.coordinates(view, &sizes)?;

@@ -57,8 +57,9 @@ fn joined(program: &Program, gradient: usize) -> Option<(usize, Vec<Work>)> {
         );
     }
     let results = program.works[loss].outputs.clone();
-    let is_fixed = |work: &Work| work.effect().comes_last() || work.exchange().is_some();
-    if results.iter().any(|result| needed.contains(&result.value)) || between.iter().any(is_fixed) {
+    if results.iter().any(|result| needed.contains(&result.value))
+        || between.iter().any(Work::is_barrier)
+    {
         return None;
     }
     let joined = Work {

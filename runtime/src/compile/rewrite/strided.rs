@@ -2,10 +2,10 @@
 
 use smallvec::SmallVec;
 
-use crate::kernel::Window;
-
-/// A size and its stride.
-type Dim = (usize, isize);
+use crate::{
+    compile::dims::{Dim, merged},
+    kernel::Window,
+};
 
 /// A sequence of positions in a value, of which there is at least one. The innermost dimension comes
 /// first, none has size 1 and no two could be merged, so equal sequences compare equal.
@@ -18,16 +18,9 @@ pub(super) struct Strided {
 impl Strided {
     /// Takes the outermost dimension first.
     pub fn new(offset: usize, dims: impl DoubleEndedIterator<Item = Dim>) -> Self {
-        let mut merged = SmallVec::<[Dim; 5]>::new();
-        for (size, stride) in dims.rev().filter(|(size, _)| *size != 1) {
-            match merged.last_mut() {
-                Some((inner, step)) if *inner as isize * *step == stride => *inner *= size,
-                _ => merged.push((size, stride)),
-            }
-        }
         Strided {
             offset,
-            dims: merged,
+            dims: merged(dims),
         }
     }
 
