@@ -120,6 +120,7 @@ fn check(device: &Device, seed: u64) -> Result<()> {
         .iter()
         .flat_map(|array| &array.elements)
         .fold(1.0, |most, x| x.abs().max(most));
+    assert!(scale < f64::INFINITY, "program {seed} would pass any value");
     let stored = buffer.snapshot();
     for (tensor, value) in kept
         .iter()
