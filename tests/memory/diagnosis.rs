@@ -148,17 +148,18 @@ fn other_ways_to_keep_are_found(device: &Device) -> Result<()> {
 }
 
 fn a_longer_batch_is_not_a_leak(device: &Device) -> Result<()> {
-    for lengths in [[4, 4, 4, 4, 4, 32, 4, 4], [4, 8, 12, 16, 20, 24, 28, 32]] {
+    // On a GPU a longer one would have values large enough to be made again, and need less.
+    for lengths in [[4, 4, 4, 4, 28, 4, 4], [4, 8, 12, 16, 20, 24, 28]] {
         start_afresh(device)?;
         let (mut trainer, rows) = (Trainer::new(device, 1)?, scaled(device, 2));
         for length in lengths {
             trainer.train(&batch(rows, length, 0), Style::KeepsLogits)?;
         }
         let sentence = only_finding(device, Cause::LongerBatch).to_string();
-        let step = 1 + lengths.iter().position(|length| *length == 32).unwrap();
+        let step = 1 + lengths.iter().position(|length| *length == 28).unwrap();
         for part in [
             format!("step {step} "),
-            format!("[{rows}, 32"),
+            format!("[{rows}, 28"),
             format!("[{rows}, 4"),
             "models.rs".into(),
         ] {

@@ -13,9 +13,11 @@ use super::{
     tape::{Detail, Leaf, Link, Origin, Rule, TapeId},
 };
 use crate::{
-    dtype::Literal,
+    dtype::{DType, Literal},
     error::mistake,
     graph::{Phase, Primitive},
+    kernel::Unary,
+    shape::Meta,
 };
 
 /// A walk starts with room for this many gradients, since moving them is costly.
@@ -71,7 +73,11 @@ impl Walk {
 
     /// From a scalar to `inputs`, for [`Walk::gradients`].
     pub fn to_values(root: Expr, inputs: &[Expr]) -> Walk {
-        let seed = root.seed();
+        // A one that is no number of its line, so that two walks from one value are seen to repeat.
+        let none = root
+            .recorder
+            .zeros(Meta::new(&root.seed().shape(), DType::Bool));
+        let seed = none.unary(Unary::Not).cast(root.dtype());
         let target = |x: &Expr| {
             x.node.tape.unwrap_or_else(|| {
                 mistake!(

@@ -36,10 +36,18 @@ pub(crate) struct Binding {
     /// The allocator's count of unmappings. A capture may not outlast the pages that it saw.
     releases: usize,
     streak: usize,
+    /// The next run has other addresses, which are then as likely to last.
+    is_moving: bool,
     last_run: u64,
     capture: Option<Capture>,
     /// If there are collectives among the calls. It then has the captures.
     stages: Option<Stages>,
+}
+
+impl Binding {
+    pub fn expect_new_addresses(&mut self) {
+        self.is_moving = self.streak < RUNS_BEFORE_CAPTURE;
+    }
 }
 
 fn call(launch: &Launch, tag: u32, address: impl Fn(usize, usize) -> u64) -> Call {
@@ -80,6 +88,10 @@ impl Queue {
         }
     }
 
+    pub fn replays(&self) -> bool {
+        self.backend.replays()
+    }
+
     pub fn workspace(&self, launch: &Launch) -> usize {
         match launch.kernel {
             Kernel::Collective(_) => 0,
@@ -96,6 +108,7 @@ impl Queue {
     ) -> Result<()> {
         let addresses = spans.iter().map(|span| span.address_in(&self.pool, 0));
         let releases = self.pool.allocator().statistics().releases;
+        let is_expected = std::mem::take(&mut binding.is_moving);
         if binding.calls.is_empty()
             || binding.releases != releases
             || !addresses.clone().eq(binding.addresses.iter().copied())
@@ -103,6 +116,8 @@ impl Queue {
             *binding = Binding {
                 addresses: addresses.collect(),
                 releases,
+                streak: if is_expected { binding.streak } else { 0 },
+                last_run: binding.last_run,
                 ..Binding::default()
             };
             for launch in launches {

@@ -4,7 +4,8 @@
 //! time for memory, `rewrite` folds neighbours into products, attention and norms, `in_place` lets assignments
 //! write only what they change, `fuse` makes maps of all that is not yet a kernel, `overlap`
 //! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
-//! `place` gives each buffer an offset in the arena.
+//! `place` gives each buffer an offset in the arena. If the program recurs on a GPU, `spread` moves
+//! its buffers apart.
 
 mod dims;
 mod fuse;
@@ -17,6 +18,7 @@ mod recompute;
 mod repeats;
 mod rewrite;
 mod schedule;
+mod spread;
 mod verify;
 
 pub(crate) use fuse::unfused;

@@ -6,7 +6,7 @@ use super::schedule::{Home, Schedule};
 use crate::memory::{Ranges, Resident};
 
 /// Searching gaps takes time that grows with the square of the buffer count.
-const MAX_SEARCHED: usize = 3000;
+pub(super) const MAX_SEARCHED: usize = 3000;
 
 /// A packing within this fraction of the live peak is not worth trying to improve.
 const GOOD_ENOUGH: usize = 100;
@@ -32,16 +32,34 @@ pub(crate) struct Placement {
 type Order = fn(&Resident) -> (usize, usize);
 
 /// Bytes taken for a span of time.
-struct Taken {
-    bytes: Range<usize>,
-    first: usize,
-    last: usize,
+#[derive(PartialEq)]
+pub(super) struct Taken {
+    pub bytes: Range<usize>,
+    pub first: usize,
+    pub last: usize,
+}
+
+/// `taken` is in order of address.
+pub(super) fn lowest_gap<'a>(taken: impl Iterator<Item = &'a Taken>, bytes: usize) -> usize {
+    let mut offset = 0;
+    for other in taken {
+        if offset + bytes <= other.bytes.start {
+            break;
+        }
+        offset = offset.max(other.bytes.end);
+    }
+    offset
 }
 
 impl Schedule {
     /// Any packing within `mapped` bytes will do. The footprint learns the offsets.
     pub fn place(&mut self, surroundings: &Surroundings, mapped: usize) -> Placement {
         let placement = self.pack(surroundings, mapped);
+        self.learn_offsets(&placement);
+        placement
+    }
+
+    pub(super) fn learn_offsets(&mut self, placement: &Placement) {
         let offsets = self
             .buffers
             .iter()
@@ -54,7 +72,6 @@ impl Schedule {
         {
             resident.offset = *offset;
         }
-        placement
     }
 
     fn pack(&self, surroundings: &Surroundings, mapped: usize) -> Placement {
@@ -137,9 +154,8 @@ impl Schedule {
         placement
     }
 
-    /// Takes buffers in falling `order`, and puts each in the lowest gap that lasts as long as it does.
-    fn search(&self, surroundings: &Surroundings, order: Order) -> Placement {
-        let mut placement = self.placement(surroundings);
+    /// In order of address.
+    pub(super) fn taken_by(&self, surroundings: &Surroundings) -> Vec<Taken> {
         let mut others = Ranges::default();
         surroundings
             .occupied
@@ -161,20 +177,19 @@ impl Schedule {
             last: usize::MAX,
         }));
         taken.sort_by_key(|taken| taken.bytes.start);
+        taken
+    }
+
+    /// Takes buffers in falling `order`, and puts each in the lowest gap that lasts as long as it does.
+    fn search(&self, surroundings: &Surroundings, order: Order) -> Placement {
+        let (mut placement, mut taken) =
+            (self.placement(surroundings), self.taken_by(surroundings));
         let mut buffers = self.own_buffers();
         buffers.sort_by_key(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
         for buffer in buffers {
             let stay = &self.buffers[buffer].stay;
-            let mut offset = 0;
-            for other in taken
-                .iter()
-                .filter(|other| other.first <= stay.last && stay.first <= other.last)
-            {
-                if offset + stay.bytes <= other.bytes.start {
-                    break;
-                }
-                offset = offset.max(other.bytes.end);
-            }
+            let meets = |other: &&Taken| other.first <= stay.last && stay.first <= other.last;
+            let offset = lowest_gap(taken.iter().filter(meets), stay.bytes);
             let (bytes, first, last) = (placement.set(buffer, offset, stay), stay.first, stay.last);
             taken.insert(
                 taken.partition_point(|other| other.bytes.start < offset),

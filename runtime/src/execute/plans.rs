@@ -79,6 +79,7 @@ mod tests {
                 surroundings,
                 binding: Default::default(),
                 squeezed_into: None,
+                is_spread: false,
             };
             plans.put(program, Box::new(compiled));
             is_known

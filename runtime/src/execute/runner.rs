@@ -125,6 +125,7 @@ impl Runner {
                 pool,
                 target,
                 is_step: may_recur,
+                replays: self.queue.replays(),
                 usual: self.usual_recompute,
             };
             let remembered = real && may_recur;

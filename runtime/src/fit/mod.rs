@@ -26,6 +26,7 @@ pub(crate) struct Compiled {
     pub binding: Binding,
     /// If it recomputes more than usual: the room that it was made to fit.
     pub squeezed_into: Option<usize>,
+    pub is_spread: bool,
 }
 
 impl Compiled {
@@ -50,6 +51,8 @@ pub(crate) struct Fitter<'a> {
     pub pool: &'a Arc<Pool>,
     pub target: Target<'a>,
     pub is_step: bool,
+    /// Whether the device runs the kernels of a recurring program side by side.
+    pub replays: bool,
     /// What is recomputed even when memory is plentiful.
     pub usual: Recompute,
 }
@@ -107,6 +110,7 @@ impl Fitter<'_> {
             surroundings,
             binding: Binding::default(),
             squeezed_into: None,
+            is_spread: false,
         })
     }
 
@@ -179,7 +183,7 @@ impl Fitter<'_> {
         }
     }
 
-    /// Places it anew if the arena has changed.
+    /// Places it anew if the arena has changed, and spreads it once it recurs in one that has not.
     fn follow_arena(&self, compiled: &mut Compiled) {
         let surroundings = self.surroundings(&compiled.schedule);
         let Placement {
@@ -189,7 +193,11 @@ impl Fitter<'_> {
             || is_loose && extent > self.pool.allocator().arena_mapped()
         {
             compiled.placement = compiled.schedule.place(&surroundings, self.spare_arena());
-            compiled.surroundings = surroundings;
+            (compiled.surroundings, compiled.is_spread) = (surroundings, false);
+        } else if self.replays && !compiled.is_spread {
+            (compiled.schedule).spread(&surroundings, &mut compiled.placement);
+            compiled.binding.expect_new_addresses();
+            compiled.is_spread = true;
         }
     }
 

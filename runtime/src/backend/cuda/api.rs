@@ -12,8 +12,8 @@ use std::{
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute,
-    CUgraph, CUgraphExec, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationProp, CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraph, CUgraphExec, CUgraphNode, CUlaunchConfig, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule, CUstream, CUstreamCaptureMode,
 };
 
 use super::library::{function_table, loader_would_stray, unavailable};
@@ -45,6 +45,10 @@ function_table! {
         fn cuStreamDestroy_v2(CUstream) -> Status;
         fn cuStreamSynchronize(CUstream) -> Status;
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode) -> Status;
+        fn cuStreamGetCaptureInfo_v2(
+            CUstream, *mut c_int, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize,
+        ) -> Status;
+        fn cuStreamUpdateCaptureDependencies(CUstream, *mut CUgraphNode, usize, c_uint) -> Status;
         fn cuStreamEndCapture(CUstream, *mut CUgraph) -> Status;
         fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64) -> Status;
         fn cuGraphLaunch(CUgraphExec, CUstream) -> Status;

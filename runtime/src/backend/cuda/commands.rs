@@ -73,7 +73,7 @@ pub(super) struct Commands {
     pub card: Card,
     /// The address of the device's `Signals`.
     pub signals: u64,
-    /// The address of the stream's tickets.
+    /// The address of the tickets that the next call may use.
     pub tickets: u64,
     commands: Vec<Command>,
     /// Where each launch's parameters start in `words`.

@@ -2,9 +2,13 @@
 
 use std::{ptr, sync::Arc};
 
-use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
+use cudarc::driver::sys::{
+    CUgraphExec, CUgraphNode, CUstreamCaptureMode, CUstreamUpdateCaptureDependencies_flags,
+};
 
-use super::{api::driver, commands::Commands, context::Context, modules::Function};
+use super::{
+    api::driver, branches::Branch, commands::Commands, context::Context, modules::Function,
+};
 use crate::error::Result;
 
 pub(super) struct CudaGraph {
@@ -24,6 +28,7 @@ impl CudaGraph {
         context: &Arc<Context>,
         plan: Commands,
         functions: Vec<Function>,
+        branches: &[Branch],
     ) -> Result<CudaGraph> {
         let Context { api, stream, .. } = **context;
         // Relaxed, so that libraries may load kernels, and other threads go about their business.
@@ -32,7 +37,16 @@ impl CudaGraph {
         // SAFETY: by the caller's terms. The capture is ended whatever happens in it.
         unsafe {
             driver!(api, cuStreamBeginCapture_v2(stream, mode))?;
-            let issued = plan.issue(context, &functions, || Ok(()));
+            // The last nodes of each call so far.
+            let mut ends = Vec::new();
+            let issued = plan.issue(context, &functions, || {
+                ends.push(last_nodes(context)?);
+                let Some(next) = branches.get(ends.len()) else {
+                    return Ok(());
+                };
+                let nodes = next.waits_for.iter().flat_map(|call| &ends[*call]);
+                follow(context, nodes.copied().collect())
+            });
             let ended = driver!(api, cuStreamEndCapture(stream, &mut graph));
             let instantiate = |()| driver!(api, cuGraphInstantiateWithFlags(&mut handle, graph, 0));
             let made = issued.and(ended).and_then(instantiate);
@@ -54,6 +68,48 @@ impl CudaGraph {
         let Context { api, stream, .. } = *self.context;
         // SAFETY: by the caller's terms.
         unsafe { driver!(api, cuGraphLaunch(self.handle, stream)) }
+    }
+}
+
+/// The nodes that the next work would follow, in the capture that is under way.
+fn last_nodes(context: &Context) -> Result<Vec<CUgraphNode>> {
+    let (mut status, mut nodes, mut count) = (0, ptr::null(), 0);
+    let (id, graph) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the pointers are to locals, and the driver's list lasts until its next call.
+    unsafe {
+        driver!(
+            context.api,
+            cuStreamGetCaptureInfo_v2(
+                context.stream,
+                &mut status,
+                id,
+                graph,
+                &mut nodes,
+                &mut count
+            )
+        )?;
+        Ok((0..count).map(|i| *nodes.add(i)).collect())
+    }
+}
+
+/// Has the next work follow just these nodes of the capture that is under way.
+fn follow(context: &Context, mut nodes: Vec<CUgraphNode>) -> Result<()> {
+    // A call with no work passes on the nodes before it, so some may come twice.
+    nodes.sort_unstable();
+    nodes.dedup();
+    let replace = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+    let Context { api, stream, .. } = *context;
+    // SAFETY: the nodes are the capture's own, and the driver copies the list.
+    unsafe {
+        driver!(
+            api,
+            cuStreamUpdateCaptureDependencies(
+                stream,
+                nodes.as_mut_ptr(),
+                nodes.len(),
+                replace as u32
+            )
+        )
     }
 }
 

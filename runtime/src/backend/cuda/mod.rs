@@ -3,6 +3,7 @@
 
 mod api;
 mod attention;
+mod branches;
 mod cache;
 mod codegen;
 mod commands;

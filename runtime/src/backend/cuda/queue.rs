@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     api::driver,
     attention::{self, Attentions},
+    branches::{self, Branch},
     commands::Commands,
     context::{Card, Context, Event},
     cublaslt::{self, Handle},
@@ -68,7 +69,7 @@ impl Queue {
 
     fn new_plan(&self) -> Commands {
         let mut commands = Commands::new(self.card);
-        (commands.signals, commands.tickets) = (self.signals.address(), self.tickets.address);
+        commands.signals = self.signals.address();
         commands
     }
 
@@ -82,7 +83,7 @@ impl Queue {
             kernels::delay::plan(plan, calls.len());
             Ok(())
         })?;
-        let (plan, functions) = self.prepare(plan, calls, self.has_captured)?;
+        let (plan, functions) = self.prepare(plan, calls, &[], self.has_captured)?;
         let events = (0..=calls.len()).map(|_| Event::new(&self.context, true));
         let events = events.collect::<Result<Vec<_>>>()?;
         let mut unrecorded = events.iter();
@@ -96,14 +97,17 @@ impl Queue {
         Ok(())
     }
 
-    /// All that can fail. `recurring` allows set-up that pays only over many runs.
+    /// All that can fail. With no `branches`, the calls are one chain. `recurring` allows set-up that pays only over many runs.
     fn prepare(
         &mut self,
         mut plan: Commands,
         calls: &[Call],
+        branches: &[Branch],
         recurring: bool,
     ) -> Result<(Commands, Vec<Function>)> {
-        for call in calls {
+        for (position, call) in calls.iter().enumerate() {
+            let lane = branches.get(position).map_or(0, |branch| branch.lane);
+            plan.tickets = self.tickets.tickets_of(lane);
             plan.call(call.workspace, |plan| match &call.kernel {
                 Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
                     self.attentions.plan(plan, call, recurring)
@@ -137,7 +141,7 @@ impl Backend for Queue {
             // SAFETY: by the caller's terms.
             return unsafe { self.time(calls, times) };
         }
-        let (plan, functions) = self.prepare(self.new_plan(), calls, false)?;
+        let (plan, functions) = self.prepare(self.new_plan(), calls, &[], false)?;
         // SAFETY: by the caller's terms.
         unsafe { plan.issue(&self.context, &functions, || Ok(())) }
     }
@@ -148,10 +152,12 @@ impl Backend for Queue {
 
     unsafe fn capture(&mut self, calls: &[Call]) -> Result<Option<Capture>> {
         let _entered = self.context.enter()?;
-        let (plan, functions) = self.prepare(self.new_plan(), calls, true)?;
+        let touches = |call| branches::touches(call, self.workspace(call));
+        let branches = branches::arrange(&Vec::from_iter(calls.iter().map(touches)));
+        let (plan, functions) = self.prepare(self.new_plan(), calls, &branches, true)?;
         self.has_captured = true;
         // SAFETY: by the caller's terms.
-        match unsafe { CudaGraph::capture(&self.context, plan, functions) } {
+        match unsafe { CudaGraph::capture(&self.context, plan, functions, &branches) } {
             Ok(graph) => Ok(Some(Box::new(graph))),
             Err(error) => {
                 log::warn!("a step cannot be replayed as a CUDA graph: {error}");

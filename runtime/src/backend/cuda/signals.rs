@@ -4,6 +4,7 @@ use std::{mem::offset_of, sync::Arc};
 
 use super::{
     api::driver,
+    branches::LANES,
     context::{Context, Pinned},
 };
 use crate::{
@@ -53,9 +54,13 @@ impl Zeroed {
         Ok(zeroed)
     }
 
-    /// Kernels that run side by side cannot share these, so each stream has its own.
+    /// Kernels that run side by side cannot share these, so each lane has its own.
     pub fn tickets(context: &Arc<Context>) -> Result<Zeroed> {
-        Zeroed::new(context, TICKETS * size_of::<u32>())
+        Zeroed::new(context, LANES * TICKETS * size_of::<u32>())
+    }
+
+    pub fn tickets_of(&self, lane: usize) -> u64 {
+        self.address + (lane * TICKETS * size_of::<u32>()) as u64
     }
 }
 

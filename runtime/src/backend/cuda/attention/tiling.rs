@@ -82,7 +82,9 @@ impl Tiling {
         let (bands, step, chunk, resident) = match (attention.head_size, pass) {
             (128, _) => (1, 32, 32, 2),
             (_, Pass::Forward) => (1, 64, 64, 3),
-            _ => (1, 64, 32, 3),
+            _ if attention.drops() => (1, 64, 32, 3),
+            (_, Pass::QueryGrad) => (1, 64, 32, 4),
+            (_, Pass::KeyGrad) => (1, 64, 16, 3),
         };
         Tiling {
             bands,

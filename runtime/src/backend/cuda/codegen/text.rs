@@ -14,6 +14,9 @@ use crate::{
 /// loads in flight.
 const SHORT_PASS: u32 = 8;
 
+/// Each load that is made a step early takes registers.
+const MOST_AHEAD: usize = 4;
+
 struct Writer<'a> {
     code: &'a MapCode,
     text: String,
@@ -169,13 +172,30 @@ impl Writer<'_> {
         } else {
             1
         };
-        line!(self, "Int steps = at.steps();\n#pragma unroll {unrolled}");
-        line!(self, "for (Int step = 0; step < steps; step++) {{");
-        if unrolled == 1 {
-            self.prefetch(code);
+        let early = if unrolled == 1 {
+            self.plain_loads(code)
+        } else {
+            0
+        };
+        line!(self, "Int steps = at.steps();");
+        for r in selected(early) {
+            line!(self, "Ahead<{}, N> next{r};", c_type(steps[r].dtype));
         }
+        self.fetch_ahead(early, "0");
+        line!(
+            self,
+            "#pragma unroll {unrolled}\nfor (Int step = 0; step < steps; step++) {{"
+        );
+        for r in selected(early) {
+            line!(
+                self,
+                "Wide<{}> r{r}[N];\nnext{r}.take(r{r});",
+                c_type(steps[r].dtype)
+            );
+        }
+        self.fetch_ahead(early, "step + 1");
         line!(self, "at.go_to(step);");
-        self.steps(code);
+        self.steps(code & !early);
         for &(_, r) in &own {
             let (total, term) = (self.element(r as Register), self.element(steps[r].args[0]));
             line!(
@@ -224,22 +244,27 @@ impl Writer<'_> {
         line!(self, "}}");
     }
 
-    /// A long step's loads are issued one by one as it needs them, so the step before calls for them.
-    fn prefetch(&mut self, code: Selection) {
-        line!(self, "if (step + 1 < steps) {{\nat.go_to(step + 1);");
-        for r in selected(code) {
-            let step = &self.code.steps[r];
-            let is_plain =
-                |reach: Reach| reach.inner == Stride::One && !reach.has_index && !reach.has_ranges;
-            if matches!(step.op, Op::Load(_)) && step.reach.is_some_and(is_plain) {
-                let ([word, strides], stored) = (self.code.firsts(r), c_type(step.dtype));
-                line!(
-                    self,
-                    "prefetch(global<{stored}>(m.words[{word}]) + at.offset(m.numbers + {strides}));"
-                );
-            }
+    /// Loads cannot move ahead of stores that may overwrite them, so the step before makes them.
+    fn fetch_ahead(&mut self, loads: Selection, step: &str) {
+        line!(self, "if ({step} < steps) {{\nat.go_to({step});");
+        for r in selected(loads) {
+            let ([word, strides], stored) = (self.code.firsts(r), c_type(self.code.steps[r].dtype));
+            line!(
+                self,
+                "next{r}.fetch(global<{stored}>(m.words[{word}]) + at.offset(m.numbers + {strides}));"
+            );
         }
         line!(self, "}}");
+    }
+
+    fn plain_loads(&self, code: Selection) -> Selection {
+        let is_plain =
+            |reach: Reach| reach.inner == Stride::One && !reach.has_index && !reach.has_ranges;
+        let loads = selected(code).filter(|r| {
+            let step = &self.code.steps[*r];
+            matches!(step.op, Op::Load(_)) && step.reach.is_some_and(is_plain)
+        });
+        loads.take(MOST_AHEAD).map(|r| 1 << r).sum()
     }
 
     fn element(&self, register: Register) -> String {
@@ -256,8 +281,9 @@ impl Writer<'_> {
         let Some(reach) = step.reach else {
             let value = match step.op {
                 Op::Scalar(scalar) => scalar_value(scalar, step.dtype, &args),
+                // A thread with no row has reduced nothing, so its index means nothing.
                 _ => format!(
-                    "checked({}, m.words[{word}], signals, m.words[{}])",
+                    "!at.exists ? 0 : checked({}, m.words[{word}], signals, m.words[{}])",
                     args[0],
                     word + 1
                 ),

@@ -108,11 +108,6 @@ template <class T, int N> struct Pack {
     }
 };
 
-// Has the second cache fetch an element that will soon be read.
-INLINE void prefetch(const void* address) {
-    asm volatile("prefetch.L2 [%0];" ::"l"(address));
-}
-
 // Divides `n` by `by`, and gives the remainder. 32 bits are much quicker when they do.
 INLINE u64 divide(u64& n, u64 by) {
     u64 quotient = (n | by) >> 32 ? n / by : u32(n) / u32(by);

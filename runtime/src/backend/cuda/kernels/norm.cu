@@ -1,7 +1,7 @@
-// Layer norm and RMS norm. A team takes ROWS rows at a time, and a lane one pack of columns, which
+// Layer norm and RMS norm. A team takes a few rows at a time, and a lane one pack of columns, which
 // stays in registers. Rows wider than that are read again for each pass.
 
-constexpr int MAX_THREADS = 512, ROWS = 4;
+constexpr int MAX_THREADS = 512, FORWARD_ROWS = 4, BACKWARD_ROWS = 2;
 
 struct Norm {
     u64 rows;
@@ -12,7 +12,7 @@ struct Norm {
 };
 
 // One lane's view of a team's rows.
-template <class T> struct Strip {
+template <class T, int ROWS> struct Strip {
     static constexpr int N = PACK<T>;
     const Norm& norm;
     u64 row;
@@ -33,13 +33,6 @@ template <class T> struct Strip {
         UNROLL for (int r = 0; r < ROWS; r++) {
             const T* from = x + (row + r) * norm.width + column;
             packs[r] = Pack<T, N>::load(from, x && has(r) ? count : 0, aligned());
-        }
-    }
-
-    // For the strip that lies so many rows further on.
-    INLINE void call_for(const T* x, u64 rows, u64 column) const {
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            if (x && row + rows + r < norm.rows) prefetch(x + (row + rows + r) * norm.width + column);
         }
     }
 
@@ -68,9 +61,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
                  const Wide<T>* bias, T* y, bf16* rounded, Wide<T>* statistics) {
     await_previous_kernel();
     using W = Wide<T>;
-    constexpr int N = PACK<T>;
+    constexpr int N = PACK<T>, ROWS = FORWARD_ROWS;
     Team team{norm.lanes};
-    Strip<T> strip{norm, team.in_grid() * ROWS};
+    Strip<T, ROWS> strip{norm, team.in_grid() * ROWS};
     Pack<T, N> xs[ROWS];
     W share = 1 / W(norm.width), means[ROWS] = {}, scales[ROWS] = {};
 
@@ -125,7 +118,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
                   Wide<T>* partials) {
     await_previous_kernel();
     using W = Wide<T>;
-    constexpr int N = PACK<T>;
+    constexpr int N = PACK<T>, ROWS = BACKWARD_ROWS;
     Team team{norm.lanes};
     W share = 1 / W(norm.width), gradients[SUMS<SUMMED>][N] = {};
     auto partial = [&](int which, u64 column) {
@@ -133,19 +126,37 @@ __global__ void __launch_bounds__(MAX_THREADS)
     };
 
     u64 start = u64(blockIdx.x) * team.per_block() * ROWS, stride = u64(gridDim.x) * team.per_block() * ROWS;
-    for (u64 first = start; first < norm.rows; first += stride) {
-        Strip<T> strip{norm, first + team.in_block() * ROWS};
+    struct Operands {
         Pack<T, N> xs[ROWS], dys[ROWS], addends[ROWS];
-        Pack<W, N> weights;
         Pack<W, 2> moments[ROWS];
+    };
+    auto strip_at = [&](u64 first) { return Strip<T, ROWS>{norm, first + team.in_block() * ROWS}; };
+    auto fetch = [&](Operands& to, const Strip<T, ROWS>& strip, u64 column, int count) {
+        strip.load(to.xs, x, column, count);
+        strip.load(to.dys, dy, column, count);
+        strip.load(to.addends, addend, column, count);
         UNROLL for (int r = 0; r < ROWS; r++) {
-            moments[r] = {};
-            if (strip.has(r)) moments[r] = Pack<W, 2>::load(statistics + 2 * (strip.row + r));
+            to.moments[r] = {};
+            if (strip.has(r)) to.moments[r] = Pack<W, 2>::load(statistics + 2 * (strip.row + r));
         }
-        auto fetch = [&](u64 column, int count) {
-            strip.load(xs, x, column, count);
-            strip.load(dys, dy, column, count);
-            strip.load(addends, addend, column, count);
+    };
+    // Resident rows are fetched a turn early, so that memory is busy while a strip is summed.
+    bool resident = strip_at(start).resident();
+    u64 own_column = team.lane() * N;
+    int own_count = resident && own_column < norm.width ? min(norm.width - own_column, u64(N)) : 0;
+    Operands next;
+    fetch(next, strip_at(start), own_column, own_count);
+    auto weights = strip_at(start).affine(weight, own_column, own_count, 1);
+
+    for (u64 first = start; first < norm.rows; first += stride) {
+        auto strip = strip_at(first);
+        Operands now = next;
+        fetch(next, strip_at(first + stride), own_column, own_count);
+        auto &xs = now.xs, &dys = now.dys, &addends = now.addends;
+        auto& moments = now.moments;
+        auto fetch_again = [&](u64 column, int count) {
+            if (resident) return;
+            fetch(now, strip, column, count);
             weights = strip.affine(weight, column, count, 1);
         };
         auto normalized = [&](int r, int j) { return (xs[r][j] - moments[r][0]) * moments[r][1]; };
@@ -153,11 +164,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         // For each row, the sums of the normalized value's gradient, and of its product with it.
         W sums[2 * ROWS] = {};
         strip.each([&](u64 column, int count) {
-            fetch(column, count);
-            // Memory is then busy while this strip is summed.
-            strip.call_for(x, stride, column);
-            strip.call_for(dy, stride, column);
-            strip.call_for(addend, stride, column);
+            fetch_again(column, count);
             UNROLL for (int r = 0; r < ROWS; r++) {
                 UNROLL for (int j = 0; j < N; j++) {
                     W product = dys[r][j] * normalized(r, j);
@@ -167,7 +174,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
                     sums[2 * r + 1] += product * weights[j];
                 }
             }
-            if (strip.resident() || !partials) return;
+            if (resident || !partials) return;
             UNROLL for (int which = 0; which < 2; which++) {
                 W* to = partial(which, column);
                 auto old = Pack<W, N>::load(to, first == start ? 0 : count, strip.aligned());
@@ -179,7 +186,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         team.sum(sums);
 
         strip.each([&](u64 column, int count) {
-            if (!strip.resident()) fetch(column, count);
+            fetch_again(column, count);
             UNROLL for (int r = 0; r < ROWS; r++) {
                 W mean = norm.centred ? sums[2 * r] * share : W(0), along = sums[2 * r + 1] * share;
                 W values[N];
@@ -197,7 +204,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         });
     }
 
-    if (!partials || !Strip<T>{norm}.resident()) return;
+    if (!partials || !resident) return;
     __shared__ W posted[MAX_THREADS * N];
     UNROLL for (int which = 0; which < SUMS<SUMMED>; which++) {
         __syncthreads();

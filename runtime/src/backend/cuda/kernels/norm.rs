@@ -16,7 +16,8 @@ use crate::{
 static SOURCE: SourceFile = source!("norm.cu");
 
 const MAX_THREADS: usize = 512;
-const ROWS: usize = 4;
+const FORWARD_ROWS: usize = 4;
+const BACKWARD_ROWS: usize = 2;
 const SUM_THREADS: usize = 512;
 const SUM_COLUMNS: usize = 8;
 
@@ -30,10 +31,10 @@ struct Geometry {
     centred: u32,
 }
 
-/// The geometry, and a grid with a team for every few rows.
-fn arrange(plan: &Commands, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
+/// The geometry, and a grid with a team for every few `rows`.
+fn arrange(plan: &Commands, norm: &Norm, dtype: DType, rows: usize) -> (Geometry, Grid) {
     let lanes = team_lanes(norm.width.div_ceil(pack(dtype)), MAX_THREADS);
-    let strips = norm.rows.div_ceil(ROWS);
+    let strips = norm.rows.div_ceil(rows);
     let teams = teams_per_block(strips, lanes, plan.card.multiprocessors);
     let geometry = Geometry {
         rows: norm.rows,
@@ -47,7 +48,7 @@ fn arrange(plan: &Commands, norm: &Norm, dtype: DType) -> (Geometry, Grid) {
 
 pub(super) fn forward(plan: &mut Commands, norm: &Norm, call: &Call) {
     let (x, dtype) = (call.inputs[0].address, call.inputs[0].dtype);
-    let (geometry, grid) = arrange(plan, norm, dtype);
+    let (geometry, grid) = arrange(plan, norm, dtype, FORWARD_ROWS);
     let [weight, bias] = [Role::Scale, Role::Bias].map(|role| address(call.input(role)));
     let (y, rounded) = match call.outputs[0] {
         y if y.dtype == dtype => (y.address, address(call.output(Role::Rounded))),
@@ -65,7 +66,7 @@ pub(super) fn backward(plan: &mut Commands, norm: &Norm, call: &Call) {
         [Role::Scale, Role::Bias, Role::Rounded, Role::ColumnSums]
             .map(|role| address(call.output(role)));
     let (dtype, wide) = (call.inputs[0].dtype, call.inputs[0].dtype.accumulator());
-    let (geometry, mut grid) = arrange(plan, norm, dtype);
+    let (geometry, mut grid) = arrange(plan, norm, dtype, BACKWARD_ROWS);
     // As many blocks as can run at once, so that there are few partial sums.
     let resident = plan.card.multiprocessors * (MAX_THREADS / grid.threads);
     let blocks = grid.blocks[0].min(resident);

@@ -33,7 +33,7 @@ use crate::{
 const MAX_PLANS: usize = 64;
 
 /// Shorter sequences are faster in our kernels.
-const MIN_LENGTH: usize = 256;
+const MIN_LENGTH: usize = 192;
 
 /// What an engine may ask for, on top of what grows with the shape.
 const ENGINE_WORKSPACE: usize = 64 << 10;

@@ -187,6 +187,23 @@ template <class T, int N> INLINE void load(Wide<T> (&values)[N], const T* from, 
     }
 }
 
+// As `load`, in two halves with other work between them.
+template <class T, int N> struct Ahead {
+    Pack<T, N> pack = {};
+
+    INLINE void fetch(const T* from) { pack = Pack<T, N>::load(from); }
+    INLINE void take(Wide<T> (&values)[N]) const {
+        UNROLL for (int j = 0; j < N; j++) values[j] = pack[j];
+    }
+};
+
+template <class T> struct Ahead<T, 1> {
+    T value = {};
+
+    INLINE void fetch(const T* from) { value = *from; }
+    INLINE void take(Wide<T> (&values)[1]) const { values[0] = widen(value); }
+};
+
 template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
     if constexpr (N == 1) {
         *to = narrow<T>(values[0]);

@@ -53,19 +53,6 @@ template <class T> INLINE T Abs(T x) {
     }
 }
 
-template <class T> INLINE T normal_cdf(T x) {
-    return fma(T(0.5), erf(x * T(0.7071067811865476)), T(0.5));
-}
-
-template <class T> INLINE T Gelu(T x) { return x * normal_cdf(x); }
-
-template <class T> INLINE T GeluSlope(T x) {
-    return fma(x * T(0.3989422804014327), quick_exp(T(-0.5) * x * x), normal_cdf(x));
-}
-
-// The tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)), which does not cancel for negative x.
-constexpr double LINEAR = 1.5957691216057308, CUBIC = 0.044715 * LINEAR;
-
 INLINE float quick_reciprocal(float x) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
@@ -73,6 +60,28 @@ INLINE float quick_reciprocal(float x) {
 }
 
 INLINE double quick_reciprocal(double x) { return 1 / x; }
+
+template <class T> INLINE T normal_density(T x) {
+    return T(0.3989422804014327) * quick_exp(T(-0.5) * x * x);
+}
+
+INLINE double normal_cdf(double x) { return fma(0.5, erf(x * 0.7071067811865476), 0.5); }
+
+// Abramowitz and Stegun's 26.2.17, whose error of 7.5e-8 is that of rounding `1 + erf`. It takes half
+// the time of `erf`, and shares its exponential with the slope.
+INLINE float normal_cdf(float x) {
+    float t = quick_reciprocal(fma(0.2316419f, fabs(x), 1.0f)), series = 1.330274429f;
+    const float rest[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    UNROLL for (float coefficient : rest) series = fma(series, t, coefficient);
+    float tail = normal_density(x) * (series * t);
+    return x < 0 ? tail : 1 - tail;
+}
+
+template <class T> INLINE T Gelu(T x) { return x * normal_cdf(x); }
+template <class T> INLINE T GeluSlope(T x) { return fma(x, normal_density(x), normal_cdf(x)); }
+
+// The tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)), which does not cancel for negative x.
+constexpr double LINEAR = 1.5957691216057308, CUBIC = 0.044715 * LINEAR;
 
 template <class T> INLINE T GeluTanh(T x) {
     return x * quick_reciprocal(T(1) + quick_exp(x * fma(T(-CUBIC), x * x, T(-LINEAR))));
