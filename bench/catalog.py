@@ -16,6 +16,9 @@ class Workload:
     compile_gib: int = 0
     modes: tuple[str, ...] = MODES
     trains: bool = True
+    on_cpu: bool = False
+    # If it is another workload, with our side kept from cuDNN.
+    without_cudnn: str | None = None
 
 
 BF16_STREAM, F32_STREAM = "bf16, bf16 stream", "bf16, f32 stream"
@@ -24,6 +27,12 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("resnet50", "bf16", 6, 15, 16),
+        Workload("resnet50-no-cudnn", "bf16", 6, 15, 16, without_cudnn="resnet50"),
+        Workload("resnet50-tf32", "TF32", 6, 15, 12),
+        Workload("resnet50-f32", "f32", 6, 15, 12),
+        # No size comes twice, which rules out a graph and compiling for fixed shapes.
+        Workload("resnet50-ragged", "bf16", 6, 24, modes=("eager",)),
+        Workload("mobilenet", "bf16", 6, 15, 14),
         Workload("unet", "bf16", 6, 15, 20),
         Workload("vit", BF16_STREAM, 6, 15, 14),
         Workload("lstm", "TF32", 10, 50, 2),
@@ -39,6 +48,9 @@ WORKLOADS = {
         # Its steps are the rest of its batches, whose changing shapes rule out a graph.
         Workload("translate", F32_STREAM, 10, 290, modes=("eager",)),
         Workload("host", "the host's share of `small`", 0, 0, modes=(), trains=False),
-        Workload("cpu", "f32", 10, 50, modes=("eager", "compiled")),
+        Workload("cpu", "f32", 10, 50, on_cpu=True),
+        Workload("resnet18", "f32", 5, 8, on_cpu=True),
+        Workload("depthwise3", "f32", 10, 50, on_cpu=True),
+        Workload("depthwise7", "f32", 10, 50, on_cpu=True),
     ]
 }

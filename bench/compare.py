@@ -74,7 +74,7 @@ class Benchmark:
         print(json.dumps({"kind": kind, **line}), file=self.output, flush=True)
 
     def device(self, workload: Workload) -> str:
-        return "cpu" if self.arguments.tiny or workload.name == "cpu" else "cuda"
+        return "cpu" if self.arguments.tiny or workload.on_cpu else "cuda"
 
     def turns(self, workloads: list[Workload]) -> list[Turn]:
         """The eager runs come last. They seldom win, so a spent budget costs the least there."""
@@ -100,7 +100,8 @@ class Benchmark:
             workload = replace(workload, warmup=2, steps=4)
         counts = [f"--warmup={workload.warmup}", f"--steps={workload.steps}"]
         tiny = ["--tiny"] if self.arguments.tiny else []
-        return [workload.name, f"--device={self.device(workload)}", *counts, *tiny]
+        name = workload.without_cudnn or workload.name
+        return [name, f"--device={self.device(workload)}", *counts, *tiny]
 
     def start(self, command: list[str], environment: dict[str, str]) -> Child:
         child = Child(command, environment, self.folder)
@@ -117,8 +118,10 @@ class Benchmark:
             flags = []
         # Neither our cache of kernels nor the driver's has anything in it.
         empty = tempfile.mkdtemp(dir=self.folder)
-        caches = {"STEPSCOPE_CACHE_DIR": empty, "CUDA_CACHE_PATH": empty}
-        return self.start([str(binary(self.arguments.binaries, workload)), *flags], caches)
+        environment = {"STEPSCOPE_CACHE_DIR": empty, "CUDA_CACHE_PATH": empty}
+        if workload.without_cudnn:
+            environment["STEPSCOPE_NO_CUDNN"] = "1"
+        return self.start([str(binary(self.arguments.binaries, workload)), *flags], environment)
 
     def start_peer(self, turn: Turn, threads: int) -> Child:
         flags = [*self.flags(turn.workload), f"--lengths={self.lengths}", "--wait"]

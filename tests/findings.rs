@@ -358,3 +358,28 @@ fn with_no_logger_each_finding_is_on_stderr_once() -> Result<()> {
     assert_eq!(counts, [1, 1, 2], "{said}");
     Ok(())
 }
+
+#[train_step(call)]
+fn convolve(layer: &nn::Conv2d, opt: &mut Sgd) -> Result<()> {
+    opt.step(layer.forward(&step.ones([2, 16, 8, 8])).mean().backward())
+}
+
+#[test]
+#[ignore = "needs NVIDIA's driver, and no cuDNN"]
+fn convolutions_without_cudnn_say_what_it_would_gain() -> Result<()> {
+    let device = Device::cuda(0)?;
+    let missing = || {
+        let mut findings = device.diagnose().into_iter();
+        findings.find(|finding| finding.cause == Cause::MissingLibrary)
+    };
+    let layer = nn::Conv2d::new(16, 16, 3);
+    layer.to(&device)?;
+    let mut opt = Sgd::new(&layer, 0.1);
+    assert!(missing().is_none());
+    for _ in 0..6 {
+        convolve(&layer, &mut opt)?;
+    }
+    let said = missing().expect("it is reported").to_string();
+    assert!(said.contains("cuDNN") && said.contains("faster"), "{said}");
+    Ok(())
+}

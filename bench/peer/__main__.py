@@ -17,11 +17,29 @@ from typing import Any
 import torch
 import torch._dynamo  # An optimizer would import it later, when other runs are waiting.
 
-from . import bert, decode, gpt, llama, lstm, measure, pinn, resnet, translate, unet, vit
+from . import (
+    bert,
+    decode,
+    depthwise,
+    gpt,
+    llama,
+    lstm,
+    measure,
+    mobilenet,
+    pinn,
+    resnet,
+    translate,
+    unet,
+    vit,
+)
 from .job import Job, Setup
 
 BUILDERS: dict[str, Callable[[Setup], Job]] = {
-    "resnet50": resnet.job,
+    "resnet50": partial(resnet.job, resnet.RESNET_50),
+    "resnet50-tf32": partial(resnet.job, resnet.RESNET_50_TF32),
+    "resnet50-f32": partial(resnet.job, resnet.RESNET_50_F32),
+    "resnet50-ragged": partial(resnet.job, resnet.RESNET_50_RAGGED),
+    "mobilenet": mobilenet.job,
     "unet": unet.job,
     "vit": vit.job,
     "lstm": lstm.job,
@@ -36,6 +54,9 @@ BUILDERS: dict[str, Callable[[Setup], Job]] = {
     "small": partial(gpt.job, gpt.SMALL, torch.bfloat16),
     "translate": translate.job,
     "cpu": partial(gpt.job, gpt.SMALL, torch.float32),
+    "resnet18": partial(resnet.job, resnet.RESNET_18),
+    "depthwise3": partial(depthwise.job, 144, 3),
+    "depthwise7": partial(depthwise.job, 96, 7),
 }
 MODES = ["eager", "eager+graph", "compiled", "compiled+graph"]
 

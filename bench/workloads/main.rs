@@ -5,12 +5,14 @@ mod bert;
 #[path = "../../examples/common/mod.rs"]
 mod common;
 mod decode;
+mod depthwise;
 mod gpt;
 mod job;
 mod llama;
 mod lstm;
 mod measure;
 mod mlp;
+mod mobilenet;
 mod moe;
 mod pinn;
 mod resnet;
@@ -62,6 +64,11 @@ struct Arguments {
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Workload {
     Resnet50,
+    Resnet50Tf32,
+    Resnet50F32,
+    /// Each batch has pictures of a new size
+    Resnet50Ragged,
+    Mobilenet,
     Unet,
     Vit,
     Lstm,
@@ -74,15 +81,24 @@ enum Workload {
     Decode,
     Gpt2,
     Small,
-    /// `small` in f32, on the CPU unless --device says otherwise
+    /// `small` in f32. It and those below are on the CPU unless --device says otherwise
     Cpu,
+    Resnet18,
+    Depthwise3,
+    Depthwise7,
 }
 
 impl Workload {
+    fn is_for_the_cpu(self) -> bool {
+        use Workload::*;
+        matches!(self, Cpu | Resnet18 | Depthwise3 | Depthwise7)
+    }
+
     fn precision(self) -> Precision {
         match self {
-            Workload::Lstm => Precision::Tf32,
-            Workload::Pinn | Workload::Cpu => Precision::F32,
+            Workload::Lstm | Workload::Resnet50Tf32 => Precision::Tf32,
+            Workload::Pinn | Workload::Resnet50F32 => Precision::F32,
+            _ if self.is_for_the_cpu() => Precision::F32,
             _ => Precision::Bf16,
         }
     }
@@ -90,7 +106,15 @@ impl Workload {
     fn build(self, setup: &Setup) -> Result<Job> {
         setup.device.set_precision(self.precision());
         match self {
-            Workload::Resnet50 => resnet::job(setup),
+            Workload::Resnet18 => resnet::job(setup, resnet::RESNET_18),
+            Workload::Resnet50 => resnet::job(setup, resnet::RESNET_50),
+            Workload::Resnet50Tf32 | Workload::Resnet50F32 => {
+                resnet::job(setup, resnet::RESNET_50_OF_64)
+            }
+            Workload::Resnet50Ragged => resnet::job(setup, resnet::RESNET_50_RAGGED),
+            Workload::Mobilenet => mobilenet::job(setup),
+            Workload::Depthwise3 => depthwise::job(setup, 144, 3),
+            Workload::Depthwise7 => depthwise::job(setup, 96, 7),
             Workload::Unet => unet::job(setup),
             Workload::Vit => vit::job(setup),
             Workload::Lstm => lstm::job(setup),
@@ -114,7 +138,7 @@ fn run(arguments: Arguments) -> Outcome<()> {
     }
     let device = match &arguments.device {
         Some(name) => name.parse()?,
-        None if workload == Workload::Cpu => Device::cpu(),
+        None if workload.is_for_the_cpu() => Device::cpu(),
         None => Device::best(),
     };
     device.seed(0);

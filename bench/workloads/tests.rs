@@ -19,6 +19,7 @@ fn tiny_forms_learn_and_full_forms_plan() -> Result<()> {
     }
     // The counts of PyTorch's twins.
     for (workload, params) in [
+        (Workload::Resnet18, 11_689_512),
         (Workload::Resnet50, 25_557_032),
         (Workload::Vit, 86_567_656),
         (Workload::Llama360m, 361_821_120),

@@ -70,8 +70,8 @@ pub use io::TensorBoard;
 pub use memory::{Holder, Holders, MemoryKind, PlannedValue};
 pub use nn::{LoadReport, Module, State, Weights};
 pub use ops::{
-    Conv, CrossEntropy, CudaKernel, Interpolation, Loss, Mask, Ops, Padding, Pool, Reduce,
-    Reduction, Subscript,
+    Conv, CrossEntropy, CudaKernel, GridSample, Interpolation, Loss, Mask, Ops, Padding, Pool,
+    Reduce, Reduction, Subscript,
 };
 pub use optim::{
     Adafactor, Adam, AdamW, GradSum, Group, Muon, Optimizer, Plateau, RmsProp, Schedule, Sgd,
@@ -87,8 +87,9 @@ pub mod prelude {
     pub use crate::__private::{methods::*, step};
     pub use crate::{
         Adafactor, Adam, AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device,
-        Error, ErrorKind, GradSum, Grads, Group, Interpolation, Loss, Mask, Mean, Module, Muon,
-        Ops, Optimizer, Padding, Param, Pool, Precision, Reduce, Reduction, Result, RmsProp,
-        Schedule, Sgd, State, Step, Tensor, Var, Weights, World, eval_step, nn, train_step,
+        Error, ErrorKind, GradSum, Grads, GridSample, Group, Interpolation, Loss, Mask, Mean,
+        Module, Muon, Ops, Optimizer, Padding, Param, Pool, Precision, Reduce, Reduction, Result,
+        RmsProp, Schedule, Sgd, State, Step, Tensor, Var, Weights, World, eval_step, nn,
+        train_step,
     };
 }

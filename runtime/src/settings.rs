@@ -28,3 +28,6 @@ pub(crate) static DETECT_NAN: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE
 /// Results must repeat bit for bit, at some cost in speed.
 pub(crate) static DETERMINISTIC: LazyLock<bool> =
     LazyLock::new(|| is_on("STEPSCOPE_DETERMINISTIC"));
+
+/// Do without cuDNN, even if it is installed.
+pub(crate) static WITHOUT_CUDNN: LazyLock<bool> = LazyLock::new(|| is_on("STEPSCOPE_NO_CUDNN"));

@@ -5,6 +5,7 @@
 mod common;
 
 mod counts;
+mod images;
 mod mixed;
 mod naive;
 mod programs;

@@ -8,6 +8,7 @@ mod cases;
 mod custom;
 mod derivatives;
 mod extremes;
+mod geometries;
 mod inputs;
 mod layers;
 mod mistakes;

@@ -241,11 +241,11 @@ fn window(a: &Attention, layout: HeadLayout, heads: usize, length: usize) -> Win
     ];
     let strides: [isize; MAX_RANK] =
         std::array::from_fn(|i| given.get(i).map_or(0, |stride| *stride as isize));
-    Window {
-        shape: Shape::new(&[a.batch, a.kv_heads, group, length, a.head_size]),
-        offset: layout.offset,
+    Window::with_strides(
+        Shape::new(&[a.batch, a.kv_heads, group, length, a.head_size]),
+        layout.offset,
         strides,
-    }
+    )
 }
 
 /// A bias or mask with its heads split as [`window`] has them.

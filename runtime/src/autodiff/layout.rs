@@ -21,11 +21,7 @@ pub(crate) fn band(shape: Shape, dim: usize, start: usize, len: usize) -> Window
         mistake!("{len} elements from {start} do not fit dimension {dim} of shape {shape:?}");
     }
     let strides = shape.strides();
-    Window {
-        shape: shape.with(dim, len),
-        offset: start * strides[dim] as usize,
-        strides,
-    }
+    Window::with_strides(shape.with(dim, len), start * strides[dim] as usize, strides)
 }
 
 impl<'r> Expr<'r> {
@@ -117,11 +113,7 @@ impl<'r> Expr<'r> {
             return self.reshape(shape);
         }
         let strides = std::array::from_fn(|i| order.get(i).map_or(0, |dim| from_strides[*dim]));
-        self.slice(Window {
-            shape,
-            offset: 0,
-            strides,
-        })
+        self.slice(Window::with_strides(shape, 0, strides))
     }
 
     pub fn transpose(self, a: usize, b: usize) -> Self {

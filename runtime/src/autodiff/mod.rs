@@ -5,6 +5,8 @@
 //! and their rules.
 
 mod attention;
+mod channel_norm;
+mod convolution;
 mod custom;
 mod elementwise;
 mod index;
@@ -16,14 +18,16 @@ mod pullback;
 mod recorder;
 mod reduce;
 mod repeats;
+mod resample;
 mod sliding;
 mod tape;
 mod walk;
 
 pub(crate) use attention::{AttentionInputs, AttentionSettings};
+pub(crate) use channel_norm::Population;
 pub(crate) use elementwise::common_dtype;
 pub(crate) use layout::band;
 pub(crate) use recorder::{Expr, Node, Recorder};
-pub(crate) use sliding::Sweep;
+pub(crate) use resample::Stencil;
 pub(crate) use tape::{Leaf, TapeId};
 pub(crate) use walk::{Maker, Walk};

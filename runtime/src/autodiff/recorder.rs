@@ -66,6 +66,8 @@ pub(crate) struct Recorder {
     pub tf32_products: Cell<bool>,
     /// The widest type among the parameters that the step has used so far.
     pub(super) widest_weight: Cell<DType>,
+    /// The batch and the channels of the last convolution's result.
+    pub last_image: Cell<Option<[usize; 2]>>,
 }
 
 /// A node that stays valid until the recorder's temporaries are released.
@@ -87,6 +89,7 @@ impl Recorder {
             used_precision: Cell::new(false),
             tf32_products: Cell::new(false),
             widest_weight: Cell::new(DType::Bool),
+            last_image: Cell::new(None),
         }
     }
 

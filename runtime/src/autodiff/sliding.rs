@@ -1,4 +1,4 @@
-//! Laying out the patches that a kernel slides over as columns, and adding them back.
+//! Laying out the windows that slide over a value, and adding them back.
 
 use std::{ops::Range, sync::Arc};
 
@@ -8,102 +8,53 @@ use super::{
     tape::{Detail, Rule},
 };
 use crate::{
-    kernel::Window,
-    shape::{MAX_RANK, Meta, Shape},
+    kernel::{Sweep, Window},
+    shape::{Meta, Shape},
 };
-
-/// How a kernel moves along one dimension: tap `t` at place `p` reads `t * dilation + p * stride`.
-#[derive(Clone, Copy)]
-pub(crate) struct Sweep {
-    pub taps: usize,
-    pub dilation: usize,
-    pub places: usize,
-    pub stride: usize,
-}
 
 /// Some of a sweep's taps at some of its places.
 type Piece = [Range<usize>; 2];
 
-impl Sweep {
-    /// How many elements it needs.
-    pub fn extent(&self) -> usize {
-        let last = |count: usize, step: usize| count.saturating_sub(1).saturating_mul(step);
-        last(self.taps, self.dilation)
-            .saturating_add(last(self.places, self.stride))
-            .saturating_add(1)
-    }
-
-    fn whole(&self) -> Piece {
-        [0..self.taps, 0..self.places]
-    }
-
-    /// Few pieces, none of which reads an element twice.
-    fn disjoint_pieces(&self) -> Vec<Piece> {
-        let (mut divisor, mut rest) = (self.stride, self.dilation);
-        while rest > 0 {
-            (divisor, rest) = (rest, divisor % rest);
-        }
-        let runs = |count: usize, run| {
-            (0..count)
-                .step_by(run)
-                .map(move |first| first..count.min(first + run))
-        };
-        let by_taps = runs(self.taps, self.stride / divisor).map(|taps| [taps, 0..self.places]);
-        let by_places =
-            runs(self.places, self.dilation / divisor).map(|places| [0..self.taps, places]);
-        if by_taps.len() <= by_places.len() {
-            by_taps.collect()
-        } else {
-            by_places.collect()
-        }
+/// Few pieces, none of which reads an element twice.
+fn disjoint_pieces(sweep: &Sweep) -> Vec<Piece> {
+    let runs = |count: usize, run| {
+        (0..count)
+            .step_by(run)
+            .map(move |first| first..count.min(first + run))
+    };
+    let [tap_period, place_period] = sweep.periods();
+    let by_taps = runs(sweep.taps, tap_period).map(|taps| [taps, 0..sweep.places]);
+    let by_places = runs(sweep.places, place_period).map(|places| [0..sweep.taps, places]);
+    if by_taps.len() <= by_places.len() {
+        by_taps.collect()
+    } else {
+        by_places.collect()
     }
 }
 
-/// `[channels, taps.., batch, places..]`, from each one's range and stride.
-fn window(
-    channels: (usize, isize),
-    batch: (usize, isize),
-    pieces: &[Piece],
-    strides: impl Fn(usize, usize) -> isize,
-) -> Window {
-    let mut dims = Vec::new();
-    for (side, (size, stride)) in [channels, batch].into_iter().enumerate() {
-        dims.push((0..size, stride));
+/// `[planes, taps.., places..]`, from the stride of each tap and place.
+fn window(of: Shape, pieces: &[Piece], stride: impl Fn(usize, usize) -> isize) -> Window {
+    let (planes, _, _) = of.around(2);
+    let mut dims = vec![(0..planes, of.strides()[1])];
+    for side in 0..2 {
         let spatial = pieces.iter().enumerate();
-        dims.extend(spatial.map(|(dim, piece)| (piece[side].clone(), strides(side, dim))));
+        dims.extend(spatial.map(|(dim, piece)| (piece[side].clone(), stride(side, dim))));
     }
-    Window {
-        shape: dims.iter().map(|(range, _)| range.len()).collect(),
-        offset: dims
-            .iter()
-            .map(|(range, stride)| range.start * *stride as usize)
-            .sum(),
-        strides: std::array::from_fn::<_, MAX_RANK, _>(|i| dims.get(i).map_or(0, |dim| dim.1)),
-    }
+    let starts = dims
+        .iter()
+        .map(|(range, stride)| range.start * *stride as usize);
+    let sizes = dims.iter().map(|(range, stride)| (range.len(), *stride));
+    Window::new(starts.sum(), sizes)
 }
 
 fn in_image(image: Shape, sweeps: &[Sweep], pieces: &[Piece]) -> Window {
-    let strides = image.strides();
     // A step that is never taken may be too large to multiply.
     let step = |side: usize, dim: usize| {
         [sweeps[dim].dilation, sweeps[dim].stride][side].min(image[2 + dim])
     };
-    window(
-        (image[1], strides[1]),
-        (image[0], strides[0]),
-        pieces,
-        |side, dim| step(side, dim) as isize * strides[2 + dim],
-    )
-}
-
-fn in_columns(columns: Shape, pieces: &[Piece]) -> Window {
-    let (strides, half) = (columns.strides(), columns.len() / 2);
-    window(
-        (columns[0], strides[0]),
-        (columns[half], strides[half]),
-        pieces,
-        |side, dim| strides[side * half + 1 + dim],
-    )
+    window(image, pieces, |side, dim| {
+        step(side, dim) as isize * image.strides()[2 + dim]
+    })
 }
 
 fn sweeps<'a>(p: &Pullback<'_, 'a>) -> &'a Arc<[Sweep]> {
@@ -113,21 +64,25 @@ fn sweeps<'a>(p: &Pullback<'_, 'a>) -> &'a Arc<[Sweep]> {
     sweeps
 }
 
+fn columns_of(image: Shape, sweeps: &[Sweep]) -> Shape {
+    let fits = |(sweep, size): (&Sweep, &usize)| {
+        sweep.padding == 0 && sweep.inputs == *size && sweep.places <= sweep.whole_places()
+    };
+    assert!(sweeps.iter().zip(&image[2..]).all(fits));
+    let taps = sweeps.iter().map(|sweep| sweep.taps);
+    let places = sweeps.iter().map(|sweep| sweep.places);
+    (image[..2].iter().copied().chain(taps).chain(places)).collect()
+}
+
 impl Expr<'_> {
-    /// From `[batch, channels, sizes..]` to `[channels, taps.., batch, places..]`.
+    /// From `[batch, channels, sizes..]` to `[batch, channels, taps.., places..]`, with no padding.
     pub fn unfold(self, along: &Arc<[Sweep]>) -> Self {
-        let image = self.shape();
-        assert!(
-            along
-                .iter()
-                .zip(&image[2..])
-                .all(|(sweep, size)| sweep.extent() <= *size)
-        );
-        let whole = Vec::from_iter(along.iter().map(Sweep::whole));
+        let (image, shape) = (self.shape(), columns_of(self.shape(), along));
+        let whole = Vec::from_iter(along.iter().map(|sweep| [0..sweep.taps, 0..sweep.places]));
         let columns = self.untracked().slice(in_image(image, along, &whole));
         let apply = |p: &mut Pullback| p.give(0, |p| p.gradient.fold(sweeps(p), p.meta(0).shape));
         self.recorder.derive(
-            &[columns],
+            &[columns.reshape(shape)],
             &[self],
             Rule { needs: &[0], apply },
             Detail::Sweeps(along.clone()),
@@ -136,14 +91,9 @@ impl Expr<'_> {
 
     /// The transpose of [`Expr::unfold`]: adds each element to where it would have been read.
     pub fn fold(self, along: &Arc<[Sweep]>, image: Shape) -> Self {
-        assert!(
-            along
-                .iter()
-                .zip(&image[2..])
-                .all(|(sweep, size)| sweep.extent() <= *size)
-        );
+        let columns = columns_of(image, along);
         let mut parts = vec![Vec::new()];
-        for pieces in along.iter().map(Sweep::disjoint_pieces) {
+        for pieces in along.iter().map(disjoint_pieces) {
             let extended = |part: &Vec<Piece>| {
                 Vec::from_iter(
                     pieces
@@ -158,13 +108,12 @@ impl Expr<'_> {
             dtype: self.dtype().accumulator(),
         });
         for pieces in &parts {
-            let part = match parts.len() {
-                1 => self.untracked(),
-                _ => self.untracked().slice(in_columns(self.shape(), pieces)),
-            };
+            let stride = |side, dim| columns.strides()[2 + side * along.len() + dim];
+            let part = self.untracked().slice(window(columns, pieces, stride));
             sum = sum.paste(Arc::new(in_image(image, along, pieces)), part, true);
         }
-        let apply = |p: &mut Pullback| p.give(0, |p| p.gradient.unfold(sweeps(p)));
+        let apply =
+            |p: &mut Pullback| p.give(0, |p| p.gradient.unfold(sweeps(p)).reshape(p.meta(0).shape));
         self.recorder.derive(
             &[sum],
             &[self],

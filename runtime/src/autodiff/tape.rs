@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{pullback::Pullback, sliding::Sweep};
+use super::{channel_norm::ChannelNorm, pullback::Pullback, resample::Resampling};
 use crate::{
     dtype::DType,
     error::Site,
     graph::{Claim, Graph, Primitive, Slab, ValueId, fill},
-    kernel::Scalar,
+    kernel::{Scalar, Sweep},
     shape::Meta,
 };
 
@@ -58,6 +58,8 @@ pub(super) enum Detail {
     /// The number by which the step knows a user's op.
     Custom(usize),
     Sweeps(Arc<[Sweep]>),
+    Resampling(Resampling),
+    ChannelNorm(ChannelNorm),
 }
 
 #[derive(Clone)]

@@ -87,6 +87,11 @@ pub(crate) trait Backend: Send {
     /// geometry says, obeys [`Call`]'s rules, and is touched by nothing outside this queue meanwhile.
     unsafe fn launch(&mut self, calls: &[Call], times: Option<&mut Vec<Duration>>) -> Result<()>;
 
+    /// A sentence on a library that is not installed, and would have made past work faster.
+    fn missing_library(&self) -> Option<String> {
+        None
+    }
+
     /// Whether [`Backend::capture`] is worth calling.
     fn replays(&self) -> bool {
         false

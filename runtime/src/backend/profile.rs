@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::Call;
 use crate::{
     error::Site,
-    kernel::{Kernel, Map, Matmul},
+    kernel::{Kernel, Map, Matmul, Side},
     memory::Place,
 };
 
@@ -94,6 +94,11 @@ fn variant(call: &Call) -> String {
                 mark(product.bias, " + bias"),
                 mark(product.addend, " + addend"),
             )
+        }
+        (Kernel::Convolution(spec), _) => {
+            let [x, w] = [Side::X, Side::W].map(|side| spec.sizes(side));
+            let (dtype, strides) = (call.inputs[0].dtype, spec.sweeps.map(|sweep| sweep.stride));
+            format!("{name} {dtype} {x:?} with {w:?}, by {strides:?}")
         }
         (Kernel::Fused(fused), Some(arg)) => {
             let (reads, writes, dtype) = (fused.inputs.len(), fused.outputs, arg.dtype);

@@ -88,6 +88,10 @@ impl Queue {
         }
     }
 
+    pub fn missing_library(&self) -> Option<String> {
+        self.backend.missing_library()
+    }
+
     pub fn replays(&self) -> bool {
         self.backend.replays()
     }

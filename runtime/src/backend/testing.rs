@@ -6,7 +6,7 @@ use super::{Backend, Cancelled, Report, Start};
 use crate::{
     compile,
     graph::{Phase, Primitive, ValueRef, Work},
-    kernel::{Factor, Kernel, Matmul, Op},
+    kernel::{Convolution, Factor, Kernel, Matmul, Op, Side, Sweep},
     shape::Meta,
 };
 
@@ -78,4 +78,64 @@ pub(super) fn with_gaps(mut product: Matmul, mut below: impl FnMut(usize) -> usi
         }
     });
     product
+}
+
+/// Each side of convolutions that between them reach every path of the kernels, at random geometries.
+pub(super) fn convolutions(mut below: impl FnMut(usize) -> usize) -> Vec<Convolution> {
+    let mut all = Vec::new();
+    // The batch, groups, depth, width, spatial dimensions, and most inputs along each.
+    for [batch, groups, depth, width, dims, most] in [
+        [0, 1, 2, 3, 1, 4],
+        [2, 1, 0, 3, 2, 4],
+        [1, 1, 1, 1, 1, 3000],
+        [3, 1, 3, 20, 2, 12],
+        [2, 1, 8, 8, 3, 7],
+        [5, 1, 40, 128, 2, 9],
+        [1, 1, 136, 72, 2, 6],
+        [1, 1, 9, 600, 1, 20],
+        [9, 1, 16, 16, 2, 40],
+        [6, 1, 32, 48, 2, 30],
+        [3, 1, 160, 144, 2, 18],
+        [2, 3, 16, 24, 2, 9],
+        [2, 5, 2, 3, 3, 6],
+        [3, 150, 1, 1, 2, 11],
+        [30, 7, 1, 1, 2, 24],
+        [2, 96, 1, 1, 3, 5],
+    ] {
+        let sweep = |dim| {
+            if dim + dims < 3 {
+                return Sweep::NONE;
+            }
+            let mut sweep = Sweep {
+                inputs: most - below(most / 3),
+                places: 0,
+                taps: 1 + below(4),
+                stride: [1, 1, 2, 3][below(4)],
+                dilation: [1, 1, 2][below(3)],
+                padding: below(3),
+            };
+            sweep.inputs = sweep.inputs.max(sweep.span());
+            sweep.places = sweep.whole_places();
+            sweep
+        };
+        let mut sweeps = [0, 1, 2].map(sweep);
+        // The commonest geometry has kernels of its own.
+        for sweep in sweeps
+            .iter_mut()
+            .filter(|sweep| depth % 32 == 0 && **sweep != Sweep::NONE)
+        {
+            (sweep.taps, sweep.stride, sweep.dilation) = (3, 1, 1);
+            sweep.places = sweep.whole_places();
+        }
+        all.extend([Side::X, Side::W, Side::Y].map(|gives| Convolution {
+            gives,
+            batch,
+            groups,
+            depth,
+            width,
+            sweeps,
+            tf32: false,
+        }));
+    }
+    all
 }

@@ -1,6 +1,7 @@
 //! From recorded work to kernels and the memory that they use.
 //!
-//! The passes run in a fixed order: `repeats` computes each subexpression once, `recompute` trades
+//! The passes run in a fixed order: `layout` keeps images channels last,
+//! `repeats` computes each subexpression once, `recompute` trades
 //! time for memory, `rewrite` folds neighbours into products, attention and norms, `in_place` lets assignments
 //! write only what they change, `fuse` makes maps of all that is not yet a kernel, `overlap`
 //! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
@@ -10,6 +11,7 @@
 mod dims;
 mod fuse;
 mod in_place;
+mod layout;
 mod overlap;
 mod place;
 mod print;
@@ -19,6 +21,7 @@ mod repeats;
 mod rewrite;
 mod schedule;
 mod spread;
+mod strided;
 mod verify;
 
 pub(crate) use fuse::unfused;
@@ -33,6 +36,9 @@ type Pass<'a> = &'a dyn Fn(&mut Program);
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
+    let (moved, queued) = layout::keep_channels_last(program).unzip();
+    let program = moved.as_ref().unwrap_or(program);
+    finish_pass("layout", program);
     let shared = match recompute.is_frugal {
         true => program.clone(),
         false => repeats::without_repeats(program),
@@ -45,6 +51,7 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
     let redo = redo
         .into_iter()
         .map(|position| shared.works[position].clone())
+        .chain(queued.into_iter().flatten())
         .collect();
     let makers = program.makers();
     let passes: [(_, Pass); 3] = [

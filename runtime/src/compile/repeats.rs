@@ -61,7 +61,10 @@ pub(super) fn without_repeats(program: &Program) -> Program {
             };
             let is_worth_keeping = work.outputs[0].meta.bytes() < LARGE
                 || works.len() - *first <= MAX_DISTANCE
-                || matches!(work.primitive, Primitive::Kernel(Kernel::Matmul(_)));
+                || matches!(
+                    work.primitive,
+                    Primitive::Kernel(Kernel::Matmul(_) | Kernel::Convolution(_))
+                );
             let is_own = |output| program.slot(output).fate == Fate::Temporary;
             if let Some(earlier) = works.get(*first).filter(|earlier| is_same(earlier, &work))
                 && is_worth_keeping

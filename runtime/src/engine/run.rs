@@ -1,5 +1,7 @@
 //! Running pending work, for reads and flushes.
 
+use rustc_hash::FxHashMap;
+
 use super::{Core, Engine, Promise, lower::Lowered, promise::Progress};
 use crate::{
     autodiff::Node,
@@ -7,7 +9,7 @@ use crate::{
     device::{self, Device},
     error::{Error, ErrorKind, Result},
     execute::{Done, Job, Lineage},
-    graph::{Claim, Data, Goal, ValueId},
+    graph::{Claim, Data, Goal, Graph, ValueId},
     memory::{Place, Storage},
 };
 
@@ -89,14 +91,26 @@ impl Engine {
                 mut redo,
                 status,
             }) => {
-                results.into_iter().for_each(|(slot, storage)| {
-                    graph.values[values[slot]].data = Data::Ready(storage)
-                });
+                // The compiler may keep a value in a form of its own, which is then a new value.
+                let mut added = FxHashMap::default();
+                let mut value_in = |graph: &mut Graph, slot: usize| match slot < sources.len() {
+                    true => values[slot],
+                    false => *added
+                        .entry(slot)
+                        .or_insert_with(|| graph.add(Data::Pending)),
+                };
+                for (slot, storage) in results {
+                    let value = value_in(&mut graph, slot);
+                    graph.values[value].data = Data::Ready(storage);
+                }
                 let operands = redo
                     .iter_mut()
                     .flat_map(|work| work.inputs.iter_mut().chain(&mut work.outputs));
-                operands.for_each(|operand| operand.value = values[operand.value as usize]);
+                for operand in operands {
+                    operand.value = value_in(&mut graph, operand.value as usize);
+                }
                 graph.redo_later(redo);
+                (added.into_values()).for_each(|value| graph.release(value, Claim::Hold));
                 drop(graph);
                 self.status = status.or(self.status.take());
                 // Cancelled kernels have left the old values.

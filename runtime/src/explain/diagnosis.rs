@@ -182,6 +182,10 @@ impl Device {
     pub fn diagnose(&self) -> Diagnosis {
         let mut findings = notices::standing();
         if let Some(open) = self.if_open() {
+            let missing = open.runners.first().queue.missing_library();
+            findings.extend(
+                missing.map(|sentence| Finding::new(Cause::MissingLibrary, 0, None, sentence)),
+            );
             let allocator = open.pool.allocator();
             findings.extend(kept_tensors(&allocator));
             findings.extend(longer_batch(&allocator));

@@ -43,6 +43,8 @@ pub enum Cause {
     UnshardedPosition,
     /// The library has been built without optimisation.
     Unoptimised,
+    /// An optional library, such as cuDNN, would make this model faster.
+    MissingLibrary,
 }
 
 /// One thing that is wrong with training or with memory. It prints as a sentence.

@@ -103,6 +103,20 @@ impl Work {
         }
     }
 
+    /// Whether it repeats each element a few times. A kernel that computed it would have to split its
+    /// innermost dimension there, and so could not take whole vectors.
+    pub fn stretches_briefly(&self) -> bool {
+        const BRIEF: usize = 64;
+        let ([x], times) = (
+            &self.inputs[..],
+            self.outputs[0].meta.shape.size_from_end(0),
+        ) else {
+            return false;
+        };
+        let is_column = x.meta.shape.numel() > 1 && x.meta.shape.size_from_end(0) == 1;
+        self.primitive.is_elementwise() && is_column && (2..BRIEF).contains(&times)
+    }
+
     pub fn name(&self) -> &'static str {
         self.primitive.name()
     }

@@ -14,10 +14,12 @@
 mod access;
 mod attention;
 mod collective;
+mod convolution;
 mod map;
 mod matmul;
 mod prepared;
 mod requirement;
+mod resample;
 mod scalar;
 mod signature;
 mod stages;
@@ -27,10 +29,12 @@ use std::sync::Arc;
 pub(crate) use access::{Access, Domain, Sizes};
 pub(crate) use attention::{Attention, HeadLayout};
 pub(crate) use collective::{Collective, Exchange, share};
+pub(crate) use convolution::{Convolution, Side, Sweep, Walk};
 pub(crate) use map::{Fused, Instruction, Map, Op, Register, When};
 pub(crate) use matmul::{Factor, Matmul};
 pub(crate) use prepared::Prepared;
 pub(crate) use requirement::Requirement;
+pub(crate) use resample::{Blend, Line, Repeat, Resample, Run};
 pub(crate) use scalar::{Binary, Scalar, Unary};
 pub(crate) use signature::{Effect, Port, Reuse, Role};
 pub(crate) use stages::{Selection, Stages, selected};
@@ -47,6 +51,8 @@ pub(crate) enum Kernel {
     ScatterReduce(Combine, Lookup),
     Sort(Sort),
     Matmul(Arc<Matmul>),
+    Convolution(Arc<Convolution>),
+    Resample(Arc<Resample>),
     /// `x, weight?, bias?` gives `y` in `x`'s type, and wide `statistics [rows, 2]`: each row's
     /// mean (zero unless centred) and `1 / sqrt(variance + eps)`. `weight` and `bias` are wide.
     /// If `x` is f32, `y` may be bf16.
@@ -163,6 +169,39 @@ pub(crate) struct Window {
     pub shape: Shape,
     pub offset: usize,
     pub strides: [isize; MAX_RANK],
+    /// It is a [`Window::channels_first`], which says that its program works on images.
+    pub is_of_image: bool,
+}
+
+impl Window {
+    /// From each dimension's size and stride, the outermost first.
+    pub fn new(offset: usize, dims: impl IntoIterator<Item = (usize, isize)>) -> Self {
+        let mut strides = [0; MAX_RANK];
+        let size = |(dim, (size, stride))| {
+            strides[usize::min(dim, MAX_RANK - 1)] = stride;
+            size
+        };
+        let shape = dims.into_iter().enumerate().map(size).collect();
+        Window::with_strides(shape, offset, strides)
+    }
+
+    pub fn with_strides(shape: Shape, offset: usize, strides: [isize; MAX_RANK]) -> Self {
+        Window {
+            shape,
+            offset,
+            strides,
+            is_of_image: false,
+        }
+    }
+
+    /// Gives `[batch, channels, plane]` of a value that is `[batch, plane, channels]`.
+    pub fn channels_first([batch, channels, plane]: [usize; 3]) -> Self {
+        let [item, pixel] = [channels * plane, channels].map(|stride| stride as isize);
+        Window {
+            is_of_image: true,
+            ..Window::new(0, [(batch, item), (channels, 1), (plane, pixel)])
+        }
+    }
 }
 
 /// Indices along an axis. They are i64, and valid in `0..len`.

@@ -2,7 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::{Attention, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Norm, Sort, When};
+use super::{
+    Attention, Blend, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Norm, Side, Sort, When,
+};
 
 /// What an operand is to its kernel. An output that is written in place has its input's role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +29,7 @@ pub(crate) enum Role {
     Forward,
     /// The main output as bf16.
     Rounded,
+    Choices,
     Padding,
     RandomKey,
     /// This rank's share of the value in that place of the list.
@@ -299,6 +302,25 @@ impl Kernel {
                     .gives(Main, len)
                     .costs(spec.flops())
             }
+            Kernel::Convolution(spec) => {
+                let [left, right] = spec.operands().map(|side| spec.len(side));
+                s.reads(Left, left)
+                    .reads(Right, right)
+                    .gives(Main, spec.len(spec.gives))
+                    .costs(spec.flops())
+            }
+            Kernel::Resample(spec) => {
+                let [from, to] = spec.lens();
+                s.reads(Main, from)
+                    .reads(Indices, 3 * spec.runs())
+                    .gives(Main, to);
+                match spec.blend {
+                    Blend::Weighted => s.reads(Scale, None),
+                    Blend::Largest => s.gives(Choices, to),
+                    Blend::Chosen => s.reads(Choices, to),
+                    Blend::Choosers => s.reads(Choices, from),
+                }
+            }
             &Kernel::Norm(Norm {
                 rows,
                 width,
@@ -393,6 +415,8 @@ impl Kernel {
             Fused(_)
             | Sort(_)
             | Matmul(_)
+            | Convolution(_)
+            | Resample(_)
             | Norm(_)
             | NormGrad { .. }
             | Attention(_)
@@ -414,6 +438,12 @@ impl Kernel {
             Kernel::ScatterReduce(..) => "scatter_reduce",
             Kernel::Sort(_) => "sort",
             Kernel::Matmul(_) => "matmul",
+            Kernel::Convolution(spec) => match spec.gives {
+                Side::X => "convolution_input_grad",
+                Side::W => "convolution_weight_grad",
+                Side::Y => "convolution",
+            },
+            Kernel::Resample(_) => "resample",
             Kernel::Norm(_) => "norm",
             Kernel::NormGrad { .. } => "norm_grad",
             Kernel::CrossEntropy(_) => "cross_entropy",

@@ -12,8 +12,8 @@ const _: () = assert!(Map::MAX_INSTRUCTIONS <= Selection::BITS as usize);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Stages {
-    /// For each instruction, how many passes must end before it has its result.
-    pub levels: SmallVec<[u8; 32]>,
+    /// For each instruction, how many passes end before it has its result.
+    levels: SmallVec<[u8; 32]>,
     /// Those that differ within a row. The others run once for each row, between the passes.
     pub varying: Selection,
     /// What each pass runs at every point. A reduction takes in a term there. Stores wait for the
@@ -65,7 +65,23 @@ impl Stages {
         if let Some(last) = stages.passes.last_mut() {
             *last |= acts;
         }
+        stages.put_off_rows(map);
         stages
+    }
+
+    /// A row's instruction waits until it is needed, so that it takes no room during earlier passes.
+    fn put_off_rows(&mut self, map: &Map) {
+        let mut due = SmallVec::<[u8; 32]>::from_elem(self.passes.len() as u8, map.code.len());
+        for (position, step) in map.code.iter().enumerate().rev() {
+            let first_pass = (self.passes.iter()).position(|pass| pass >> position & 1 == 1);
+            if first_pass.is_none() {
+                self.levels[position] = due[position];
+            }
+            let time = first_pass.map_or(due[position], |pass| pass as u8);
+            for arg in &step.args {
+                due[usize::from(*arg)] = time.min(due[usize::from(*arg)]);
+            }
+        }
     }
 
     pub fn varies(&self, position: usize) -> bool {
@@ -74,12 +90,9 @@ impl Stages {
 
     /// What runs once for each row just before this pass, or after the last for `passes.len()`.
     /// A reduction gets its result there.
-    pub fn before(&self, pass: usize, map: &Map) -> Selection {
-        let is_due = |position: &usize| match map.code[*position].is_store() {
-            true => pass == self.passes.len(),
-            false => usize::from(self.levels[*position]) == pass,
-        };
-        let rows = (0..map.code.len()).filter(|position| !self.varies(*position));
+    pub fn before(&self, pass: usize) -> Selection {
+        let is_due = |position: &usize| usize::from(self.levels[*position]) == pass;
+        let rows = (0..self.levels.len()).filter(|position| !self.varies(*position));
         rows.filter(is_due).map(|position| 1 << position).sum()
     }
 }

@@ -5,7 +5,12 @@ use std::sync::atomic::Ordering;
 use stepscope_macros::Module;
 
 use super::init;
-use crate::{dtype::Number, ops::Ops, step::Var, tensor::Param};
+use crate::{
+    dtype::Number,
+    ops::Ops,
+    step::Var,
+    tensor::{Param, Tensor},
+};
 
 /// `x · weightᵀ + bias` over the last dimension.
 ///
@@ -158,6 +163,73 @@ impl Dropout {
     #[track_caller]
     pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
         x.dropout(self.rate)
+    }
+}
+
+/// [`Ops::channel_dropout`] as a layer: PyTorch's `Dropout1d`, `Dropout2d` and `Dropout3d` in one.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[train_step]
+/// fn spread_within_a_channel(dropout: &nn::ChannelDropout) -> Result<f32> {
+///     let planes = dropout.forward(&step.ones([4, 8, 25]));
+///     (&planes - planes.mean_dim(2, true)).abs().sum().item()
+/// }
+/// assert_eq!(spread_within_a_channel(&nn::ChannelDropout::new(0.5))?, 0.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Module)]
+pub struct ChannelDropout {
+    rate: f64,
+}
+
+impl ChannelDropout {
+    /// Drops this share of each item's channels.
+    pub fn new(rate: impl Number) -> Self {
+        ChannelDropout {
+            rate: rate.literal().float(),
+        }
+    }
+
+    /// Keeps the shape `[batch, channels, sizes..]`.
+    #[track_caller]
+    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
+        x.channel_dropout(self.rate)
+    }
+}
+
+/// [`Ops::prelu`] with a slope that is learned.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// #[eval_step]
+/// fn below_zero(prelu: &nn::Prelu) -> Result<f32> {
+///     prelu.forward(&step.scalar(-2.0)).item()
+/// }
+/// assert_eq!(below_zero(&nn::Prelu::new(1))?, -0.5);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug, Module)]
+pub struct Prelu {
+    /// `[channels]`, starting at 0.25.
+    pub weight: Param,
+}
+
+impl Prelu {
+    /// With a slope for each channel, or with one for all.
+    #[track_caller]
+    pub fn new(channels: usize) -> Self {
+        Prelu {
+            weight: Param::new(Tensor::full([channels], 0.25)),
+        }
+    }
+
+    /// Keeps the shape.
+    #[track_caller]
+    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
+        x.prelu(&self.weight)
     }
 }
 

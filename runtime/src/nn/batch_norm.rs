@@ -8,15 +8,19 @@ use std::{
     },
 };
 
+use smallvec::smallvec;
+
 use super::{Copier, DeepCopy, Module, Visitor};
 use crate::{
+    autodiff::{Population, common_dtype},
     device::DryRun,
     dtype::{DType, Number},
     engine::Store,
     error::{blame, mistake},
     explain::{Cause, notice},
     memory::Place,
-    ops::{self, Ops},
+    ops::{self, Ops, Value},
+    shape::Shape,
     step::{ToArgument, Var},
     tensor::{Buffer, Param, Tensor},
 };
@@ -162,29 +166,23 @@ impl BatchNorm {
         if !self.is_vetted.load(Relaxed) && step.is_training() && step.trains() {
             self.vet(is_frozen);
         }
-        let others = Vec::from_iter((0..x.ndim()).filter(|dim| *dim != 1));
+        if training {
+            let [y, mean, variance] = self.standardise(x);
+            if step.trains() {
+                self.track(&mean, &(&variance * (count as f64 / (count - 1) as f64)));
+            }
+            return y;
+        }
         let mut by_channel = vec![1; x.ndim()];
         by_channel[1] = x.size(1);
-
         let wide = match self.affine {
             true => ops::op2(x, "batch_norm", self.weight.argument(), |x, weight| {
                 x.narrowed_for(weight).widened()
             }),
             false => ops::op1(x, "batch_norm", |x| x.widened()),
         };
-        let (centred, variance) = if training {
-            let mean = wide.mean_dim(&others, false);
-            let centred = wide - mean.reshape(&by_channel);
-            let variance = centred.sqr().mean_dim(&others, false);
-            if step.trains() {
-                self.track(&mean, &(&variance * (count as f64 / (count - 1) as f64)));
-            }
-            (centred, variance)
-        } else {
-            let mean = step.buffer(&self.running_mean).reshape(&by_channel);
-            (wide - mean, step.buffer(&self.running_var))
-        };
-        let scale = (variance + self.eps).rsqrt();
+        let centred = wide - step.buffer(&self.running_mean).reshape(&by_channel);
+        let scale = (step.buffer(&self.running_var) + self.eps).rsqrt();
         let y = if self.affine {
             centred * (scale * &self.weight).reshape(&by_channel)
                 + step.param(&self.bias).reshape(&by_channel)
@@ -195,6 +193,38 @@ impl BatchNorm {
             DType::Bf16 => y.to_dtype(DType::Bf16),
             _ => y,
         }
+    }
+
+    /// The result in training mode, and the batch's mean and variance.
+    #[track_caller]
+    fn standardise<'s>(&self, x: &Var<'s>) -> [Var<'s>; 3] {
+        let mut arguments = vec![x.argument()];
+        if self.affine {
+            arguments.extend([&self.weight, &self.bias].map(Param::argument));
+        }
+        let results = x.apply("batch_norm", &arguments, &mut |_, operands| {
+            let (x, shape) = (operands[0].to_float(), operands[0].shape());
+            let (batch, channels, plane) = shape.around(1);
+            let (x, affine) = match *operands {
+                [_, weight, bias] => {
+                    let column = Shape::new(&[channels, 1]);
+                    (
+                        x.narrowed_for(weight),
+                        [weight, bias].map(|own| own.reshape(column)),
+                    )
+                }
+                _ => (x, [1.0, 0.0].map(|number| x.number(number))),
+            };
+            let result = match x.dtype() {
+                DType::Bf16 => DType::Bf16,
+                _ => common_dtype(&x, &affine[0]),
+            };
+            let planes = x.reshape(Shape::new(&[batch, channels, plane]));
+            let own = planes.standardise(Population::Batch, affine, self.eps, result);
+            smallvec![own.y.reshape(shape), own.mean.flat(), own.variance.flat()]
+        });
+        let mut results = results.into_iter();
+        std::array::from_fn(|_| results.next().expect("it has three results"))
     }
 
     fn lacks_statistics(&self) -> bool {

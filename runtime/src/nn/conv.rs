@@ -4,7 +4,6 @@ use stepscope_macros::Module;
 
 use super::init;
 use crate::{
-    autodiff::Expr,
     error::{blame, mistake},
     ops::{self, Conv, Padding, Sizes},
     shape::{Dims, Shape},
@@ -117,23 +116,12 @@ impl Geometry {
         let mut arguments = vec![x.argument(), weight.factor()];
         arguments.extend(bias.map(Param::argument));
         ops::op(x, self.name(), &arguments, |_, x| {
-            let y = match self.transposed {
-                false => self.options.convolve(x[0], x[1], self.dims),
-                true => self.options.convolve_transposed(x[0], x[1], self.dims),
-            };
-            x.get(2).map_or(y, |bias| self.shifted(y, *bias))
+            let (options, bias) = (self.options, x.get(2).copied());
+            match self.transposed {
+                false => options.convolve(x[0], x[1], bias, self.dims),
+                true => options.convolve_transposed(x[0], x[1], bias, self.dims),
+            }
         })
-    }
-
-    fn shifted<'r>(self, y: Expr<'r>, bias: Expr<'r>) -> Expr<'r> {
-        if *bias.shape() != [y.shape().size_from_end(self.dims)] {
-            mistake!(
-                "a bias of shape {:?} does not fit a result of shape {:?}",
-                bias.shape(),
-                y.shape()
-            );
-        }
-        (y + bias.reshape(bias.shape().splice(1, 0, &vec![1; self.dims]))).cast(y.dtype())
     }
 }
 

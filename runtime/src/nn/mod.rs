@@ -22,7 +22,7 @@ mod transformer;
 mod weights;
 
 pub use attention::MultiheadAttention;
-pub use basic::{Dropout, Embedding, Gelu, Linear};
+pub use basic::{ChannelDropout, Dropout, Embedding, Gelu, Linear, Prelu};
 pub use batch_norm::BatchNorm;
 pub use conv::{
     Conv1d, Conv2d, Conv3d, ConvNd, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,

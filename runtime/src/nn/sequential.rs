@@ -38,6 +38,7 @@ macro_rules! layers {
 }
 layers!(
     BatchNorm,
+    ChannelDropout,
     ConvNd<D>,
     ConvTransposeNd<D>,
     Dropout,
@@ -46,6 +47,7 @@ layers!(
     GroupNorm,
     LayerNorm,
     Linear,
+    Prelu,
     RmsNorm,
     Rotary,
     Sequential,

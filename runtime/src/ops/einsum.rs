@@ -130,11 +130,7 @@ impl<'r> Term<'r> {
         let shape: Shape = labels.iter().map(|label| size(*label)).collect();
         let value = match shape.numel() == x.numel() {
             true => x.reshape(shape),
-            false => x.slice(Window {
-                shape,
-                offset: 0,
-                strides,
-            }),
+            false => x.slice(Window::with_strides(shape, 0, strides)),
         };
         Term { value, labels }
     }

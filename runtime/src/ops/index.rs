@@ -22,11 +22,7 @@ pub(super) fn checked(recording: &Recording, x: Expr, dim: i64, indices: Expr) -
 /// The first `part` of `whole`, if that is a proper part of it.
 fn corner(whole: Shape, part: Shape) -> Option<Window> {
     let fits = whole.len() == part.len() && part.iter().zip(&*whole).all(|(a, b)| a <= b);
-    (fits && part != whole).then(|| Window {
-        shape: part,
-        offset: 0,
-        strides: whole.strides(),
-    })
+    (fits && part != whole).then(|| Window::with_strides(part, 0, whole.strides()))
 }
 
 /// What `indices` along `dim` can reach, if they do not cover all of the other dimensions.

@@ -193,11 +193,7 @@ fn diagonal_of(matrices: Shape) -> Window {
     let (rows, mut strides) = (matrices.dim(-2), matrices.strides());
     strides[rows] += std::mem::take(&mut strides[rows + 1]);
     let shape = matrices.splice(rows, 2, &[matrices[rows].min(matrices[rows + 1])]);
-    Window {
-        shape,
-        offset: 0,
-        strides,
-    }
+    Window::with_strides(shape, 0, strides)
 }
 
 pub(super) fn diagonal(x: Expr) -> Expr {

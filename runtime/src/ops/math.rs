@@ -201,3 +201,20 @@ pub(super) fn softmax(x: Expr, dim: i64, log: bool) -> Expr {
     }
     x.kept_wide().softmax(x.shape().dim(dim), log)
 }
+
+pub(super) fn prelu<'r>(x: Expr<'r>, weight: Expr<'r>) -> Expr<'r> {
+    let (x, shape) = (x.to_float(), x.shape());
+    let slope = match *weight.shape() {
+        [] | [1] => weight.reshape(Shape::SCALAR),
+        [channels] if shape.get(1) == Some(&channels) => {
+            weight.reshape(weight.shape().splice(1, 0, &vec![1; shape.len() - 2]))
+        }
+        _ => mistake!(
+            "an input of shape {shape:?} does not fit a weight of shape {:?}: the channels are dimension 1",
+            weight.shape()
+        ),
+    };
+    x.number(0.0)
+        .below(x)
+        .select(x, (x * slope).cast(x.dtype()))
+}

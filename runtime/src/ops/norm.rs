@@ -1,6 +1,10 @@
 //! Norms whose weights may be plain numbers.
 
-use crate::{autodiff::Expr, error::mistake, shape::Shape};
+use crate::{
+    autodiff::{Expr, Population},
+    error::mistake,
+    shape::Shape,
+};
 
 /// Layer norm, or RMS norm if there is no `bias`.
 pub(super) fn last<'r>(
@@ -22,14 +26,14 @@ pub(super) fn last<'r>(
 }
 
 pub(super) fn groups<'r>(x: Expr<'r>, groups: usize, affine: [Expr<'r>; 2], eps: f64) -> Expr<'r> {
-    let (x, shape) = (x.to_float().narrowed_for(affine[0]).kept_wide(), x.shape());
+    let (x, shape) = (x.to_float().narrowed_for(affine[0]), x.shape());
     if shape.len() < 2 || groups == 0 || !shape[1].is_multiple_of(groups) {
         mistake!(
             "shape {shape:?} is not [batch, channels, ..] with channels that {groups} groups divide"
         );
     }
     let (batch, channels, plane) = shape.around(1);
-    let [weight, bias] = affine.map(|affine| match *affine.shape() {
+    let affine = affine.map(|affine| match *affine.shape() {
         [] if affine.node.weak => affine,
         [size] if size == channels => affine.reshape(Shape::new(&[channels, 1])),
         _ => mistake!(
@@ -37,9 +41,10 @@ pub(super) fn groups<'r>(x: Expr<'r>, groups: usize, affine: [Expr<'r>; 2], eps:
             affine.shape()
         ),
     });
-    let rows = x.reshape(Shape::new(&[batch * groups, channels / groups * plane]));
-    let standard = rows
-        .normalise(None, None, eps, true)
-        .reshape(Shape::new(&[batch, channels, plane]));
-    (standard * weight + bias).cast(x.dtype()).reshape(shape)
+    let (planes, result) = (
+        x.reshape(Shape::new(&[batch, channels, plane])),
+        x.kept_wide().dtype(),
+    );
+    let standardised = planes.standardise(Population::Groups(groups), affine, eps, result);
+    standardised.y.reshape(shape)
 }

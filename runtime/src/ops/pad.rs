@@ -66,11 +66,7 @@ pub(super) fn constant<'r>(x: Expr<'r>, margins: &Margins, value: Literal) -> Ex
     let offset = starts
         .map(|([before, _], stride)| before * *stride as usize)
         .sum();
-    let inside = Window {
-        shape: x.shape(),
-        offset,
-        strides,
-    };
+    let inside = Window::with_strides(x.shape(), offset, strides);
     x.recorder
         .full(value, Meta { shape, ..x.meta() })
         .paste(Arc::new(inside), x, false)

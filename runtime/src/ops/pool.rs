@@ -1,18 +1,19 @@
 //! Pooling.
 
-use std::sync::Arc;
-
 use super::{
     pad,
     spatial::{Sizes, batched},
 };
 use crate::{
-    autodiff::{Expr, Sweep},
-    dtype::{DType, Literal},
+    autodiff::{Expr, Stencil},
+    dtype::Literal,
     error::mistake,
-    kernel::{Binary, Reduction, Unary},
-    shape::{Dims, Meta, Shape},
+    kernel::{Reduction, Sweep},
+    shape::{Dims, Shape},
 };
+
+/// One thread takes in a window, so bins of this many elements or more are reduced instead.
+const LARGE_BIN: usize = 32;
 
 /// A pooling window. Each size is one number for all spatial dimensions, or an array with one for
 /// each. Where a `Pool` is wanted, a size alone will do.
@@ -39,15 +40,6 @@ impl<D: Dims> From<D> for Pool {
     fn from(size: D) -> Self {
         Pool::new(size)
     }
-}
-
-/// A pool laid over an input.
-struct Layout {
-    sweeps: Arc<[Sweep]>,
-    padding: Vec<[usize; 2]>,
-    /// The padding, and what the last window hangs over it.
-    margins: Vec<[usize; 2]>,
-    result: Shape,
 }
 
 impl Pool {
@@ -104,7 +96,7 @@ impl Pool {
         }
     }
 
-    fn layout(self, input: Shape) -> Layout {
+    fn sweeps(self, input: Shape) -> Vec<Sweep> {
         let dims = input.len() - 2;
         let (taps, strides) = (
             self.size.each("window", dims, 1),
@@ -114,16 +106,17 @@ impl Pool {
             self.padding.each("padding", dims, 0),
             self.dilation.each("dilation", dims, 1),
         );
-        let (mut sweeps, mut margins, mut result) = (Vec::new(), Vec::new(), input);
-        for (dim, (&size, &amount)) in input[2..].iter().zip(&amounts).enumerate() {
-            let stride = strides[dim];
-            let mut sweep = Sweep {
+        let sweep = |dim: usize| {
+            let (inputs, stride, padding) = (input[2 + dim], strides[dim], amounts[dim]);
+            let sweep = Sweep {
+                inputs,
+                places: 0,
                 taps: taps[dim],
-                dilation: dilations[dim],
-                places: 1,
                 stride,
+                dilation: dilations[dim],
+                padding,
             };
-            if 2 * amount > sweep.extent() {
+            if 2 * padding > sweep.span() {
                 mistake!(
                     "a padding of {:?} is more than half of a window of {:?}",
                     self.padding,
@@ -131,125 +124,84 @@ impl Pool {
                 );
             }
             let overhang = if self.ceil_mode { stride - 1 } else { 0 };
-            let room = (size + 2 * amount + overhang).checked_sub(sweep.extent());
-            let Some(room) = room.filter(|_| size > 0) else {
+            let longer = Sweep {
+                inputs: inputs + overhang,
+                ..sweep
+            };
+            let mut places = longer.whole_places();
+            if places == 0 || inputs == 0 {
                 mistake!(
                     "an input of shape {input:?} is smaller than a window of {:?}",
                     self.size
                 );
-            };
-            sweep.places = room / stride + 1;
-            if self.ceil_mode && (sweep.places - 1) * stride >= size + amount {
-                sweep.places -= 1;
             }
-            margins.push([
-                amount,
-                sweep.extent().saturating_sub(size + amount).max(amount),
-            ]);
-            result = result.with(2 + dim, sweep.places);
-            sweeps.push(sweep);
-        }
-        let padding = amounts.into_iter().map(|amount| [amount; 2]).collect();
-        Layout {
-            sweeps: sweeps.into(),
-            padding,
-            margins,
-            result,
-        }
+            if self.ceil_mode && (places - 1) * stride >= inputs + padding {
+                places -= 1;
+            }
+            Sweep { places, ..sweep }
+        };
+        (0..dims).map(sweep).collect()
     }
 
     /// As in PyTorch, the first of equal elements takes the whole gradient.
     pub(super) fn max(self, x: Expr, dims: usize) -> Expr {
-        batched(x, dims, |x| {
-            let layout = self.layout(x.shape());
-            let lowest = match x.dtype() {
-                dtype if dtype.is_float() => Literal::Float(f64::NEG_INFINITY),
-                dtype => Literal::Int(dtype.integers().map_or(0, |range| *range.start())),
-            };
-            let windows = layout.windows(pad::constant(x, &layout.margins, lowest));
-            let largest = match x.is_tracked() {
-                true => windows.gather(0, windows.position_of(Reduction::Max, 0)),
-                false => windows.reduce(Reduction::Max, &[0]),
-            };
-            largest.reshape(layout.result)
+        batched(x, dims, |x| match x.dtype().is_float() {
+            true => x.largest_in(&self.sweeps(x.shape())),
+            false => largest_integers(x, self.sweeps(x.shape())),
         })
     }
 
     pub(super) fn average(self, x: Expr, dims: usize) -> Expr {
         batched(x.to_float(), dims, |x| {
-            let (layout, zero) = (self.layout(x.shape()), Literal::Int(0));
-            let windows = layout.windows(pad::constant(x, &layout.margins, zero));
-            let sums = windows.sum(&[0]).reshape(layout.result);
-            if self.count_padding && layout.margins == layout.padding {
-                return (sums / windows.shape()[0] as f64).cast(x.dtype());
-            }
-            let plane = Meta {
-                shape: x.shape().splice(0, 2, &[1, 1]),
-                ..sums.meta()
-            };
-            let ones = x.recorder.full(Literal::Int(1), plane);
-            let counted = pad::constant(
-                ones,
-                &layout.padding,
-                Literal::Int(self.count_padding.into()),
-            );
-            let beyond = layout.margins.iter().zip(&layout.padding);
-            let beyond =
-                Vec::from_iter(beyond.map(|(margin, padding)| [0, margin[1] - padding[1]]));
-            let counts = layout
-                .windows(pad::constant(counted, &beyond, zero))
-                .sum(&[0]);
-            (sums / counts.reshape(layout.result.splice(0, 2, &[]))).cast(x.dtype())
+            let sweeps = self.sweeps(x.shape());
+            let stencil = |dim: usize| Stencil::of_means(&sweeps[dim], self.count_padding);
+            let sizes = Vec::from_iter(sweeps.iter().map(|sweep| sweep.places));
+            x.resample(&sizes, stencil, x.dtype())
         })
     }
 }
 
-impl Layout {
-    /// A column for each window.
-    fn windows<'r>(&self, padded: Expr<'r>) -> Expr<'r> {
-        let shape = padded.shape();
-        let planes = padded.reshape(shape.splice(0, 2, &[shape[0] * shape[1], 1]));
-        let taps = self.sweeps.iter().map(|sweep| sweep.taps).product();
-        let windows = planes.unfold(&self.sweeps);
-        windows.reshape(Shape::new(&[taps, windows.numel() / taps]))
-    }
-}
-
-pub(super) fn adaptive_average(x: Expr, sizes: Sizes, dims: usize) -> Expr {
-    batched(x.to_float(), dims, |x| {
-        if x.shape()[2..].contains(&0) {
-            mistake!("shape {:?} has nothing to average", x.shape());
-        }
-        let sizes = sizes
-            .each("output size", dims, 1)
-            .into_iter()
-            .enumerate()
-            .rev();
-        sizes
-            .fold(x, |x, (dim, size)| average_into(x, 2 + dim, size))
-            .cast(x.dtype())
-    })
+fn largest_integers(x: Expr, mut sweeps: Vec<Sweep>) -> Expr {
+    let margins = Vec::from_iter(sweeps.iter_mut().map(|sweep| {
+        let (before, reach) = (
+            sweep.padding,
+            (sweep.places - 1) * sweep.stride + sweep.span(),
+        );
+        let after = reach.saturating_sub(before + sweep.inputs);
+        (sweep.inputs, sweep.padding) = (before + sweep.inputs + after, 0);
+        [before, after]
+    }));
+    let lowest = Literal::Int(x.dtype().integers().map_or(0, |range| *range.start()));
+    let windows = pad::constant(x, &margins, lowest).unfold(&sweeps.into());
+    let largest = windows.reduce(Reduction::Max, &Vec::from_iter(2..2 + margins.len()));
+    largest.reshape(largest.shape().splice(2, margins.len(), &[]))
 }
 
 /// Bin `i` spans from `floor(i * length / bins)` to `ceil((i + 1) * length / bins)`.
-fn average_into(x: Expr, dim: usize, bins: usize) -> Expr {
-    let (shape, length) = (x.shape(), x.shape()[dim]);
-    if length.is_multiple_of(bins) {
-        let split = x.reshape(shape.splice(dim, 1, &[bins, length / bins]));
-        return split.mean(&[dim + 1]).reshape(shape.with(dim, bins));
-    }
-    let count = |sizes: &[usize]| {
-        let trailing = vec![1; shape.len() - 1 - dim];
-        x.recorder
-            .positions(Shape::new(&[sizes, &trailing].concat()))
-            .cast(DType::F64)
-    };
-    let (bin, widest) = (count(&[bins, 1]), length / bins + 2);
-    let start = (bin * length as f64 / bins as f64).unary(Unary::Floor);
-    let end = ((bin + 1.0) * length as f64 / bins as f64).unary(Unary::Ceil);
-    let at = start + count(&[widest]);
-    let indices = at.binary(Binary::Min, end - 1.0).cast(DType::I64);
-    let members = x.index_select(dim, indices.reshape(Shape::new(&[bins, widest])));
-    let sums = at.below(end).select(members, x.number(0.0)).sum(&[dim + 1]);
-    (sums / (end - start).cast(sums.dtype())).reshape(shape.with(dim, bins))
+pub(super) fn adaptive_average(x: Expr, sizes: Sizes, dims: usize) -> Expr {
+    batched(x.to_float(), dims, |x| {
+        let (shape, bins) = (x.shape(), sizes.each("output size", dims, 1));
+        if shape[2..].contains(&0) {
+            mistake!("shape {shape:?} has nothing to average");
+        }
+        let (result, pairs) = (shape.splice(2, dims, &bins), shape[2..].iter().zip(&bins));
+        let (plane, count) = (shape.around(1).2, result.around(1).2);
+        if pairs.clone().all(|(length, bins)| length % bins == 0)
+            && (count == 1 || plane / count >= LARGE_BIN)
+        {
+            let split = Vec::from_iter(pairs.flat_map(|(length, bins)| [*bins, length / bins]));
+            let within = Vec::from_iter((0..dims).map(|dim| 3 + 2 * dim));
+            let means = x.reshape(shape.splice(2, dims, &split)).mean(&within);
+            return means.reshape(result).cast(x.dtype());
+        }
+        let stencil = |dim: usize| {
+            let (length, bins) = (shape[2 + dim], bins[dim]);
+            Stencil::of_spans([length, bins], |bin, weights| {
+                let (start, end) = (bin * length / bins, ((bin + 1) * length).div_ceil(bins));
+                weights.extend((start..end).map(|_| 1.0 / (end - start) as f64));
+                start
+            })
+        };
+        x.resample(&bins, stencil, x.dtype())
+    })
 }

@@ -41,16 +41,36 @@ pub(super) fn rand_like<'r>(recording: &Recording<'r>, x: Expr<'r>) -> Expr<'r> 
     }
 }
 
+/// With `whole_channels`, one draw serves each plane of `[batch, channels, ..]`.
 pub(super) fn dropout<'r>(
     recording: &Recording<'r>,
     x: Expr<'r>,
     rate: f64,
     training: bool,
+    whole_channels: bool,
 ) -> Expr<'r> {
+    let (shape, recorder) = (x.shape(), recording.recorder);
+    if whole_channels && shape.len() < 3 {
+        mistake!("shape {shape:?} is not [batch, channels, sizes..]");
+    }
     if checked_rate(rate) == 0.0 || !training {
         return x;
     }
-    let draw = uniform_like(recording, x);
+    let uniform = |shape| recorder.uniform(recording.random_key(), shape);
+    let is_image = shape.len() > 2 && recorder.last_image.get() == Some([shape[0], shape[1]]);
+    let draw = if whole_channels {
+        uniform(shape.splice(2, shape.len() - 2, &vec![1; shape.len() - 2]))
+    } else if is_image {
+        // Four neighbours in memory share a draw's work, and there the channels will be last.
+        uniform(
+            shape
+                .splice(1, 1, &[])
+                .splice(shape.len() - 1, 0, &[shape[1]]),
+        )
+        .channels_first()
+    } else {
+        uniform(shape)
+    };
     let scale = if rate < 1.0 {
         (1.0 - rate).recip()
     } else {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{autodiff::Expr, error::mistake, shape::Dims};
 
-const MAX_DIMS: usize = 3;
+pub(super) const MAX_DIMS: usize = 3;
 
 /// One size for all spatial dimensions, or one for each.
 #[derive(Clone, Copy)]

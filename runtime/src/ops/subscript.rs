@@ -118,11 +118,11 @@ pub(super) fn slice<'r>(x: Expr<'r>, first: i64, picks: &[Pick], step: usize) ->
         };
         offset += start as usize * stride as usize;
     }
-    let window = Window {
-        shape: kept.iter().map(|(size, _)| *size).collect(),
+    let window = Window::with_strides(
+        kept.iter().map(|(size, _)| *size).collect(),
         offset,
-        strides: std::array::from_fn(|i| kept.get(i).map_or(0, |(_, stride)| *stride)),
-    };
+        std::array::from_fn(|i| kept.get(i).map_or(0, |(_, stride)| *stride)),
+    );
     if window.shape.numel() == x.numel() {
         x.reshape(window.shape)
     } else {

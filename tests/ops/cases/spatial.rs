@@ -17,6 +17,7 @@ cases! {
         => "F.conv2d(x, w, None, (2, 3), (0, 2), (1, 2), 3)";
     [reals(&[&[2, 2, 4, 6], &[3, 2, 2, 2]]), reals(&[&[2, 2, 5, 5], &[3, 2, 1, 1]])],
         |x, w| x.conv2d(w, Conv::new().stride(2)) => "F.conv2d(x, w, stride=2)";
+    [reals(&[&[2, 2, 5, 4], &[3, 2, 2, 2]])], |x, w| x.conv2d(w, Conv::new().stride([3, 2])) => "F.conv2d(x, w, stride=(3, 2))";
     [reals(&[&[1, 2, 5, 4], &[3, 2, 4, 3]])], |x, w| x.conv2d(w, Conv::new().same_padding()) => "F.conv2d(x, w, padding='same')";
     [reals(&[&[2, 2, 3, 4, 3], &[2, 2, 2, 3, 2]])], |x, w| x.conv3d(w, Conv::new().stride([1, 2, 1]).padding(1))
         => "F.conv3d(x, w, None, (1, 2, 1), 1)";
@@ -47,6 +48,24 @@ cases! {
     each(&[&[1, 2, 2, 3, 4]]), |x| x.interpolate([3, 3, 2], Interpolation::Linear) => "F.interpolate(x, (3, 3, 2), mode='trilinear')";
     &images()[..3], |x| x.interpolate([8, 4], Interpolation::Cubic) => "F.interpolate(x, (8, 4), mode='bicubic')";
     &images()[..3], |x| x.interpolate([8, 4], Interpolation::CubicAligned) => "F.interpolate(x, (8, 4), mode='bicubic', align_corners=True)";
+    &images()[..3], |x| x.interpolate([2, 9], Interpolation::LinearAntialiased) => "F.interpolate(x, (2, 9), mode='bilinear', antialias=True)";
+    &images()[..3], |x| x.interpolate([3, 2], Interpolation::CubicAntialiased) => "F.interpolate(x, (3, 2), mode='bicubic', antialias=True)";
+    each(&[&[1, 2, 2, 3, 2, 2]]), |x| x.interpolate([3, 3, 1, 4], Interpolation::Nearest)
+        => "x[:, :, [0, 0, 1]][:, :, :, :, :1][..., [0, 0, 1, 1]]";
+    grids(), |x, at| x.grid_sample(at, GridSample::new()) => "F.grid_sample(x, at)";
+    grids(), |x, at| x.grid_sample(at, GridSample::new().padding_mode(Padding::Replicate).align_corners())
+        => "F.grid_sample(x, at, 'bilinear', 'border', True)";
+    grids(), |x, at| x.grid_sample(at, GridSample::new().mode(Interpolation::Nearest).padding_mode(Padding::Reflect))
+        => "F.grid_sample(x, at, 'nearest', 'reflection')";
+    &grids()[..2], |x, at| x.grid_sample(at, GridSample::new().mode(Interpolation::CubicAligned).padding_mode(Padding::Reflect))
+        => "F.grid_sample(x, at, 'bicubic', 'reflection', True)";
+    each(&[&[2, 8, 3, 2], &[4, 1, 1]]), |x| x.pixel_shuffle(2) => "F.pixel_shuffle(x, 2)";
+    each(&[&[2, 2, 3, 6]]), |x| x.pixel_unshuffle(3) => "F.pixel_unshuffle(x, 3)";
+    each(&[&[2, 3, 5, 6], &[2, 4, 4]]), |x| x.unfold([3, 2], Conv::new().stride([1, 2]).padding(1).dilation([1, 2]))
+        => "F.unfold(x, (3, 2), (1, 2), 1, (1, 2))";
+    each(&[&[2, 12, 15]]), |x| x.fold([5, 6], [3, 2], Conv::new().stride([1, 2]).padding(1).dilation([1, 2]))
+        => "F.fold(x, (5, 6), (3, 2), (1, 2), 1, (1, 2))";
+    [reals(&[&[2, 3, 4], &[3]]), reals(&[&[5], &[1]])], |x, w| x.prelu(w) => "F.prelu(x, w)";
 }
 
 /// Odd, tiny and empty batches of images, then one with ties and infinities.
@@ -55,4 +74,13 @@ fn images() -> Vec<Inputs> {
     let mut sets = each(&[&[2, 3, 5, 6], &[1, 1, 2, 2], &[0, 2, 4, 4]]);
     sets.push(edge([given(&special, &[1, 1, 3, 4])]));
     sets
+}
+
+/// Images, and then a volume, each with points inside it and beyond.
+fn grids() -> Vec<Inputs> {
+    vec![
+        reals(&[&[2, 3, 4, 5], &[2, 3, 2, 2]]),
+        reals(&[&[1, 1, 1, 2], &[1, 1, 5, 2]]),
+        reals(&[&[1, 2, 3, 2, 3], &[1, 2, 3, 2, 3]]),
+    ]
 }

@@ -38,6 +38,7 @@ translations! {
     };
     "GlobalAveragePool" => |_, x| x.adaptive_avg_pool2d(1);
     "Resize" => |n, x| {
+        // Its antialiasing repeats the edges, where PyTorch's and ours leave out what lies beyond them.
         n.without(&["antialias", "exclude_outside", "cubic_coeff_a", "keep_aspect_ratio_policy"])?;
         let sizes = &n.outputs[0].shape()[2..];
         // With a scale, ONNX places its samples by that rather than by the sizes.
@@ -52,6 +53,37 @@ translations! {
             _ => return None,
         };
         x.interpolate(sizes, mode)
+    };
+    "GridSample" => |n, x, y| {
+        let options = GridSample::new()
+            .mode(match n.text("mode", "linear") {
+                "nearest" => Interpolation::Nearest,
+                "linear" => Interpolation::Linear,
+                _ => Interpolation::Cubic,
+            })
+            .padding_mode(match n.text("padding_mode", "zeros") {
+                "zeros" => Padding::Zeros,
+                "border" => Padding::Replicate,
+                _ => Padding::Reflect,
+            });
+        x.grid_sample(y(1)?, if n.flag("align_corners") { options.align_corners() } else { options })
+    };
+    "DepthToSpace" => |n, x| {
+        let factor = n.int("blocksize", 1) as usize;
+        let x = if n.text("mode", "DCR") == "DCR" { regrouped(x, factor * factor) } else { x.clone() };
+        x.pixel_shuffle(factor)
+    };
+    "SpaceToDepth" => |n, x| {
+        let blocks = x.pixel_unshuffle(n.int("blocksize", 1) as usize);
+        if n.text("mode", "DCR") == "DCR" { regrouped(&blocks, x.size(1)) } else { blocks }
+    };
+    "Col2Im" => |n, x| {
+        let size = n.list(1).filter(|size| size.len() == 2)?;
+        x.fold(size, n.list(2)?, conv(n).padding(even_padding(n)?))
+    };
+    "PRelu" => |_, x, y| {
+        let slopes = y(1)?.expand(x.shape()).flatten();
+        x.reshape([1, -1]).prelu(slopes).reshape(x.shape())
     };
     "LayerNormalization" => |n, x, y| {
         let rows = x.flatten_from(n.int("axis", -1));
@@ -119,6 +151,12 @@ fn attention<'s>(
     } else {
         mixed
     })
+}
+
+/// The channels, which are so many runs, as one of each run at a time.
+fn regrouped<'s>(x: &Var<'s>, runs: usize) -> Var<'s> {
+    let split = [x.size(0), runs, x.size(1) / runs, x.size(2) * x.size(3)];
+    x.reshape(split).transpose(1, 2).reshape(x.shape())
 }
 
 fn conv(n: &Node) -> Conv {

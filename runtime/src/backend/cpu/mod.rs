@@ -4,6 +4,7 @@
 //! number of threads.
 
 mod attention;
+mod convolution;
 mod copy;
 mod float;
 mod lookup;
@@ -14,6 +15,7 @@ mod matmul;
 mod measure;
 mod norm;
 mod philox;
+mod resample;
 mod simd;
 mod sort;
 mod span;
@@ -169,6 +171,10 @@ impl Cpu {
                 Kernel::ScatterReduce(how, at) => lookup::scatter_reduce(team, *how, at, call),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
+                Kernel::Convolution(spec) => {
+                    with_float!(first(), convolution::run(team, spec, call))
+                }
+                Kernel::Resample(spec) => resample::run(team, spec, call),
                 Kernel::Norm(norm) => with_float!(first(), norm::forward(team, norm, call)),
                 Kernel::NormGrad { norm, .. } => {
                     with_float!(first(), norm::backward(team, norm, call));
@@ -227,6 +233,7 @@ impl Backend for Cpu {
             Kernel::Fused(fused) => fused.maps.iter().map(map::workspace).max().unwrap_or(0),
             Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
+            Kernel::Convolution(spec) => convolution::workspace(spec, first()),
             Kernel::NormGrad { norm, .. } => {
                 let sums = norm::column_sums(norm, call).map_or(0, |(map, _)| map::workspace(&map));
                 norm::backward_workspace(norm, first()).max(sums)
@@ -235,6 +242,7 @@ impl Backend for Cpu {
             Kernel::AttentionGrad(spec) => attention::backward_workspace(spec, first(), threads),
             Kernel::ScatterAdd(_)
             | Kernel::ScatterReduce(..)
+            | Kernel::Resample(_)
             | Kernel::Norm(_)
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)

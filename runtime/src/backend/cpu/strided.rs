@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::simd::vectorized;
+use super::{simd::vectorized, transpose::transpose};
 use crate::{
     kernel::{Access, Domain},
     shape::MAX_RANK,
@@ -242,6 +242,12 @@ unsafe fn gather_long<T: Copy>(block: Block, from: *const T, to: *mut T) {
                     };
                 }
             }
+        } else if size_of::<T>() == 4 && row_stride == 1 && stride > 0 && rows.min(run) >= CHUNK {
+            // It moves bits, so any type of this size will do.
+            let from =
+                std::slice::from_raw_parts(from.cast::<f32>(), (run - 1) * stride as usize + rows);
+            let to = std::slice::from_raw_parts_mut(to.cast(), rows * run);
+            transpose(to, run, from, stride as usize, run, rows);
         } else {
             // In bands, so that a transposition uses each cache line fully before leaving it.
             for band in (0..run).step_by(2 * CHUNK) {

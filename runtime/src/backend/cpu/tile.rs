@@ -1,6 +1,6 @@
-//! The product of two blocks that are already in cache: the core of matmul and attention.
+//! The product of two blocks that are already in cache: the core of matmul, convolution and attention.
 
-use std::ptr;
+use std::{ops::Range, ptr};
 
 use super::{
     float::Float,
@@ -11,6 +11,22 @@ use super::{
 pub(super) const STRIP: usize = 6;
 /// Rows of `b` must be readable up to a multiple of this many bytes, the widest vector.
 const VECTOR_BYTES: usize = 64;
+
+/// Multiply-adds that take as long as one cheap operation on an element in memory.
+pub(super) const SPEED: usize = 8;
+
+/// `range` in steps of `size`.
+pub(super) fn blocks(
+    range: &Range<usize>,
+    size: usize,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (mut start, end) = (range.start, range.end);
+    std::iter::from_fn(move || {
+        let block = start..end.min(start.saturating_add(size));
+        start = block.end;
+        (!block.is_empty()).then_some(block)
+    })
+}
 
 /// `len` elements of this size, rounded up to whole vectors.
 pub(super) const fn padded(len: usize, element_size: usize) -> usize {

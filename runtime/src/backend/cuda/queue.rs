@@ -4,11 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     api::driver,
-    attention::{self, Attentions},
+    attention,
     branches::{self, Branch},
     commands::Commands,
     context::{Card, Context, Event},
+    convolution,
     cublaslt::{self, Handle},
+    cudnn::Cudnn,
     graph::CudaGraph,
     kernels,
     modules::{Function, Modules},
@@ -22,11 +24,13 @@ use crate::{
     backend::{Backend, Call, Cancelled, Capture, Peers, Report, Start},
     cluster::Lines,
     error::Result,
-    kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Matmul},
+    kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Convolution, Matmul},
 };
 
 pub(super) struct Queue {
-    attentions: Attentions,
+    cudnn: Cudnn,
+    /// Whether it has run a convolution.
+    convolves: bool,
     products: Products,
     modules: Modules,
     signals: Signals,
@@ -54,7 +58,8 @@ impl Queue {
             card,
             has_captured: false,
             products: Products::new(Handle::new(blas, context.clone())?),
-            attentions: Attentions::new(context.clone()),
+            cudnn: Cudnn::new(context.clone()),
+            convolves: false,
             modules: Modules::new(context.clone(), compiler),
             signals: Signals::new(&context)?,
             tickets: Zeroed::tickets(&context)?,
@@ -105,12 +110,20 @@ impl Queue {
         branches: &[Branch],
         recurring: bool,
     ) -> Result<(Commands, Vec<Function>)> {
+        self.cudnn.start_program();
         for (position, call) in calls.iter().enumerate() {
             let lane = branches.get(position).map_or(0, |branch| branch.lane);
             plan.tickets = self.tickets.tickets_of(lane);
             plan.call(call.workspace, |plan| match &call.kernel {
                 Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
-                    self.attentions.plan(plan, call, recurring)
+                    attention::plan(&mut self.cudnn, plan, call, recurring)
+                }
+                Convolution(spec) => {
+                    self.convolves = true;
+                    if !convolution::offer(&mut self.cudnn, plan, spec, call, recurring) {
+                        convolution::plan(plan, spec, call);
+                    }
+                    Ok(())
                 }
                 Matmul(product) => self.products.plan(plan, product, call),
                 _ => {
@@ -130,6 +143,7 @@ impl Backend for Queue {
             Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
                 attention::workspace(&self.card, call)
             }
+            Convolution(spec) => convolution::workspace(&self.card, spec, call),
             Matmul(product) => products::workspace(&self.card, product, call),
             _ => kernels::workspace(&self.card, call),
         }
@@ -144,6 +158,13 @@ impl Backend for Queue {
         let (plan, functions) = self.prepare(self.new_plan(), calls, &[], false)?;
         // SAFETY: by the caller's terms.
         unsafe { plan.issue(&self.context, &functions, || Ok(())) }
+    }
+
+    fn missing_library(&self) -> Option<String> {
+        let why = self.cudnn.absence().filter(|_| self.convolves)?;
+        Some(format!(
+            "Convolutions run without cuDNN, with which a ResNet trains about a third faster: {why}"
+        ))
     }
 
     fn replays(&self) -> bool {

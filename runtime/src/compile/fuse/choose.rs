@@ -5,6 +5,7 @@ use crate::{
     compile::program::{Fate, Program, Source},
     dtype::DType,
     graph::{Primitive, ValueRef, Work},
+    kernel::Scalar,
 };
 
 /// Inputs wait for a reader across this many other kernels, even if they are larger than the value.
@@ -82,6 +83,13 @@ fn can_be_inlined(primitive: &Primitive) -> bool {
 
 fn ratio(of: &ValueRef, to: &ValueRef) -> f32 {
     of.meta.shape.numel() as f32 / to.meta.shape.numel().max(1) as f32
+}
+
+/// If anything is stored, it had better be the input.
+fn widens(work: &Work) -> bool {
+    let is_wider =
+        |x: &ValueRef, y: &ValueRef| ratio(y, x) == 1.0 && y.meta.bytes() > x.meta.bytes();
+    work.primitive == Primitive::Scalar(Scalar::Cast) && is_wider(&work.inputs[0], &work.outputs[0])
 }
 
 /// Whether it reads its input through a window or indices.
@@ -262,12 +270,12 @@ impl Chooser<'_> {
             bytes_read as f32,
             result.meta.bytes() as f32,
         );
-        if times <= 1.001 || matches!(work.primitive, Primitive::Slice(_)) {
+        if times <= 1.001 || matches!(work.primitive, Primitive::Slice(_)) || widens(work) {
             true
         } else if result.meta.shape.numel() == 1 {
             cost <= MAX_REPEATED
         } else if times > FEW_TIMES {
-            cost <= MAX_BROADCAST
+            cost <= MAX_BROADCAST && !work.stretches_briefly()
         } else {
             cost <= MAX_REPEATED && times * read <= read + (1.0 + times) * own
         }

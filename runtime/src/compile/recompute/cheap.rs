@@ -1,8 +1,11 @@
 //! The values that are made again even when memory is plentiful, because that costs next to nothing.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{Usage, forward_outputs};
 use crate::{
     compile::program::{Fate, Program, Source},
+    dtype::DType,
     graph::Primitive,
 };
 
@@ -12,14 +15,11 @@ const WORTH_A_KERNEL: usize = 8 << 20;
 /// In additions an element.
 const MAX_COST: usize = 24;
 
-/// What making a value again takes.
-#[derive(Clone, Copy, Default)]
-struct Remake {
-    /// Of the values that would be kept for its sake alone.
-    bytes_kept: usize,
-    bytes_read: usize,
-    cost: usize,
-}
+/// Bounds the time that a long chain of views takes here.
+const MAX_VALUES: usize = 48;
+
+/// The slots that making a value again reads or makes, each once.
+type Remake = SmallVec<[u32; 8]>;
 
 /// By slot. These are the values made from numbers alone, such as dropout masks, and those that one
 /// short pass makes from less memory than they take, not counting what is kept anyway.
@@ -40,42 +40,50 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
     for (_, work, value) in forward_outputs(program) {
         let is_one_pass =
             work.primitive.is_elementwise() || matches!(work.primitive, Primitive::Slice(_));
-        if !is_one_pass || program.slots[value].fate > Fate::Saved {
+        if !is_one_pass || work.stretches_briefly() || program.slots[value].fate > Fate::Saved {
             continue;
         }
-        let mut total = Remake {
-            cost: work.primitive.cost(),
-            ..Remake::default()
-        };
-        for input in work.inputs.iter().map(|input| input.value as usize) {
-            let (slot, is_kept) = (program.slots[input], usage.needed_later[input]);
-            let bytes = if slot.source == Source::Literal {
-                0
-            } else {
-                slot.bytes
-            };
-            let is_at_hand = is_kept || matches!(slot.source, Source::Heap { .. });
-            let own = remakes[input].unwrap_or(Remake {
-                bytes_kept: if is_at_hand { 0 } else { bytes },
-                bytes_read: bytes,
-                cost: 0,
-            });
-            total.bytes_kept = total.bytes_kept.saturating_add(own.bytes_kept);
-            total.bytes_read = total.bytes_read.saturating_add(own.bytes_read);
-            total.cost = total.cost.saturating_add(own.cost);
+        let mut remake: Remake = smallvec![value as u32];
+        for input in &work.inputs {
+            let own = remakes[input.value as usize].as_deref();
+            remake.extend_from_slice(own.unwrap_or(&[input.value]));
+        }
+        remake.sort_unstable();
+        remake.dedup();
+        // `bytes_kept` is of the values that would be kept for its sake alone.
+        let (mut cost, mut bytes_read, mut bytes_kept, mut largest) = (0, 0_usize, 0_usize, 0);
+        for part in remake.iter().map(|part| *part as usize) {
+            let slot = program.slots[part];
+            match usage.producers[part].filter(|_| part == value || remakes[part].is_some()) {
+                Some(position) => cost += program.works[position].primitive.cost(),
+                None if slot.source == Source::Literal => {}
+                None => {
+                    bytes_read = bytes_read.saturating_add(slot.bytes);
+                    largest = largest.max(slot.bytes);
+                    if !(usage.needed_later[part] || matches!(slot.source, Source::Heap { .. })) {
+                        bytes_kept = bytes_kept.saturating_add(slot.bytes);
+                    }
+                }
+            }
         }
         let bytes = program.slots[value].bytes;
         let pays = match needs_storing[value] {
             // The margin is for the statistics of rows, and the like.
             true => {
-                bytes >= WORTH_A_KERNEL
-                    && (total.bytes_kept <= bytes / 16 || total.bytes_read <= bytes / 2)
+                bytes >= WORTH_A_KERNEL && (bytes_kept <= bytes / 16 || bytes_read <= bytes / 2)
             }
-            false => total.bytes_kept < bytes,
+            false => bytes_kept < bytes,
         };
-        let is_short = total.cost <= MAX_COST && total.bytes_read <= 3 * bytes + bytes / 2;
-        let is_free = total.bytes_read == 0 && total.cost <= MAX_COST;
-        remakes[value] = (is_free || pays && is_short).then_some(total);
+        // A mask is far smaller than what it compares.
+        let pass = if work.outputs[0].meta.dtype == DType::Bool {
+            bytes.max(largest)
+        } else {
+            bytes
+        };
+        let is_short = cost <= MAX_COST && bytes_read <= 3 * pass + pass / 2;
+        let is_free = bytes_read == 0 && cost <= MAX_COST;
+        remakes[value] =
+            (remake.len() <= MAX_VALUES && (is_free || pays && is_short)).then_some(remake);
     }
     remakes.iter().map(Option::is_some).collect()
 }

@@ -4,11 +4,13 @@ use rustc_hash::FxHashMap;
 
 use super::{
     edits::ZERO,
-    strided::{Strided, tile},
     views::{behind, copied, whole},
 };
 use crate::{
-    compile::{Fate, Program, Source},
+    compile::{
+        Fate, Program, Source,
+        strided::{Strided, tile},
+    },
     graph::{Primitive, ValueRef, Work},
 };
 

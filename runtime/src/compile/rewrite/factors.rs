@@ -2,11 +2,10 @@
 
 use super::{
     edits::{Edits, product, set_product},
-    strided::Strided,
     views::{Sources, View, copied},
 };
 use crate::{
-    compile::Program,
+    compile::{Program, strided::Strided},
     dtype::DType,
     kernel::{Factor, Matmul},
 };

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use super::{
     edits::{Edits, like, slice},
-    strided::{Strided, tile},
     views::{Sources, View, whole},
 };
 use crate::{
-    compile::Program,
+    compile::{
+        Program,
+        strided::{Strided, tile},
+    },
     dtype::DType,
     graph::{Primitive, ValueRef},
     kernel::{Attention, Factor, HeadLayout, Kernel, Window},
@@ -172,13 +174,11 @@ fn fold_gradient(
             ..
         } = own.layout;
         let strides = [batch_stride, head_stride, row_stride, 1];
-        let window = Window {
-            shape: Shape::new(&sizes(spec, operand)),
+        let window = Window::with_strides(
+            Shape::new(&sizes(spec, operand)),
             offset,
-            strides: std::array::from_fn(|dim| {
-                strides.get(dim).map_or(0, |stride| *stride as isize)
-            }),
-        };
+            std::array::from_fn(|dim| strides.get(dim).map_or(0, |stride| *stride as isize)),
+        );
         let part = like(
             &recorded,
             slice(window),

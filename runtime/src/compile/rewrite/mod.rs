@@ -12,7 +12,6 @@ mod recurrence;
 mod rounding;
 mod saved;
 mod scales;
-mod strided;
 mod views;
 
 use super::program::Program;

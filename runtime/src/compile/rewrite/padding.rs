@@ -163,11 +163,11 @@ fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Optio
 
 /// The first rows and columns of a matrix with rows of `width`.
 fn corner(sizes: [usize; 2], width: usize) -> Window {
-    Window {
-        shape: Shape::new(&sizes),
-        offset: 0,
-        strides: Shape::new(&[sizes[0], width]).strides(),
-    }
+    Window::with_strides(
+        Shape::new(&sizes),
+        0,
+        Shape::new(&[sizes[0], width]).strides(),
+    )
 }
 
 fn enlarged(

@@ -163,11 +163,11 @@ impl Joiner {
         let meta = Meta::new(&[rows, width], factors[0].meta.dtype);
         let (mut value, mut ready) = (self.edits.zeros(program, pastes[0].0, meta), 0);
         for (position, row, factor) in pastes {
-            let window = Window {
-                shape: meta.shape.with(0, factor.meta.shape.numel() / width),
-                offset: row * width,
-                strides: meta.shape.strides(),
-            };
+            let window = Window::with_strides(
+                meta.shape.with(0, factor.meta.shape.numel() / width),
+                row * width,
+                meta.shape.strides(),
+            );
             (value, ready) = (
                 self.edits.paste(program, position, [value, factor], window),
                 position,

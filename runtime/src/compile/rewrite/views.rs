@@ -1,11 +1,8 @@
 //! Finding the value behind a slice or broadcast, and whether reading that instead costs memory.
 
-use super::{
-    edits::{CAST, NEAR},
-    strided::Strided,
-};
+use super::edits::{CAST, NEAR};
 use crate::{
-    compile::{Fate, Program, Source},
+    compile::{Fate, Program, Source, strided::Strided},
     graph::{Primitive, ValueRef, Work},
     kernel::Kernel,
 };

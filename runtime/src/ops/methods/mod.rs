@@ -16,10 +16,10 @@ use std::{
 };
 
 use super::{
-    Conv, CrossEntropy, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduce, Reduction,
-    Sizes, Subscript,
+    Conv, CrossEntropy, GridSample, Interpolation, Loss, Mask, Packing, Padding, Pool, Reduce,
+    Reduction, Sizes, Subscript,
     apply::{Value, join, op, op1, op2, pair, parts},
-    division, einsum,
+    blocks, division, einsum,
     fill::{self, Side},
     index, layout, loss, math, norm, order, pad, pool, random,
     scores::Scores,

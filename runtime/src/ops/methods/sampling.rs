@@ -12,8 +12,24 @@ macro_rules! methods {
         fn dropout(&self, rate: impl Number) -> Self {
             let training = self.in_training(rate.literal().float());
             op(self, "dropout", &[self.argument()], |recording, x| {
-                random::dropout(recording, x[0], rate.literal().float(), training)
+                random::dropout(recording, x[0], rate.literal().float(), training, false)
             })
+        }
+
+        /// As [`Ops::dropout`], but it zeroes whole channels of `[batch, channels, sizes..]`: PyTorch's
+        /// `dropout1d`, `dropout2d` and `dropout3d` in one.
+        #[must_use]
+        #[track_caller]
+        fn channel_dropout(&self, rate: impl Number) -> Self {
+            let training = self.in_training(rate.literal().float());
+            op(
+                self,
+                "channel_dropout",
+                &[self.argument()],
+                |recording, x| {
+                    random::dropout(recording, x[0], rate.literal().float(), training, true)
+                },
+            )
         }
 
         /// 1 with each of these probabilities, and otherwise 0. One that is NaN or outside 0 to 1 is

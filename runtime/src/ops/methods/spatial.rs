@@ -8,7 +8,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv1d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv1d", weight.factor(), |x, weight| {
-                options.convolve(x, weight, 1)
+                options.convolve(x, weight, None, 1)
             })
         }
 
@@ -18,7 +18,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv2d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv2d", weight.factor(), |x, weight| {
-                options.convolve(x, weight, 2)
+                options.convolve(x, weight, None, 2)
             })
         }
 
@@ -28,7 +28,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv3d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv3d", weight.factor(), |x, weight| {
-                options.convolve(x, weight, 3)
+                options.convolve(x, weight, None, 3)
             })
         }
 
@@ -38,7 +38,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv_transpose1d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv_transpose1d", weight.factor(), |x, weight| {
-                options.convolve_transposed(x, weight, 1)
+                options.convolve_transposed(x, weight, None, 1)
             })
         }
 
@@ -48,7 +48,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv_transpose2d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv_transpose2d", weight.factor(), |x, weight| {
-                options.convolve_transposed(x, weight, 2)
+                options.convolve_transposed(x, weight, None, 2)
             })
         }
 
@@ -58,7 +58,7 @@ macro_rules! methods {
         #[track_caller]
         fn conv_transpose3d(&self, weight: impl Operand<Self>, options: Conv) -> Self {
             op2(self, "conv_transpose3d", weight.factor(), |x, weight| {
-                options.convolve_transposed(x, weight, 3)
+                options.convolve_transposed(x, weight, None, 3)
             })
         }
 
@@ -136,6 +136,58 @@ macro_rules! methods {
         fn interpolate(&self, sizes: impl AsRef<[usize]>, mode: Interpolation) -> Self {
             let sizes = sizes.as_ref();
             op1(self, "interpolate", |x| mode.resize(x, sizes))
+        }
+
+        /// Samples `[batch, channels, sizes..]` at the points of `grid [batch, places.., coordinates]`,
+        /// and gives `[batch, channels, places..]`. Coordinates run from -1 to 1, and the first is along
+        /// the last dimension.
+        #[must_use]
+        #[track_caller]
+        fn grid_sample(&self, grid: impl Operand<Self>, options: GridSample) -> Self {
+            op2(self, "grid_sample", grid.argument(), |x, grid| {
+                options.sample(x, grid)
+            })
+        }
+
+        /// From `[.., channels * factor², height, width]` to
+        /// `[.., channels, height * factor, width * factor]`.
+        #[must_use]
+        #[track_caller]
+        fn pixel_shuffle(&self, factor: usize) -> Self {
+            op1(self, "pixel_shuffle", |x| blocks::shuffle(x, factor))
+        }
+
+        /// The inverse of [`Ops::pixel_shuffle`].
+        #[must_use]
+        #[track_caller]
+        fn pixel_unshuffle(&self, factor: usize) -> Self {
+            op1(self, "pixel_unshuffle", |x| blocks::unshuffle(x, factor))
+        }
+
+        /// The windows over `[batch, channels, height, width]` as columns,
+        /// `[batch, channels * taps, places]`: PyTorch's `F.unfold`. The sizes are those of a
+        /// convolution with this kernel and these options.
+        #[must_use]
+        #[track_caller]
+        fn unfold(&self, kernel: impl Dims, options: Conv) -> Self {
+            let kernel = Sizes::new(kernel);
+            op1(self, "unfold", |x| blocks::unfold(x, kernel, options))
+        }
+
+        /// Adds each element of such columns to its place in an image of this height and width.
+        #[must_use]
+        #[track_caller]
+        fn fold(&self, size: impl Dims, kernel: impl Dims, options: Conv) -> Self {
+            let (size, kernel) = (Sizes::new(size), Sizes::new(kernel));
+            op1(self, "fold", |x| blocks::fold(x, size, kernel, options))
+        }
+
+        /// `x` where that is positive, and otherwise `x * weight`. The weight has one element, or one
+        /// for each channel of `[batch, channels, ..]`.
+        #[must_use]
+        #[track_caller]
+        fn prelu(&self, weight: impl Operand<Self>) -> Self {
+            op2(self, "prelu", weight.argument(), math::prelu)
         }
     };
 }

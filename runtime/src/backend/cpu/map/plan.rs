@@ -156,8 +156,7 @@ impl Plan {
         place_stores(&mut steps, inputs, &last_use, domain.reduces());
         let tiling = Tiling::new(domain.axis());
         let work: usize = map.code.iter().map(|step| ops::cost(step.op)).sum();
-        let between =
-            (0..=stages.passes.len()).map(|pass| list(stages.before(pass, map) & !constant));
+        let between = (0..=stages.passes.len()).map(|pass| list(stages.before(pass) & !constant));
         Some(Plan {
             tiling,
             constants: list(constant),

@@ -95,7 +95,8 @@ pub(super) fn in_blocks(map: &Map) -> Cow<'_, Map> {
     };
     let mut blocked = map.clone();
     // A side that does not divide stays whole.
-    let _ = blocked.split(blocked.domain.rank() - 1, TILE / LINE);
+    let last = blocked.domain.rank() - 1;
+    let _ = blocked.split(last, TILE / LINE) || blocked.split(last, LINE);
     let dim = dim + usize::from(blocked.split(dim, LINE));
     let mut order = Sizes::from_iter((0..blocked.domain.rank()).filter(|other| *other != dim));
     order.insert(order.len() - 1, dim);

@@ -1,7 +1,7 @@
 //! Matrix products, cut into blocks that stay in cache. The entry points ask what
 //! `Backend::launch` does.
 
-mod pack;
+pub(super) mod pack;
 mod thin;
 
 use std::{ops::Range, ptr};
@@ -12,7 +12,7 @@ use super::{
     simd::vectorized,
     span::Span,
     team::{GRAIN, SCRATCH_BYTES, Team, Worker, share},
-    tile::{Product, STRIP, padded, panel},
+    tile::{Product, SPEED, STRIP, blocks, padded, panel},
 };
 use crate::{
     backend::Call,
@@ -29,8 +29,6 @@ const A_BYTES: usize = 48 << 10;
 /// The most rows and columns of a result that is summed in scratch memory.
 const STAGED: [usize; 2] = [240, 128];
 const _: () = assert!(B_BYTES + A_BYTES + 64 + STAGED[0] * STAGED[1] * 4 <= SCRATCH_BYTES);
-/// Multiply-adds that take as long as one cheap operation on an element in memory.
-const SPEED: usize = 8;
 
 /// How many pieces `k` is cut into, when the result is too small to give each thread a part.
 fn pieces(spec: &Matmul) -> usize {
@@ -219,16 +217,6 @@ unsafe fn multiply<S: Stored, O: Stored<Wide = S::Wide>>(
             }
         }
     });
-}
-
-/// `range` in steps of `size`.
-fn blocks(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let (mut start, end) = (range.start, range.end);
-    std::iter::from_fn(move || {
-        let block = start..end.min(start.saturating_add(size));
-        start = block.end;
-        (!block.is_empty()).then_some(block)
-    })
 }
 
 /// # Safety

@@ -17,7 +17,7 @@ const AHEAD: usize = 8;
 
 /// Term `p` of line `i` is at `i * row + p * step`, and one of the two strides is 1.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix<'a, S> {
+pub(in crate::backend::cpu) struct Matrix<'a, S> {
     pub data: &'a [S],
     pub lines: usize,
     pub terms: usize,
@@ -101,7 +101,7 @@ pub(super) fn panels<S: Stored>(tile: &mut [S::Wide], width: usize, b: Matrix<S>
 
 /// Copies `a`, and returns the copy's strides between strips, rows and terms. The tile has room for
 /// whole strips and two elements more.
-pub(super) fn strips<S: Stored>(tile: &mut [S::Wide], a: Matrix<S>) -> [usize; 3] {
+pub(in crate::backend::cpu) fn strips<S: Stored>(tile: &mut [S::Wide], a: Matrix<S>) -> [usize; 3] {
     if a.step == 1 {
         vectorized!(for line in 0..a.lines {
             widen_into(

@@ -27,11 +27,7 @@ fn window(random: &mut Random, whole: &Shape) -> (Window, Vec<usize>) {
         positions = positions.iter().flat_map(along).collect();
     }
     let shape = dims.iter().map(|dim| dim.0).collect();
-    let window = Window {
-        shape,
-        offset: offset as usize,
-        strides,
-    };
+    let window = Window::with_strides(shape, offset as usize, strides);
     (
         window,
         positions.into_iter().map(|at| at as usize).collect(),

@@ -1,6 +1,7 @@
 //! Each kernel against naive f64 loops or closed forms.
 
 mod attention;
+mod convolution;
 mod indexing;
 mod map;
 mod matmul;

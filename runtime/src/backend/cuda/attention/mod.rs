@@ -2,29 +2,20 @@
 //! cuDNN's for long shapes that recur. All save the same statistics, so any backward may follow any
 //! forward.
 
-mod cudnn;
+mod library;
+mod patterns;
 mod problem;
 #[cfg(test)]
 mod tests;
 mod tiling;
 
-use std::sync::Arc;
-
-use self::{cudnn::Cudnn, problem::Problem, tiling::Pass};
-use super::{
-    commands::Commands,
-    context::{Card, Context},
-};
+use self::{problem::Problem, tiling::Pass};
+use super::{commands::Commands, context::Card, cudnn::Cudnn};
 use crate::{
     backend::Call,
     error::Result,
     kernel::{Attention, Kernel},
 };
-
-/// What attention keeps between calls.
-pub(super) struct Attentions {
-    cudnn: Cudnn,
-}
 
 /// The scratch bytes of a call, whether or not it recurs.
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
@@ -32,7 +23,7 @@ pub(super) fn workspace(card: &Card, call: &Call) -> usize {
         Kernel::AttentionGrad(attention) => delta_bytes(attention, call),
         _ => 0,
     };
-    ours.max(cudnn::workspace(card, call))
+    ours.max(library::workspace(card, call))
 }
 
 fn delta_bytes(attention: &Attention, call: &Call) -> usize {
@@ -40,24 +31,21 @@ fn delta_bytes(attention: &Attention, call: &Call) -> usize {
     (rows * call.inputs[0].dtype.accumulator().size()).next_multiple_of(256)
 }
 
-impl Attentions {
-    pub fn new(context: Arc<Context>) -> Self {
-        Attentions {
-            cudnn: Cudnn::new(context),
-        }
+/// Adds a call's commands, with the context current and no capture begun. `recurring` says that they
+/// are about to be captured, so that slow set-up pays.
+pub(super) fn plan(
+    cudnn: &mut Cudnn,
+    plan: &mut Commands,
+    call: &Call,
+    recurring: bool,
+) -> Result<()> {
+    if let Kernel::AttentionGrad(attention) = &call.kernel {
+        zero_unviewed(plan, attention, call);
     }
-
-    /// Adds a call's commands, with the context current and no capture begun. `recurring` says that
-    /// they are about to be captured, so that slow set-up pays.
-    pub fn plan(&mut self, plan: &mut Commands, call: &Call, recurring: bool) -> Result<()> {
-        if let Kernel::AttentionGrad(attention) = &call.kernel {
-            zero_unviewed(plan, attention, call);
-        }
-        if recurring && self.cudnn.take(plan, call) {
-            return Ok(());
-        }
-        plan_ours(plan, call)
+    if recurring && library::offer(cudnn, plan, call) {
+        return Ok(());
     }
+    plan_ours(plan, call)
 }
 
 /// The kernels write only the views, so a gradient that holds anything else is cleared first.

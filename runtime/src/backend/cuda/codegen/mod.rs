@@ -125,7 +125,7 @@ impl MapCode {
         MapCode {
             steps,
             between: (0..=stages.passes.len())
-                .map(|pass| stages.before(pass, map))
+                .map(|pass| stages.before(pass))
                 .collect(),
             stages,
             rank: domain.rank(),

@@ -7,15 +7,15 @@ use std::fmt::Write;
 use super::{KERNEL, MapCode, Reach, Step, Stride, c_type};
 use crate::{
     dtype::DType,
-    kernel::{Op, Reduction, Register, Scalar, Selection, When, selected},
+    kernel::{Binary, Op, Reduction, Register, Scalar, Selection, Unary, When, selected},
 };
 
 /// A pass that stores nothing, and has no more instructions than this, is unrolled to have more
 /// loads in flight.
 const SHORT_PASS: u32 = 8;
 
-/// Each load that is made a step early takes registers.
-const MOST_AHEAD: usize = 4;
+/// Half the `UNITS` of `points.cuh`, so that two steps' loads at least are in flight.
+const MOST_UNITS_A_STEP: usize = 4;
 
 struct Writer<'a> {
     code: &'a MapCode,
@@ -167,35 +167,17 @@ impl Writer<'_> {
         }
         line!(self, "if (!at.is_split() || pass == {pass}) {{");
         let stores = selected(code).any(|position| matches!(steps[position].op, Op::Store(_)));
-        let unrolled = if code.count_ones() <= SHORT_PASS && !stores {
-            4
-        } else {
-            1
-        };
-        let early = if unrolled == 1 {
-            self.plain_loads(code)
-        } else {
-            0
-        };
         line!(self, "Int steps = at.steps();");
-        for r in selected(early) {
-            line!(self, "Ahead<{}, N> next{r};", c_type(steps[r].dtype));
-        }
-        self.fetch_ahead(early, "0");
-        line!(
-            self,
-            "#pragma unroll {unrolled}\nfor (Int step = 0; step < steps; step++) {{"
-        );
-        for r in selected(early) {
+        if code.count_ones() <= SHORT_PASS && !stores {
             line!(
                 self,
-                "Wide<{}> r{r}[N];\nnext{r}.take(r{r});",
-                c_type(steps[r].dtype)
+                "#pragma unroll 4\nfor (Int step = 0; step < steps; step++) {{\nat.go_to(step);"
             );
+            self.steps(code);
+        } else {
+            let loaded = self.start_loop_with_ring(code);
+            self.steps(code & !loaded);
         }
-        self.fetch_ahead(early, "step + 1");
-        line!(self, "at.go_to(step);");
-        self.steps(code & !early);
         for &(_, r) in &own {
             let (total, term) = (self.element(r as Register), self.element(steps[r].args[0]));
             line!(
@@ -244,27 +226,49 @@ impl Writer<'_> {
         line!(self, "}}");
     }
 
-    /// Loads cannot move ahead of stores that may overwrite them, so the step before makes them.
-    fn fetch_ahead(&mut self, loads: Selection, step: &str) {
-        line!(self, "if ({step} < steps) {{\nat.go_to({step});");
-        for r in selected(loads) {
-            let ([word, strides], stored) = (self.code.firsts(r), c_type(self.code.steps[r].dtype));
-            line!(
-                self,
-                "next{r}.fetch(global<{stored}>(m.words[{word}]) + at.offset(m.numbers + {strides}));"
-            );
-        }
-        line!(self, "}}");
-    }
-
-    fn plain_loads(&self, code: Selection) -> Selection {
+    /// The compiler cannot move loads ahead of stores that may overwrite them, so a `Ring` makes the
+    /// plain ones some steps early. Gives those.
+    fn start_loop_with_ring(&mut self, code: Selection) -> Selection {
         let is_plain =
             |reach: Reach| reach.inner == Stride::One && !reach.has_index && !reach.has_ranges;
-        let loads = selected(code).filter(|r| {
-            let step = &self.code.steps[*r];
-            matches!(step.op, Op::Load(_)) && step.reach.is_some_and(is_plain)
-        });
-        loads.take(MOST_AHEAD).map(|r| 1 << r).sum()
+        let (mut fetches, mut takes) = (String::new(), String::new());
+        let (mut units, mut loaded) = (0, 0);
+        for r in selected(code) {
+            let step = &self.code.steps[r];
+            let needed = (self.code.pack() * step.dtype.size()).div_ceil(16);
+            if matches!(step.op, Op::Load(_))
+                && step.reach.is_some_and(is_plain)
+                && units + needed <= MOST_UNITS_A_STEP
+            {
+                let ([word, strides], stored) = (self.code.firsts(r), c_type(step.dtype));
+                let from = format!(
+                    "step, {units}, global<{stored}>(m.words[{word}]) + at.offset(m.numbers + {strides})"
+                );
+                fetches += &format!("Loads::fetch({from});\n");
+                takes += &format!("Wide<{stored}> r{r}[N];\nLoads::take(r{r}, {from});\n");
+                (units, loaded) = (units + needed, loaded | 1 << r);
+            }
+        }
+        line!(self, "using Loads = Ring<{units}, N>;");
+        line!(
+            self,
+            "auto fetch = [&](Int step) {{\nif (Loads::IS_USED && step < steps) {{"
+        );
+        line!(
+            self,
+            "at.go_to(step);\n{fetches}}}\nLoads::end_step();\n}};"
+        );
+        line!(
+            self,
+            "#pragma unroll 1\nfor (Int step = 0; step < Loads::DEPTH; step++) fetch(step);"
+        );
+        line!(
+            self,
+            "#pragma unroll 1\nfor (Int step = 0; step < steps; step++) {{"
+        );
+        line!(self, "Loads::await_step();\nat.go_to(step);\n{takes}");
+        line!(self, "fetch(step + Loads::DEPTH);\nat.go_to(step);");
+        loaded
     }
 
     fn element(&self, register: Register) -> String {
@@ -280,6 +284,9 @@ impl Writer<'_> {
         line!(self, "Wide<{stored}> r{r}[{}];", lanes(step));
         let Some(reach) = step.reach else {
             let value = match step.op {
+                Op::Scalar(scalar) if needs_rounding(scalar, step, steps) => {
+                    format!("cast<bf16>({})", scalar_value(scalar, step.dtype, &args))
+                }
                 Op::Scalar(scalar) => scalar_value(scalar, step.dtype, &args),
                 // A thread with no row has reduced nothing, so its index means nothing.
                 _ => format!(
@@ -334,16 +341,26 @@ impl Writer<'_> {
     }
 }
 
+/// bf16 is computed in f32. What only picks among bf16 values, or changes a sign, is exact.
+fn needs_rounding(scalar: Scalar, step: &Step, steps: &[Step]) -> bool {
+    let is_narrow =
+        |arg: &Register| matches!(steps[usize::from(*arg)].dtype, DType::Bf16 | DType::Bool);
+    let is_exact = match scalar {
+        Scalar::Zero | Scalar::Cast => true,
+        Scalar::Select
+        | Scalar::Unary(Unary::Neg | Unary::Abs | Unary::Relu)
+        | Scalar::Binary(Binary::Max | Binary::Min) => step.args.iter().all(is_narrow),
+        Scalar::Unary(_) | Scalar::Binary(_) => false,
+    };
+    step.dtype == DType::Bf16 && !is_exact
+}
+
 fn scalar_value(scalar: Scalar, dtype: DType, args: &[String]) -> String {
-    let value = match scalar {
-        Scalar::Zero => return "0".into(),
-        Scalar::Cast => return format!("cast<{}>({})", c_type(dtype), args[0]),
+    match scalar {
+        Scalar::Zero => "0".into(),
+        Scalar::Cast => format!("cast<{}>({})", c_type(dtype), args[0]),
         Scalar::Unary(op) => format!("op::{op:?}({})", args[0]),
         Scalar::Binary(op) => format!("op::{op:?}({}, {})", args[0], args[1]),
         Scalar::Select => format!("{} ? {} : {}", args[0], args[1], args[2]),
-    };
-    match dtype {
-        DType::Bf16 => format!("cast<bf16>({value})"),
-        _ => value,
     }
 }

@@ -108,6 +108,25 @@ template <class T, int N> struct Pack {
     }
 };
 
+// Neighbouring elements. If there are several, they are aligned.
+template <class T, int N> INLINE void load(Wide<T> (&values)[N], const T* from, bool inside = true) {
+    if constexpr (N == 1) {
+        values[0] = inside ? widen(*from) : Wide<T>(0);
+    } else {
+        Pack<T, N> pack = {};
+        if (inside) pack = Pack<T, N>::load(from);
+        UNROLL for (int j = 0; j < N; j++) values[j] = pack[j];
+    }
+}
+
+template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
+    if constexpr (N == 1) {
+        *to = narrow<T>(values[0]);
+    } else {
+        Pack<T, N>::of(values).store(to);
+    }
+}
+
 // Divides `n` by `by`, and gives the remainder. 32 bits are much quicker when they do.
 INLINE u64 divide(u64& n, u64 by) {
     u64 quotient = (n | by) >> 32 ? n / by : u32(n) / u32(by);
@@ -115,6 +134,24 @@ INLINE u64 divide(u64& n, u64 by) {
     n = quotient;
     return remainder;
 }
+
+// `Int` is i32 wherever every position fits in 31 bits, and multiplying then does for dividing.
+template <class Int> struct Divisor {
+    Int size, magic, shift;
+
+    // Divides `n`, and gives the remainder.
+    INLINE Int divide(Int& n) const {
+        Int quotient;
+        if constexpr (sizeof(Int) == 4) {
+            quotient = (__umulhi(n, magic) + u32(n)) >> shift;
+        } else {
+            quotient = u64(n) / u64(size);
+        }
+        Int remainder = n - quotient * size;
+        n = quotient;
+        return remainder;
+    }
+};
 
 INLINE u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 

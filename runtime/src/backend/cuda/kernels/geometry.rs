@@ -14,10 +14,10 @@ macro_rules! source {
         }
     };
 }
-pub(super) use source;
+pub(in crate::backend::cuda) use source;
 
 /// How many elements fill the widest access.
-pub(super) fn pack(dtype: crate::dtype::DType) -> usize {
+pub(in crate::backend::cuda) fn pack(dtype: crate::dtype::DType) -> usize {
     16 / dtype.size()
 }
 
@@ -58,4 +58,30 @@ pub(super) fn table<E: AsRef<[u8]>>(
     all.resize(capacity * entry_bytes, 0);
     bytes.extend(all);
     (bytes, tiles)
+}
+
+/// The size, then `magic` and `shift` such that `(n * magic / 2^32 + n) >> shift` is `n / size` for
+/// any `n` below 2^31.
+pub(in crate::backend::cuda) fn divisor(size: usize) -> [usize; 3] {
+    let (size, power) = (size as u128, size.next_power_of_two() as u128);
+    let magic = ((power - size) << 32) / size + 1;
+    [size as usize, magic as usize, power.ilog2() as usize]
+}
+
+#[test]
+fn multiplying_divides() {
+    for size in (1..300).chain([641, 65_537, 1_000_000_007, (1 << 31) - 1]) {
+        let [_, magic, shift] = divisor(size);
+        for n in [
+            0,
+            1,
+            size - 1,
+            size,
+            12_345_678,
+            (1 << 31) / size * size - 1,
+            (1 << 31) - 1,
+        ] {
+            assert_eq!((((n * magic) >> 32) + n) >> shift, n / size, "{n} / {size}");
+        }
+    }
 }

@@ -56,19 +56,20 @@ pub(in crate::backend::cuda) fn sum_entry(result: DType) -> Entry {
 }
 
 /// Ends the call from `count` wide partial results at `pieces`, and one more at `rest` unless that is null.
+/// A bias has `width` elements.
 pub(in crate::backend::cuda) fn sum_pieces(
     plan: &mut Commands,
-    product: &Matmul,
     call: &Call,
     [pieces, rest]: [u64; 2],
     count: usize,
+    width: usize,
 ) {
     const PIECES_A_LANE: usize = 8;
-    let (results, out) = (product.m * product.n, call.outputs[0]);
+    let (results, out) = (call.outputs[0].shape.numel(), call.outputs[0]);
     let lanes = (count / PIECES_A_LANE)
         .next_power_of_two()
         .min(THREADS / WARP);
     let [bias, addend] = [Role::Bias, Role::Addend].map(|role| address(call.input(role)));
     launch!(plan, sum_entry(out.dtype), Grid::new(results.div_ceil(THREADS / lanes), THREADS);
-        pieces, rest, count as u32, lanes as u32, results, product.n, bias, addend, out.address);
+        pieces, rest, count as u32, lanes as u32, results, width, bias, addend, out.address);
 }

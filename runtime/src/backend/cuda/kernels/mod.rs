@@ -10,17 +10,18 @@ macro_rules! launch {
 pub(super) mod cancel;
 pub(super) mod delay;
 mod foreign;
-mod geometry;
+pub(super) mod geometry;
 mod lookup;
 mod loss;
 mod map;
 pub(super) mod matmul;
 mod measure;
 mod norm;
+mod resample;
 mod sort;
 mod square_sum;
 
-use super::{commands::Commands, context::Card};
+use super::{commands::Commands, context::Card, convolution};
 use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
@@ -40,6 +41,8 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::ScatterReduce(how, lookup) => lookup::scatter_reduce(plan, *how, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
+        Kernel::Convolution(spec) => convolution::plan(plan, spec, call),
+        Kernel::Resample(spec) => resample::plan(plan, spec, call),
         Kernel::CrossEntropy(loss) | Kernel::CrossEntropyWithGrad(loss) => {
             loss::cross_entropy(plan, loss, call)
         }

@@ -120,7 +120,7 @@ impl Products {
         if let Some(split) = Split::of(&plan.card, &problem)
             && let Some(partials) = self.plan_pieces(plan, &problem, split, operands)?
         {
-            kernels::matmul::sum_pieces(plan, product, call, partials, split.count);
+            kernels::matmul::sum_pieces(plan, call, partials, split.count, product.n);
             return Ok(());
         }
         let mut prepared = self.prepare(problem, workspace_bytes)?;

@@ -38,11 +38,7 @@ pub fn windows() -> Vec<Case> {
         for (shape, offset, given) in windows {
             let (part, mut strides) = (random.value(dtype, shape), [0; MAX_RANK]);
             strides[..given.len()].copy_from_slice(given);
-            let window = Arc::new(Window {
-                shape: Shape::new(shape),
-                offset,
-                strides,
-            });
+            let window = Arc::new(Window::with_strides(Shape::new(shape), offset, strides));
             cases.push(Case::of(
                 Primitive::Slice(window.clone()),
                 &[&base],

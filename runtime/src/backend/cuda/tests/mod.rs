@@ -2,6 +2,7 @@
 
 mod cancel;
 mod device;
+mod images;
 mod indexing;
 pub(super) mod machine;
 mod map;
@@ -173,7 +174,7 @@ fn compare(cases: Vec<Case>) {
     let calls: Vec<_> = cases.iter().map(|case| case.call.clone()).collect();
     let ours = calls
         .iter()
-        .filter(|call| !matches!(call.kernel, Kernel::Matmul(_)));
+        .filter(|call| !matches!(call.kernel, Kernel::Matmul(_) | Kernel::Convolution(_)));
     // SAFETY: the capture is never replayed.
     drop(unsafe { gpu.backend.capture(&Vec::from_iter(ours.cloned())) }.unwrap());
     let mut failures = Vec::new();
@@ -206,19 +207,24 @@ fn compare(cases: Vec<Case>) {
             first.get_or_insert(actual);
         }
         let replayed = gpu.run_in_place(call, inputs, &placements[0], Mode::Replay);
-        if take_report(&mut *gpu.backend) != fault
-            || repeats(&call.kernel) && Some(replayed) != first
-        {
-            fail("a replay differs".into());
+        let differs = match repeats(&call.kernel) {
+            true => (Some(replayed) != first).then(|| "its bits differ".into()),
+            false => case.difference(&replayed[0], &expected[0]),
+        };
+        if take_report(&mut *gpu.backend) != fault || differs.is_some() {
+            fail(format!("a replay differs: {differs:?}"));
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 fn repeats(kernel: &Kernel) -> bool {
-    let races = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element)
-        || matches!(kernel, Kernel::ScatterReduce(Combine::Product, _));
-    !races || *DETERMINISTIC
+    let varies = matches!(kernel, Kernel::ScatterAdd(lookup) if lookup.per_element)
+        || matches!(
+            kernel,
+            Kernel::ScatterReduce(Combine::Product, _) | Kernel::Convolution(_)
+        );
+    !varies || *DETERMINISTIC
 }
 
 macro_rules! suites {
@@ -249,6 +255,7 @@ suites! {
     gpu_products_match: matmul::products,
     gpu_products_of_views_match: matmul::views,
     gpu_long_thin_products_match: matmul::long_and_thin,
+    gpu_convolutions_match: images::convolutions,
     gpu_checks_match: cancel::checks,
     gpu_measures_match: summaries::measures,
     gpu_square_sums_match: summaries::square_sums,
@@ -259,6 +266,24 @@ suites! {
 fn gpu_deterministic_switch_orders_scatters() {
     if in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
         compare(indexing::scatters());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn gpu_cudnn_takes_most_replayed_convolutions() {
+    let cases = images::convolutions();
+    let (count, _) = (cases.len(), cudnn_runs());
+    compare(cases);
+    let runs = cudnn_runs();
+    assert!(2 * runs > count, "{runs} of {count}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_deterministic_switch_repeats_convolutions() {
+    if in_process_with("STEPSCOPE_DETERMINISTIC", "1") {
+        compare(images::convolutions());
     }
 }
 
@@ -325,4 +350,24 @@ fn nvrtc_compiles_every_kernel() {
         let compiled: usize = modules.iter().map(|module| module.kernels.len()).sum();
         assert!(compiled > 0 && compiled == entries.len());
     }
+}
+
+/// How many calls this thread has handed to cuDNN since it last asked, by the log.
+pub(super) fn cudnn_runs() -> usize {
+    thread_local!(static RUNS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    struct Counter;
+    impl log::Log for Counter {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record) {
+            RUNS.set(RUNS.get() + usize::from(record.args().to_string().starts_with("cuDNN runs")));
+        }
+
+        fn flush(&self) {}
+    }
+    let _ = log::set_logger(&Counter);
+    log::set_max_level(log::LevelFilter::Trace);
+    RUNS.take()
 }

@@ -3,7 +3,7 @@
 use super::case::{Case, Layout};
 use crate::{
     backend::cuda::tests::{
-        in_process_with,
+        cudnn_runs, in_process_with,
         machine::{Machine, Mode},
         value::Value,
     },
@@ -367,24 +367,4 @@ fn gpu_deterministic_switch_keeps_cudnn_out() {
         assert!(pair.check(long_case()) == pair.check_modes(long_case(), [Mode::Replay; 2]));
         assert_eq!(cudnn_runs(), 0);
     });
-}
-
-/// How many calls this thread has handed to cuDNN since it last asked, by the log.
-fn cudnn_runs() -> usize {
-    thread_local!(static RUNS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-    struct Counter;
-    impl log::Log for Counter {
-        fn enabled(&self, _: &log::Metadata) -> bool {
-            true
-        }
-
-        fn log(&self, record: &log::Record) {
-            RUNS.set(RUNS.get() + usize::from(record.args().to_string().starts_with("cuDNN runs")));
-        }
-
-        fn flush(&self) {}
-    }
-    let _ = log::set_logger(&Counter);
-    log::set_max_level(log::LevelFilter::Trace);
-    RUNS.take()
 }

@@ -4,7 +4,7 @@ use crate::{
     backend::cuda::{
         codegen::{GEOMETRY_NUMBERS, MapCode, Stride},
         context::Card,
-        kernels::geometry::{THREADS, WARP},
+        kernels::geometry::{THREADS, WARP, divisor},
         signals::TICKETS,
     },
     kernel::{Axis, Map, Op, Sizes},
@@ -57,10 +57,11 @@ impl Sharing {
             1 => (group(len), outer, len / group(len), 1),
             _ => {
                 let (group, items) = (group(inner), outer * inner / group(inner));
-                let line = if group > 1 && items < THREADS {
-                    WARP / 2
-                } else {
-                    WARP
+                // A narrower line, where it leaves fewer threads with no item.
+                let line = match items < THREADS && group > 1 {
+                    true if (1..=8).contains(&(items % 16)) => WARP / 4,
+                    true => WARP / 2,
+                    false => WARP,
                 };
                 (group, items, len, items.next_power_of_two().min(line))
             }
@@ -72,8 +73,9 @@ impl Sharing {
             .div_ceil(each)
             .next_power_of_two()
             .min(THREADS / fewest_slots);
-        // The last block to finish takes in the others' results by itself.
-        let most = MOST_PARTIALS_EACH * lanes;
+        // The last block to finish takes in the others' results by itself, which must stay a small
+        // part of the whole.
+        let most = (MOST_PARTIALS_EACH * lanes).max((turns / 2).isqrt());
         let splits = match turns / (lanes * TURNS_EACH) {
             ..=2 => 1,
             possible => possible
@@ -216,31 +218,5 @@ impl Geometry {
             .into_iter()
             .chain(divisors)
             .map(|number| number as i64)
-    }
-}
-
-/// The size, then `magic` and `shift` such that `(n * magic / 2^32 + n) >> shift` is `n / size` for
-/// any `n` below 2^31.
-fn divisor(size: usize) -> [usize; 3] {
-    let (size, power) = (size as u128, size.next_power_of_two() as u128);
-    let magic = ((power - size) << 32) / size + 1;
-    [size as usize, magic as usize, power.ilog2() as usize]
-}
-
-#[test]
-fn multiplying_divides() {
-    for size in (1..300).chain([641, 65_537, 1_000_000_007, (1 << 31) - 1]) {
-        let [_, magic, shift] = divisor(size);
-        for n in [
-            0,
-            1,
-            size - 1,
-            size,
-            12_345_678,
-            (1 << 31) / size * size - 1,
-            (1 << 31) - 1,
-        ] {
-            assert_eq!((((n * magic) >> 32) + n) >> shift, n / size, "{n} / {size}");
-        }
     }
 }

@@ -2,24 +2,6 @@
 
 constexpr int THREADS = 256, WIDEST_PACK = 8;
 
-// `Int` is i32 wherever every position fits in 31 bits, and multiplying then does for dividing.
-template <class Int> struct Divisor {
-    Int size, magic, shift;
-
-    // Divides `n`, and gives the remainder.
-    INLINE Int divide(Int& n) const {
-        Int quotient;
-        if constexpr (sizeof(Int) == 4) {
-            quotient = (__umulhi(n, magic) + u32(n)) >> shift;
-        } else {
-            quotient = u64(n) / u64(size);
-        }
-        Int remainder = n - quotient * size;
-        n = quotient;
-        return remainder;
-    }
-};
-
 // An item is a row, or a pack of them if the innermost dimension is not reduced.
 template <class Int, int RANK> struct Geometry {
     // The first blocks take packs, and any others take single points from `packed_points`.
@@ -42,9 +24,12 @@ template <class Int, int RANK, int WORDS, int NUMBERS> struct Member {
 // Naming the address space, with `__cvta_global_to_generic`, makes NVRTC loop on some reductions.
 template <class T> INLINE T* global(u64 address) { return reinterpret_cast<T*>(address); }
 
-INLINE u64* shared_cells() {
-    __shared__ u64 cells[WIDEST_PACK * THREADS];
-    return cells;
+// A thread's share of shared memory, in units of 16 bytes.
+constexpr int UNITS = 8;
+
+INLINE uint4* shared_units() {
+    __shared__ uint4 units[UNITS * THREADS];
+    return units;
 }
 
 // A thread's place in a domain whose dimensions FIRST..END are reduced. It takes N points at a time
@@ -126,7 +111,7 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
         if constexpr (ALONG_ROWS) {
             Team{lanes()}.combine(values, both);
         } else if (geometry.log_lanes > 0) {
-            auto cells = reinterpret_cast<T(*)[THREADS]>(shared_cells());
+            auto cells = reinterpret_cast<T(*)[THREADS]>(shared_units());
             __syncthreads();
             UNROLL for (int j = 0; j < M; j++) cells[j][threadIdx.x] = values[j];
             _Pragma("unroll 1") for (u32 half = THREADS / 2; half >= THREADS / lanes(); half /= 2) {
@@ -138,6 +123,7 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
             }
             __syncthreads();
             UNROLL for (int j = 0; j < M; j++) values[j] = cells[j][slot];
+            __syncthreads();
         }
     }
 
@@ -176,41 +162,52 @@ template <class Int, int RANK, int FIRST, int END, int N, bool MAY_TILE> struct 
     }
 };
 
-// Neighbouring elements. If there are several, they are aligned.
-template <class T, int N> INLINE void load(Wide<T> (&values)[N], const T* from, bool inside) {
-    if constexpr (N == 1) {
-        values[0] = inside ? widen(*from) : Wide<T>(0);
-    } else {
-        Pack<T, N> pack = {};
-        if (inside) pack = Pack<T, N>::load(from);
-        UNROLL for (int j = 0; j < N; j++) values[j] = pack[j];
+// Loads that run some steps ahead through shared memory, where they take no registers. Each step
+// has STEP units. Single elements, and cards before Ampere, are loaded when they are taken.
+template <int STEP, int N> struct Ring {
+    static constexpr int DEPTH = STEP > 0 ? UNITS / STEP : 1;
+#if __CUDA_ARCH__ >= 800
+    static constexpr bool IS_USED = STEP > 0 && N > 1;
+#else
+    static constexpr bool IS_USED = false;
+#endif
+
+    static INLINE uint4* unit(u32 step, int which) {
+        return shared_units() + (step % DEPTH * STEP + which) * THREADS + threadIdx.x;
     }
-}
 
-// As `load`, in two halves with other work between them.
-template <class T, int N> struct Ahead {
-    Pack<T, N> pack = {};
+    template <class T> static INLINE void fetch(u32 step, int first, const T* from) {
+        if constexpr (IS_USED && N < PACK<T>) {
+            u32 to = __cvta_generic_to_shared(unit(step, first));
+            asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(N * sizeof(T)) : "memory");
+        } else if constexpr (IS_USED) {
+            UNROLL for (int part = 0; part < N / PACK<T>; part++) {
+                u32 to = __cvta_generic_to_shared(unit(step, first + part));
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from + part * PACK<T>) : "memory");
+            }
+        }
+    }
 
-    INLINE void fetch(const T* from) { pack = Pack<T, N>::load(from); }
-    INLINE void take(Wide<T> (&values)[N]) const {
-        UNROLL for (int j = 0; j < N; j++) values[j] = pack[j];
+    static INLINE void end_step() {
+        if constexpr (IS_USED) asm volatile("cp.async.commit_group;" ::: "memory");
+    }
+
+    static INLINE void await_step() {
+        if constexpr (IS_USED) asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+    }
+
+    template <class T> static INLINE void take(Wide<T> (&values)[N], u32 step, int first, const T* from) {
+        if constexpr (IS_USED) {
+            constexpr int EACH = N < PACK<T> ? N : PACK<T>;
+            UNROLL for (int part = 0; part < N / EACH; part++) {
+                auto pack = bit_cast<Pack<T, PACK<T>>>(*unit(step, first + part));
+                UNROLL for (int j = 0; j < EACH; j++) values[part * EACH + j] = pack[j];
+            }
+        } else {
+            load(values, from);
+        }
     }
 };
-
-template <class T> struct Ahead<T, 1> {
-    T value = {};
-
-    INLINE void fetch(const T* from) { value = *from; }
-    INLINE void take(Wide<T> (&values)[1]) const { values[0] = widen(value); }
-};
-
-template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
-    if constexpr (N == 1) {
-        *to = narrow<T>(values[0]);
-    } else {
-        Pack<T, N>::of(values).store(to);
-    }
-}
 
 INLINE float unit_interval(u32 word) { return float(word >> 8) * 0x1p-24f; }
 

@@ -4,15 +4,19 @@ use super::{
     api::{Api, Attribute as A, Descriptor, Handle, Kind, Refusal, Value},
     graph::{DataType, OpGraph, Operation, Operator, Pointwise, Storage, Tensor},
 };
-use crate::backend::Call;
+use crate::{
+    backend::Call,
+    kernel::{Side, Sweep},
+};
 
-const ENGINES_TRIED: usize = 8;
+const ENGINES_TRIED: usize = 64;
 
 pub(super) struct Execution {
     plan: Descriptor,
-    /// What `plan` was made from, latest first.
-    _parts: Vec<Descriptor>,
+    _config: Descriptor,
     graph: OpGraph,
+    /// What the plan was made from, which it may point into.
+    _parts: Vec<Descriptor>,
 }
 
 impl Execution {
@@ -24,12 +28,13 @@ impl Execution {
             .collect::<Result<Vec<_>, _>>()?;
         let (mut settings, mut operations) = (Vec::new(), Vec::new());
         for operation in &graph.operations {
-            let setting = describe_settings(api, operation.operator)?;
+            let setting = describe_settings(api, operation, &graph)?;
             operations.push(describe_operation(
                 api,
                 operation,
                 setting.as_ref(),
                 &tensors,
+                &graph,
             )?);
             settings.extend(setting);
         }
@@ -52,15 +57,21 @@ impl Execution {
 
         let room = workspace.saturating_sub(graph.workspace);
         let mut refusal = Refusal::from("no engine supports the graph");
-        for config in heuristic.engine_configs(ENGINES_TRIED)? {
+        let unwanted = graph.unwanted;
+        let configs = heuristic.engine_configs(ENGINES_TRIED)?;
+        let mut parts = vec![heuristic, whole];
+        parts.extend(operations.into_iter().chain(settings).chain(tensors));
+        for config in configs {
+            if !unwanted.is_empty() && config.has_any(unwanted)? {
+                continue;
+            }
             match finalize_engine(handle, &config, room) {
                 Ok(plan) => {
-                    let mut parts = vec![config, heuristic, whole];
-                    parts.extend(operations.into_iter().chain(settings).chain(tensors));
                     return Ok(Execution {
                         plan,
-                        _parts: parts,
+                        _config: config,
                         graph,
+                        _parts: parts,
                     });
                 }
                 Err(reason) => refusal = reason,
@@ -125,6 +136,10 @@ fn unique_id(id: usize) -> i64 {
     id as i64 + 1
 }
 
+fn integers(numbers: impl Iterator<Item = usize>) -> Vec<i64> {
+    numbers.map(|number| number as i64).collect()
+}
+
 fn describe_tensor(api: &'static Api, id: usize, tensor: &Tensor) -> Result<Descriptor, Refusal> {
     let by_value = matches!(tensor.storage, Storage::Constant(_));
     let alignment = if by_value {
@@ -139,11 +154,11 @@ fn describe_tensor(api: &'static Api, id: usize, tensor: &Tensor) -> Result<Desc
             (A::TensorDataType, Value::DataType(tensor.dtype as i32)),
             (
                 A::TensorDimensions,
-                Value::Integers(&tensor.dims.map(|size| size as i64)),
+                Value::Integers(&integers(tensor.dims.iter().copied())),
             ),
             (
                 A::TensorStrides,
-                Value::Integers(&tensor.strides.map(|stride| stride as i64)),
+                Value::Integers(&integers(tensor.strides.iter().copied())),
             ),
             (A::TensorId, Value::Integers(&[unique_id(id)])),
             (A::TensorAlignment, Value::Integers(&[alignment])),
@@ -156,9 +171,46 @@ fn describe_tensor(api: &'static Api, id: usize, tensor: &Tensor) -> Result<Desc
     )
 }
 
-fn describe_settings(api: &'static Api, operator: Operator) -> Result<Option<Descriptor>, Refusal> {
-    let float = Value::DataType(DataType::F32 as i32);
-    let settings = match operator {
+fn describe_settings(
+    api: &'static Api,
+    operation: &Operation,
+    graph: &OpGraph,
+) -> Result<Option<Descriptor>, Refusal> {
+    let result = &graph.tensors[operation.output];
+    let wide = if result.dtype == DataType::F64 {
+        DataType::F64
+    } else {
+        DataType::F32
+    };
+    let float = Value::DataType(wide as i32);
+    let settings = match operation.operator {
+        Operator::Convolution(spec) => {
+            let sweeps = &spec.sweeps[5 - result.dims.len()..];
+            let each = |size: fn(&Sweep) -> usize| integers(sweeps.iter().map(size));
+            let paddings = each(|sweep| sweep.padding);
+            Descriptor::new(
+                api,
+                Kind::Convolution,
+                &[
+                    (A::ConvolutionPrecision, float),
+                    (A::ConvolutionMode, Value::CrossCorrelation),
+                    (
+                        A::ConvolutionDimensions,
+                        Value::Integers(&[sweeps.len() as i64]),
+                    ),
+                    (A::ConvolutionPaddingsBefore, Value::Integers(&paddings)),
+                    (A::ConvolutionPaddingsAfter, Value::Integers(&paddings)),
+                    (
+                        A::ConvolutionDilations,
+                        Value::Integers(&each(|sweep| sweep.dilation)),
+                    ),
+                    (
+                        A::ConvolutionStrides,
+                        Value::Integers(&each(|sweep| sweep.stride)),
+                    ),
+                ],
+            )
+        }
         Operator::Pointwise(mode) => {
             let precision = match mode {
                 Pointwise::AtLeast => Value::DataType(DataType::Bool as i32),
@@ -207,8 +259,10 @@ fn describe_operation(
     operation: &Operation,
     settings: Option<&Descriptor>,
     tensors: &[Descriptor],
+    graph: &OpGraph,
 ) -> Result<Descriptor, Refusal> {
-    // The ports for the settings, if any, then the output, then the inputs.
+    // The ports for the settings, if any, then the output, then the inputs. Any more are for the
+    // factors of the result, and of what the output held.
     let (kind, ports): (_, &[A]) = match operation.operator {
         Operator::Pointwise(_) | Operator::Index(_) => (
             Kind::PointwiseOperation,
@@ -229,11 +283,52 @@ fn describe_operation(
             &[A::MatmulSettings, A::MatmulC, A::MatmulA, A::MatmulB],
         ),
         Operator::Reshape => (Kind::ReshapeOperation, &[A::ReshapeY, A::ReshapeX]),
+        Operator::Convolution(spec) => match spec.gives {
+            Side::Y => (
+                Kind::ConvolutionOperation,
+                &[
+                    A::ForwardSettings,
+                    A::ForwardY,
+                    A::ForwardX,
+                    A::ForwardW,
+                    A::ForwardAlpha,
+                    A::ForwardBeta,
+                ],
+            ),
+            Side::X => (
+                Kind::InputGradientOperation,
+                &[
+                    A::InputGradientSettings,
+                    A::InputGradientX,
+                    A::InputGradientW,
+                    A::InputGradientY,
+                    A::InputGradientAlpha,
+                    A::InputGradientBeta,
+                ],
+            ),
+            Side::W => (
+                Kind::WeightGradientOperation,
+                &[
+                    A::WeightGradientSettings,
+                    A::WeightGradientW,
+                    A::WeightGradientX,
+                    A::WeightGradientY,
+                    A::WeightGradientAlpha,
+                    A::WeightGradientBeta,
+                ],
+            ),
+        },
+    };
+    let factors = match (operation.operator, graph.tensors[operation.output].dtype) {
+        (Operator::Convolution(_), DataType::F64) => &[1.0, 0.0].map(Value::Double)[..],
+        (Operator::Convolution(_), _) => &[1.0, 0.0].map(Value::Float),
+        _ => &[],
     };
     let values = (settings.into_iter())
         .chain([&tensors[operation.output]])
         .chain(operation.inputs.iter().map(|&id| &tensors[id]))
-        .map(Value::Descriptor);
+        .map(Value::Descriptor)
+        .chain(factors.iter().copied());
     let attributes: Vec<_> = ports.iter().copied().zip(values).collect();
     Descriptor::new(api, kind, &attributes)
 }

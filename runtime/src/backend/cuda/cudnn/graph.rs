@@ -1,10 +1,16 @@
 //! cuDNN operation graphs, as plain data.
 
+use std::ops::{Deref, DerefMut};
+
+use super::Note;
+use crate::kernel::Convolution;
+
 /// `cudnnDataType_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
-pub(super) enum DataType {
+pub(in crate::backend::cuda) enum DataType {
     F32 = 0,
+    F64 = 1,
     I32 = 4,
     Bf16 = 9,
     Bool = 11,
@@ -13,7 +19,7 @@ pub(super) enum DataType {
 /// `cudnnPointwiseMode_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
-pub(super) enum Pointwise {
+pub(in crate::backend::cuda) enum Pointwise {
     Add = 0,
     Mul = 1,
     Div = 6,
@@ -29,14 +35,14 @@ pub(super) enum Pointwise {
 /// `cudnnReduceTensorOp_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
-pub(super) enum Reduction {
+pub(in crate::backend::cuda) enum Reduction {
     Sum = 0,
     Max = 3,
 }
 
 /// Where a tensor lives. Offsets are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Storage {
+pub(in crate::backend::cuda) enum Storage {
     /// Only inside the fused kernel.
     Virtual,
     Constant(f32),
@@ -53,11 +59,49 @@ pub(super) enum Storage {
     },
 }
 
-/// Sizes or strides by batch, head, row and column.
-pub(super) type Dims = [usize; 4];
+/// One size or stride for each dimension.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::backend::cuda) struct Dims {
+    all: [usize; 5],
+    rank: usize,
+}
+
+impl FromIterator<usize> for Dims {
+    fn from_iter<I: IntoIterator<Item = usize>>(given: I) -> Self {
+        let mut dims = Dims {
+            all: [0; 5],
+            rank: 0,
+        };
+        for number in given {
+            dims.all[dims.rank] = number;
+            dims.rank += 1;
+        }
+        dims
+    }
+}
+
+impl From<[usize; 4]> for Dims {
+    fn from(numbers: [usize; 4]) -> Self {
+        numbers.into_iter().collect()
+    }
+}
+
+impl Deref for Dims {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.all[..self.rank]
+    }
+}
+
+impl DerefMut for Dims {
+    fn deref_mut(&mut self) -> &mut [usize] {
+        &mut self.all[..self.rank]
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Tensor {
+pub(in crate::backend::cuda) struct Tensor {
     pub dims: Dims,
     pub strides: Dims,
     pub dtype: DataType,
@@ -66,11 +110,13 @@ pub(super) struct Tensor {
 
 impl Tensor {
     /// A virtual, row-major f32 tensor.
-    pub fn dense(dims: Dims) -> Self {
-        let [_, heads, rows, columns] = dims;
+    pub fn dense(dims: impl Into<Dims>) -> Self {
+        let dims = dims.into();
         Tensor {
             dims,
-            strides: [heads * rows * columns, rows * columns, columns, 1],
+            strides: (1..=dims.len())
+                .map(|inner| dims[inner..].iter().product())
+                .collect(),
             dtype: DataType::F32,
             storage: Storage::Virtual,
         }
@@ -92,31 +138,34 @@ impl Tensor {
 }
 
 /// A position in [`OpGraph::tensors`].
-pub(super) type TensorId = usize;
+pub(in crate::backend::cuda) type TensorId = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Operator {
+pub(in crate::backend::cuda) enum Operator {
     Pointwise(Pointwise),
     /// Each element's index along an axis.
     Index(i64),
     Reduce(Reduction),
     Matmul,
     Reshape,
+    Convolution(Convolution),
 }
 
 #[derive(Debug)]
-pub(super) struct Operation {
+pub(in crate::backend::cuda) struct Operation {
     pub operator: Operator,
     pub inputs: Vec<TensorId>,
     pub output: TensorId,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct OpGraph {
+pub(in crate::backend::cuda) struct OpGraph {
     pub tensors: Vec<Tensor>,
     pub operations: Vec<Operation>,
     /// The workspace that the graph's own tensors take. cuDNN's follows it.
     pub workspace: usize,
+    /// Engines with any of these notes are passed over.
+    pub unwanted: &'static [Note],
 }
 
 impl OpGraph {

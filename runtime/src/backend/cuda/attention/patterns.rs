@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::graph::{
+use crate::backend::cuda::cudnn::graph::{
     DataType, OpGraph, Operator,
     Pointwise::{self, Add, AtLeast, Div, Exp, Identity, Log, Mul, Select, Sub},
     Reduction, Storage, Tensor, TensorId,
@@ -151,13 +151,14 @@ fn out(attention: &Attention) -> Tensor {
 
 fn view(attention: &Attention, layout: &HeadLayout, heads: usize, rows: usize) -> Tensor {
     Tensor {
-        dims: [attention.batch, heads, rows, attention.head_size],
+        dims: [attention.batch, heads, rows, attention.head_size].into(),
         strides: [
             layout.batch_stride,
             layout.head_stride,
             layout.row_stride,
             1,
-        ],
+        ]
+        .into(),
         dtype: DataType::Bf16,
         storage: Storage::Virtual,
     }

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use crate::{
     compile::dims::{Dim, merged},
     kernel::Window,
+    shape::MAX_RANK,
 };
 
 /// A sequence of positions in a value, of which there is at least one. The innermost dimension comes
@@ -44,6 +45,16 @@ impl Strided {
             window.offset,
             window.shape.iter().copied().zip(window.strides),
         )
+    }
+
+    /// The outermost first.
+    pub fn dims(&self) -> SmallVec<[Dim; 5]> {
+        self.dims.iter().rev().copied().collect()
+    }
+
+    /// `None` if it has too many dimensions.
+    pub fn window(&self) -> Option<Window> {
+        (self.dims.len() <= MAX_RANK).then(|| Window::new(self.offset, self.dims()))
     }
 
     /// The positions that stand at those places of this sequence, if strides can say them.

@@ -1,4 +1,4 @@
-//! The part of cuDNN's backend API that attention needs. The numbers are from `cudnn_graph.h`.
+//! The part of cuDNN's backend API that we need. The numbers are from `cudnn_graph.h`.
 
 use std::{
     ffi::{CStr, c_char, c_void},
@@ -9,7 +9,7 @@ use std::{
 use crate::backend::cuda::library::{self, Wanted, function_table};
 
 /// Why cuDNN cannot take a call. It is only logged, as our own kernels can take any.
-pub(super) type Refusal = String;
+pub(in crate::backend::cuda) type Refusal = String;
 
 type Pointer = *mut c_void;
 
@@ -18,9 +18,14 @@ type Pointer = *mut c_void;
 #[repr(i32)]
 pub(super) enum Kind {
     Pointwise = 0,
+    Convolution = 1,
+    Engine = 2,
     EngineConfig = 3,
     Heuristic = 4,
     ExecutionPlan = 5,
+    ConvolutionOperation = 10,
+    WeightGradientOperation = 11,
+    InputGradientOperation = 12,
     PointwiseOperation = 13,
     OperationGraph = 15,
     VariantPack = 16,
@@ -39,12 +44,38 @@ pub(super) enum Attribute {
     PointwiseMode = 0,
     PointwisePrecision = 1,
     PointwiseAxis = 9,
+    ConvolutionPrecision = 100,
+    ConvolutionMode = 101,
+    ConvolutionDilations = 102,
+    ConvolutionStrides = 103,
+    ConvolutionPaddingsAfter = 104,
+    ConvolutionPaddingsBefore = 105,
+    ConvolutionDimensions = 106,
     HeuristicMode = 200,
     HeuristicGraph = 201,
     HeuristicResults = 202,
+    ConfigEngine = 300,
     PlanHandle = 400,
     PlanEngineConfig = 401,
     PlanWorkspaceSize = 402,
+    ForwardAlpha = 700,
+    ForwardBeta = 701,
+    ForwardSettings = 702,
+    ForwardW = 703,
+    ForwardX = 704,
+    ForwardY = 705,
+    InputGradientAlpha = 706,
+    InputGradientBeta = 707,
+    InputGradientSettings = 708,
+    InputGradientW = 709,
+    InputGradientX = 710,
+    InputGradientY = 711,
+    WeightGradientAlpha = 712,
+    WeightGradientBeta = 713,
+    WeightGradientSettings = 714,
+    WeightGradientW = 715,
+    WeightGradientX = 716,
+    WeightGradientY = 717,
     PointwiseSettings = 750,
     PointwiseX = 751,
     PointwiseB = 752,
@@ -62,6 +93,7 @@ pub(super) enum Attribute {
     PackIds = 1000,
     PackPointers = 1001,
     PackWorkspace = 1003,
+    EngineNumericalNotes = 1303,
     MatmulPrecision = 1500,
     MatmulA = 1520,
     MatmulB = 1521,
@@ -84,14 +116,27 @@ enum Type {
     Data = 1,
     Boolean = 2,
     Int64 = 3,
+    Float = 4,
+    Double = 5,
     Address = 6,
+    ConvolutionMode = 7,
     HeuristicMode = 8,
+    NumericalNote = 11,
     PointwiseMode = 14,
     Descriptor = 15,
     ReductionOperator = 18,
 }
 
 const HEURISTIC_MODE_A: i32 = 3;
+const CROSS_CORRELATION: i32 = 1;
+
+/// `cudnnBackendNumericalNote_t`.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::backend::cuda) enum Note {
+    TensorCores = 0,
+    NarrowsInputs = 1,
+    NarrowsSums = 2,
+}
 
 /// An attribute's value.
 #[derive(Clone, Copy)]
@@ -101,6 +146,9 @@ pub(super) enum Value<'a> {
     Boolean(bool),
     Integers(&'a [i64]),
     Addresses(&'a [u64]),
+    Float(f32),
+    Double(f64),
+    CrossCorrelation,
     QuickHeuristic,
     PointwiseMode(i32),
     ReductionOperator(i32),
@@ -290,6 +338,11 @@ impl Descriptor {
             Value::Boolean(flag) => self.set_array(name, Type::Boolean, &[flag]),
             Value::Integers(values) => self.set_array(name, Type::Int64, values),
             Value::Addresses(addresses) => self.set_array(name, Type::Address, addresses),
+            Value::Float(number) => self.set_array(name, Type::Float, &[number]),
+            Value::Double(number) => self.set_array(name, Type::Double, &[number]),
+            Value::CrossCorrelation => {
+                self.set_array(name, Type::ConvolutionMode, &[CROSS_CORRELATION])
+            }
             Value::QuickHeuristic => self.set_array(name, Type::HeuristicMode, &[HEURISTIC_MODE_A]),
             Value::PointwiseMode(code) => self.set_array(name, Type::PointwiseMode, &[code]),
             Value::ReductionOperator(code) => {
@@ -332,6 +385,18 @@ impl Descriptor {
         let mut bytes = [0i64];
         self.get(Attribute::PlanWorkspaceSize, Type::Int64, &mut bytes)?;
         Ok(bytes[0] as usize)
+    }
+
+    /// Whether an engine configuration's engine has any of these notes.
+    pub fn has_any(&self, unwanted: &[Note]) -> Result<bool, Refusal> {
+        let (engine, mut notes) = (Self::blank(self.api, Kind::Engine)?, [0i32; 32]);
+        self.get(Attribute::ConfigEngine, Type::Descriptor, &mut [engine.raw])?;
+        let count = engine.get(
+            Attribute::EngineNumericalNotes,
+            Type::NumericalNote,
+            &mut notes,
+        )?;
+        Ok((unwanted.iter()).any(|note| notes[..count].contains(&(*note as i32))))
     }
 
     /// A heuristic's first engine configurations, best first.
