@@ -38,11 +38,18 @@ WORKLOADS = {
         Workload("lstm", "TF32", 10, 50, 2),
         Workload("pinn", "f32", 10, 100, 2),
         Workload("llama360m", F32_STREAM, 6, 8, 10),
+        Workload("llama360m-ragged", F32_STREAM, 6, 8, modes=()),
+        Workload("llama1b", F32_STREAM, 6, 8, 14),
+        Workload("llama1b-fp8", "fp8, f32 stream", 6, 8, modes=()),
         Workload("llama1b-lora", BF16_STREAM, 6, 8, 12),
+        # FlexAttention stores every score unless it is compiled.
+        Workload("llama-packed", BF16_STREAM, 6, 8, 12, modes=("compiled", "compiled+graph")),
         Workload("llama-long", BF16_STREAM, 5, 5, 40),
         Workload("bert", F32_STREAM, 6, 26, 3),
         Workload("moe", F32_STREAM, 6, 15, 8),
         Workload("decode", BF16_STREAM, 16, 112, 2, trains=False),
+        Workload("top-k", "f32", 20, 400, 1, trains=False),
+        Workload("top-p", "f32", 20, 400, 1, trains=False),
         Workload("gpt2", BF16_STREAM, 6, 20, 14),
         Workload("small", BF16_STREAM, 20, 400, 1),
         # Its steps are the rest of its batches, whose changing shapes rule out a graph.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from .job import Batch, Job, Setup, check_stream, training
@@ -29,6 +30,8 @@ class Config:
     rank: int = 0
     experts: int = 0
     recomputes: bool = False
+    # The length of the documents that are packed into each row.
+    documents: int = 0
 
     @property
     def head_size(self) -> int:
@@ -44,6 +47,8 @@ LLAMA_360M = Config(49_152, 960, 2560, 32, 15, 5, 1e5, rows=8, length=2048)
 LLAMA_1B_LORA = Config(
     128_256, 2048, 8192, 16, 32, 8, 5e5, rows=4, length=2048, dtype=torch.bfloat16, rank=16
 )
+LLAMA_1B = replace(LLAMA_1B_LORA, dtype=torch.float32, rank=0)
+LLAMA_PACKED = replace(LLAMA_1B_LORA, rows=1, length=8192, documents=512)
 LLAMA_LONG = replace(LLAMA_1B_LORA, rows=1, length=32_768, recomputes=True)
 MOE = Config(32_000, 768, 2048, 8, 12, 12, 1e4, rows=8, length=1024, experts=8)
 
@@ -65,15 +70,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
-    if cache is not None:
-        cache.keys[:, :, cache.positions] = k
-        cache.values[:, :, cache.positions] = v
-        if cache.seen is not None:
+def attend(q: Tensor, k: Tensor, v: Tensor, context: Cache | BlockMask | None) -> Tensor:
+    if isinstance(context, BlockMask):
+        packed = flex_attention(q, k, v, block_mask=context, enable_gqa=True)
+        assert isinstance(packed, Tensor)
+        return packed.transpose(1, 2).flatten(2)
+    if context is not None:
+        context.keys[:, :, context.positions] = k
+        context.values[:, :, context.positions] = v
+        if context.seen is not None:
             # With a group's heads as the queries, a fused kernel takes the mask.
             grouped = q.reshape(q.size(0), k.size(1), -1, q.size(3))
             mixed = functional.scaled_dot_product_attention(
-                grouped, cache.keys, cache.values, attn_mask=cache.seen
+                grouped, context.keys, context.values, attn_mask=context.seen
             )
             return mixed.reshape(q.size(0), 1, -1)
     mixed = functional.scaled_dot_product_attention(
@@ -99,13 +108,15 @@ class Block(nn.Module):
             else Mlp(width, config.hidden, rank, dtype)
         )
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, context: Cache | BlockMask | None = None
+    ) -> Tensor:
         h = rms_norm(x, self.attention_norm)
         q, k, v = (
             projection(h).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         )
-        x = x + self.merge(attend(rotate(q, cos, sin), rotate(k, cos, sin), v, cache))
+        x = x + self.merge(attend(rotate(q, cos, sin), rotate(k, cos, sin), v, context))
         return x + self.mlp(rms_norm(x, self.mlp_norm))
 
 
@@ -127,10 +138,20 @@ def score(x: Tensor, norm: Tensor, embedding: Tensor, following: Tensor) -> Tens
     return functional.cross_entropy(logits.flatten(0, 1).float(), following.flatten())
 
 
+def packing(config: Config, device: str) -> BlockMask:
+    ids = torch.arange(config.length) // config.documents
+
+    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (ids[query] == ids[key])
+
+    return create_block_mask(sees, None, None, config.length, config.length, device)
+
+
 def job(config: Config, setup: Setup) -> Job:
     config = config.under(setup)
     model, head = Llama(config, config.length), setup.compile(score)
     setup.compile_each(model.blocks)
+    mask = packing(config, setup.device) if config.documents else None
 
     def loss_of(tokens: Tensor, following: Tensor) -> Tensor:
         x = functional.embedding(tokens, model.embedding)
@@ -141,7 +162,7 @@ def job(config: Config, setup: Setup) -> Job:
                     block, x, model.cos, model.sin, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                x = block(x, model.cos, model.sin)
+                x = block(x, model.cos, model.sin, mask)
         check_stream(x, config.dtype)
         return head(x, model.norm, model.embedding, following)
 

@@ -30,30 +30,27 @@ impl Context for Cache {
 
     fn attend<'s>(&self, layer: usize, q: &Var<'s>, k: &Var<'s>, v: &Var<'s>) -> Var<'s> {
         let (step, [keys, values]) = (q.step(), &self.layers[layer]);
-        let slots = step.arange(self.capacity);
-        if self.filled == 0 {
-            let sources = slots.clamp_max(k.size(2) - 1);
-            step.assign(keys, k.index_select(2, &sources));
-            step.assign(values, v.index_select(2, &sources));
-            return q.attention(k, v, Mask::causal());
-        }
-        let is_new = slots.eq(self.filled).unsqueeze(1);
-        let [k, v] = [(k, keys), (v, values)].map(|(new, kept)| {
-            let all = new.where_(&is_new, step.buffer(kept));
+        let places = step.arange(k.size(2)) + self.filled;
+        let [all_k, all_v] = [(k, keys), (v, values)].map(|(new, kept)| {
+            let all = step.buffer(kept).index_copy(2, &places, new);
             step.assign(kept, &all);
             all
         });
-        let is_empty = slots
+        if self.filled == 0 {
+            return q.attention(k, v, Mask::causal());
+        }
+        let is_empty = step
+            .arange(self.capacity)
             .gt(self.filled)
             .unsqueeze(0)
             .expand([q.size(0), self.capacity]);
-        q.attention(&k, &v, Mask::padding(&is_empty))
+        q.attention(&all_k, &all_v, Mask::padding(&is_empty))
     }
 }
 
 #[eval_step]
 fn next_token(model: &Llama, cache: &mut Cache, tokens: &Tensor) -> Result<Tensor> {
-    let last = model.states(&step.input(tokens), &*cache)?.select(1, -1);
+    let last = model.states(&step.input(tokens), &*cache).select(1, -1);
     cache.filled += tokens.size(1);
     Ok(last
         .linear(&model.embedding)

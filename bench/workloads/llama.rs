@@ -29,6 +29,10 @@ pub struct Config {
     pub length: usize,
     /// Whether each block is a checkpoint.
     pub recomputes: bool,
+    /// The length of the documents that are packed into each row.
+    pub documents: Option<usize>,
+    /// Whether each step has one token fewer than the last.
+    pub is_ragged: bool,
 }
 
 pub const LLAMA_360M: Config = Config {
@@ -45,6 +49,13 @@ pub const LLAMA_360M: Config = Config {
     rows: 8,
     length: 2048,
     recomputes: false,
+    documents: None,
+    is_ragged: false,
+};
+
+pub const LLAMA_360M_RAGGED: Config = Config {
+    is_ragged: true,
+    ..LLAMA_360M
 };
 
 pub const LLAMA_1B_LORA: Config = Config {
@@ -59,6 +70,19 @@ pub const LLAMA_1B_LORA: Config = Config {
     dtype: DType::Bf16,
     rows: 4,
     ..LLAMA_360M
+};
+
+pub const LLAMA_1B: Config = Config {
+    rank: None,
+    dtype: DType::F32,
+    ..LLAMA_1B_LORA
+};
+
+pub const LLAMA_PACKED: Config = Config {
+    rows: 1,
+    length: 8192,
+    documents: Some(512),
+    ..LLAMA_1B_LORA
 };
 
 pub const LLAMA_LONG: Config = Config {
@@ -95,6 +119,7 @@ impl Config {
             key_heads: 2,
             rows: self.rows.min(2),
             length: 16,
+            documents: self.documents.and(Some(4)),
             ..full
         };
         setup.pick(full, tiny)
@@ -117,15 +142,15 @@ pub trait Context {
 }
 
 /// The step holds the whole text.
-struct WholeText;
+struct WholeText<'a>(Mask<'a>);
 
-impl Context for WholeText {
+impl Context for WholeText<'_> {
     fn start(&self) -> usize {
         0
     }
 
     fn attend<'s>(&self, _: usize, q: &Var<'s>, k: &Var<'s>, v: &Var<'s>) -> Var<'s> {
-        q.attention(k, v, Mask::causal())
+        q.attention(k, v, self.0)
     }
 }
 
@@ -187,7 +212,7 @@ impl Llama {
         model
     }
 
-    fn block<'s>(&self, layer: usize, x: &Var<'s>, context: &impl Context) -> Result<Var<'s>> {
+    fn block<'s>(&self, layer: usize, x: &Var<'s>, context: &impl Context) -> Var<'s> {
         let (block, size) = (&self.blocks[layer], self.config.head_size());
         let rotary = nn::Rotary::new(size).base(self.config.rotary_base);
         let h = x.rms_norm(&block.attention_norm, EPS);
@@ -201,24 +226,22 @@ impl Llama {
         let mixed = context.attend(layer, &q, &k, &heads(&block.value));
         let x = x + block.merge.forward(&mixed.transpose(1, 2).flatten_from(2));
         let h = x.rms_norm(&block.mlp_norm, EPS);
-        Ok(x + match (&block.mlp, &block.moe) {
+        x + match (&block.mlp, &block.moe) {
             (Some(mlp), _) => mlp.forward(&h),
-            (_, Some(moe)) => moe.forward(&h)?,
+            (_, Some(moe)) => moe.forward(&h),
             (None, None) => unreachable!("a block has an MLP or experts"),
-        })
+        }
     }
 
     /// What the head reads at each position.
-    pub fn states<'s>(&self, tokens: &Var<'s>, context: &impl Context) -> Result<Var<'s>> {
+    pub fn states<'s>(&self, tokens: &Var<'s>, context: &impl Context) -> Var<'s> {
         let mut x = tokens
             .embedding(&self.embedding)
             .to_dtype(self.config.dtype);
         for layer in 0..self.blocks.len() {
             x = match self.config.recomputes {
-                true => tokens
-                    .step()
-                    .checkpoint(|| self.block(layer, &x, context))?,
-                false => self.block(layer, &x, context)?,
+                true => tokens.step().checkpoint(|| self.block(layer, &x, context)),
+                false => self.block(layer, &x, context),
             };
         }
         assert_eq!(
@@ -226,13 +249,18 @@ impl Llama {
             self.config.dtype,
             "the stream must match PyTorch's"
         );
-        Ok(x.rms_norm(&self.norm, EPS))
+        x.rms_norm(&self.norm, EPS)
     }
 }
 
 #[train_step]
 fn train(model: &Llama, opt: &mut AdamW, [tokens, next]: &[Tensor; 2]) -> Result<Tensor> {
-    let states = model.states(&step.input(tokens), &WholeText)?;
+    let positions = step.arange(tokens.size(1));
+    let ids = (model.config.documents).map(|length| positions.floor_divide(length));
+    let mask = ids
+        .iter()
+        .fold(Mask::causal(), |mask, ids| mask.with_documents(ids));
+    let states = model.states(&step.input(tokens), &WholeText(mask));
     let loss = states.linear(&model.embedding).cross_entropy(next);
     opt.step(loss.backward())?;
     Ok(loss.detach())
@@ -247,6 +275,16 @@ pub fn job(setup: &Setup, config: Config) -> Result<Job> {
         [text.slice(1, ..-1), text.slice(1, 1..)]
     })?;
     Ok(Job::training(model, move |model, number| {
-        train(model, &mut opt, &batches[number % batches.len()])
+        let batch = &batches[number % batches.len()];
+        match config.is_ragged {
+            true => train(
+                model,
+                &mut opt,
+                &batch
+                    .each_ref()
+                    .map(|part| part.slice(1, number % config.length..)),
+            ),
+            false => train(model, &mut opt, batch),
+        }
     }))
 }

@@ -16,6 +16,7 @@ mod mobilenet;
 mod moe;
 mod pinn;
 mod resnet;
+mod sampling;
 #[cfg(test)]
 mod tests;
 mod unet;
@@ -74,11 +75,18 @@ enum Workload {
     Lstm,
     Pinn,
     Llama360m,
+    /// Each batch has a new length
+    Llama360mRagged,
+    Llama1b,
+    Llama1bFp8,
     Llama1bLora,
+    LlamaPacked,
     LlamaLong,
     Bert,
     Moe,
     Decode,
+    TopK,
+    TopP,
     Gpt2,
     Small,
     /// `small` in f32. It and those below are on the CPU unless --device says otherwise
@@ -98,6 +106,7 @@ impl Workload {
         match self {
             Workload::Lstm | Workload::Resnet50Tf32 => Precision::Tf32,
             Workload::Pinn | Workload::Resnet50F32 => Precision::F32,
+            Workload::Llama1bFp8 => Precision::Fp8,
             _ if self.is_for_the_cpu() => Precision::F32,
             _ => Precision::Bf16,
         }
@@ -120,11 +129,16 @@ impl Workload {
             Workload::Lstm => lstm::job(setup),
             Workload::Pinn => pinn::job(setup),
             Workload::Llama360m => llama::job(setup, llama::LLAMA_360M),
+            Workload::Llama360mRagged => llama::job(setup, llama::LLAMA_360M_RAGGED),
+            Workload::Llama1b | Workload::Llama1bFp8 => llama::job(setup, llama::LLAMA_1B),
+            Workload::LlamaPacked => llama::job(setup, llama::LLAMA_PACKED),
             Workload::Llama1bLora => llama::job(setup, llama::LLAMA_1B_LORA),
             Workload::LlamaLong => llama::job(setup, llama::LLAMA_LONG),
             Workload::Bert => bert::job(setup),
             Workload::Moe => llama::job(setup, llama::MOE),
             Workload::Decode => decode::job(setup),
+            Workload::TopK => sampling::job(setup, sampling::top_k),
+            Workload::TopP => sampling::job(setup, sampling::top_p),
             Workload::Gpt2 => gpt::job(setup, gpt::GPT2),
             Workload::Small | Workload::Cpu => gpt::job(setup, gpt::SMALL),
         }

@@ -2,30 +2,32 @@
 
 use stepscope::prelude::*;
 
-use crate::{mlp::Mlp, weights::Init};
+use crate::weights::Init;
 
 const CHOICES: usize = 2;
 
 #[derive(Module)]
 pub struct Moe {
     router: Param,
-    experts: Vec<Mlp>,
+    gate: Param,
+    up: Param,
+    down: Param,
 }
 
 impl Moe {
     pub fn new(init: &Init, width: usize, hidden: usize, experts: usize) -> Self {
         Moe {
             router: init.normal(&[experts, width]),
-            experts: (0..experts)
-                .map(|_| Mlp::new(init, width, hidden, None))
-                .collect(),
+            gate: init.normal(&[experts, hidden, width]),
+            up: init.normal(&[experts, hidden, width]),
+            down: init.normal(&[experts, width, hidden]),
         }
     }
 
-    pub fn forward<'s>(&self, input: &Var<'s>) -> Result<Var<'s>> {
+    pub fn forward<'s>(&self, input: &Var<'s>) -> Var<'s> {
         let (step, width) = (input.step(), input.size(-1));
         let tokens = input.numel() / width;
-        let x = input.reshape([tokens, width]);
+        let x = input.reshape([tokens, width]).to_dtype(DType::Bf16);
         let (scores, chosen) = x
             .linear(&self.router)
             .to_dtype(DType::F32)
@@ -33,34 +35,22 @@ impl Moe {
         let (weights, chosen) = (scores.softmax(-1), chosen.flatten());
 
         // Each choice gets a slot in a list that is sorted by expert.
-        let experts = step.arange(self.experts.len()).unsqueeze(1);
+        let experts = step.arange(self.router.shape()[0]).unsqueeze(1);
         let is_chosen = chosen.unsqueeze(0).eq(experts).to_dtype(DType::I64);
         let place_in_queue = ((is_chosen.cumsum(1) - 1) * &is_chosen).sum_dim(0, false);
         let counts = is_chosen.sum_dim(1, false);
-        let slots = (counts.cumsum(0) - &counts).index_select(0, &chosen) + &place_in_queue;
+        let ends = counts.cumsum(0);
+        let slots = (&ends - &counts).index_select(0, &chosen) + &place_in_queue;
         let owners = step.arange(CHOICES * tokens).floor_divide(CHOICES);
         let sources = slots.zeros_like().scatter_add(0, &slots, owners);
 
-        // With no grouped product, the counts come to the host in each layer. The last expert takes
-        // what is left, so that the sizes also add up in a plan, whose reads are made up.
-        let counts = counts.to_vec::<i64>()?;
-        let mut sizes = Vec::from_iter(
-            counts[..counts.len() - 1]
-                .iter()
-                .map(|count| *count as usize),
-        );
-        sizes.push(CHOICES * tokens - sizes.iter().sum::<usize>());
-        let queues = x.index_select(0, sources).split_sizes(&sizes, 0);
-        let busy = queues
-            .iter()
-            .zip(&self.experts)
-            .filter(|(queue, _)| queue.size(0) > 0);
-        let outputs = Vec::from_iter(busy.map(|(queue, expert)| expert.forward(queue)));
-
-        let by_token = Var::cat(&outputs, 0)
+        let queues = x.index_select(0, sources);
+        let gate = queues.grouped_linear(&self.gate, &ends).silu();
+        let by_token = (gate * queues.grouped_linear(&self.up, &ends))
+            .grouped_linear(&self.down, &ends)
             .index_select(0, slots)
             .reshape([tokens, CHOICES, width]);
         let mixed = (by_token * weights.unsqueeze(-1)).sum_dim(1, false);
-        Ok(mixed.to_dtype(input.dtype()).reshape(input.shape()))
+        mixed.to_dtype(input.dtype()).reshape(input.shape())
     }
 }

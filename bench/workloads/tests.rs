@@ -46,7 +46,7 @@ fn check_tiny_form(workload: Workload) -> Result<()> {
             losses.push(loss.item()?);
         }
     }
-    if workload == Workload::Decode {
+    if matches!(workload, Workload::Decode | Workload::TopK | Workload::TopP) {
         assert!(losses.is_empty());
         return Ok(());
     }

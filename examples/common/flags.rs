@@ -34,6 +34,7 @@ pub enum Arithmetic {
     F32,
     Tf32,
     Bf16,
+    Fp8,
 }
 
 /// Counts beyond this are typing mistakes, and could overflow a size.
@@ -85,6 +86,7 @@ impl Flags {
     fn prepare(&self, device: &Device, on_gpu: Precision) {
         device.set_precision(match self.precision {
             Some(Arithmetic::Bf16) => Precision::Bf16,
+            Some(Arithmetic::Fp8) => Precision::Fp8,
             Some(Arithmetic::Tf32) => Precision::Tf32,
             None if device.is_cuda() => on_gpu,
             _ => Precision::F32,

@@ -223,3 +223,20 @@ fn recurrent_and_norm_layers_train_in_bf16(device: &Device) -> Result<()> {
     assert_close(&rounded, &exact, 5e-3);
     Ok(())
 }
+
+#[test]
+fn a_device_without_fp8_runs_it_as_bf16() -> Result<()> {
+    #[eval_step]
+    fn apply(layer: &nn::Linear, x: &Tensor) -> Result<Vec<f32>> {
+        layer.forward(&step.input(x)).to_vec()
+    }
+    let (_alone, device) = (crate::common::alone(), Device::cpu());
+    let (layer, x) = (nn::Linear::new(256, 256), Tensor::randn([256, 256]));
+    let [exact, bf16, fp8] = [Precision::F32, Precision::Bf16, Precision::Fp8].map(|precision| {
+        device.set_precision(precision);
+        apply(&layer, &x)
+    });
+    let (exact, bf16, fp8) = (exact?, bf16?, fp8?);
+    assert!(fp8 == bf16 && fp8 != exact);
+    Ok(())
+}

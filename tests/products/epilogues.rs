@@ -90,3 +90,29 @@ fn a_loss_and_its_gradient_share_a_pass(device: &Device) -> Result<()> {
     }
     Ok(())
 }
+
+fn a_sum_of_short_products_is_one(device: &Device) -> Result<()> {
+    use crate::masks::{outcomes, param};
+    // The sum over 700 terms is too long to copy, so it stays a product of its own.
+    let depths = [3, 700, 40, 17];
+    let shapes = depths.map(|depth| [[1030, depth], [depth, 1025]]);
+    let params = shapes
+        .as_flattened()
+        .iter()
+        .map(|shape| param(shape, DType::F64, device));
+    let params = params.collect::<Result<Vec<_>>>()?;
+    let run = |apart: bool| {
+        outcomes(&params, false, &|x| {
+            let mut total = x[0].i((0, 0)).expand([1030, 1025]);
+            for pair in x.chunks(2) {
+                let term = pair[0].tanh().matmul(&pair[1]);
+                total = total + if apart { -(-term) } else { term };
+            }
+            total.sin().sum_dim(0, false)
+        })
+    };
+    crate::common::assert_close(&run(false)?, &run(true)?, 1e-8);
+    Ok(())
+}
+
+on_both_devices!(a_sum_of_short_products_is_one);

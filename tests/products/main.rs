@@ -6,7 +6,10 @@
 mod common;
 
 mod attention;
+mod biases;
 mod epilogues;
+mod experts;
 mod factors;
 mod harness;
+mod masks;
 mod recurrences;

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Attention, Binary, HeadLayout, Kernel, Real, Role, Window},
+    kernel::{Attention, Bias, Binary, HeadLayout, Kernel, Real, Role, Unary, Window},
     shape::{MAX_RANK, Meta, Shape},
 };
 
@@ -33,7 +33,11 @@ pub(crate) struct AttentionSettings<'r> {
     pub scale: Option<f64>,
     /// Query `i` sees key `j` only if `j <= i + offset`.
     pub causal: Option<usize>,
+    /// And only if `j > i + offset - window`.
+    pub window: Option<usize>,
+    pub soft_cap: Option<f64>,
     pub padding: Option<Expr<'r>>,
+    pub documents: Option<Expr<'r>>,
     /// Floats that are added to the scores.
     pub bias: Option<Expr<'r>>,
     /// Bools that hide scores.
@@ -165,11 +169,19 @@ impl<'r> AttentionInputs<'r> {
             out: shape,
         } = self.geometry();
         let [batch, heads, kv_heads, queries, keys, head_size] = sizes;
+        if let Some(size) = sizes.into_iter().find(|size| *size > Attention::MAX_SIZE) {
+            mistake!(
+                "a size of {size} is past the limit of {}",
+                Attention::MAX_SIZE
+            );
+        }
         let mut inputs = self.sources();
         let (recorder, dtype) = (inputs[0].recorder, Expr::product_dtype(&inputs));
         inputs
             .iter_mut()
             .for_each(|source| *source = source.factor_as(dtype));
+        let scores = Shape::new(&[batch, heads, queries, keys]);
+        let bias = settings.joint_bias(scores, dtype.accumulator());
         let attention = Attention {
             batch,
             heads,
@@ -183,7 +195,12 @@ impl<'r> AttentionInputs<'r> {
                     .unwrap_or((head_size.max(1) as f64).sqrt().recip()),
             ),
             causal: settings.causal.map(|offset| offset.min(keys)),
+            soft_cap: Real::new(settings.soft_cap.unwrap_or(0.0)),
+            window: settings.window.filter(|window| *window < keys.max(queries)),
             padded: settings.padding.is_some(),
+            documents: settings.documents.is_some(),
+            bias: bias.map(|bias| Bias::stored(bias.meta(), scores).into()),
+            tf32: recorder.takes_tf32(dtype),
             dropout: Real::new(settings.dropout.map_or(0.0, |(rate, _)| rate)),
             sources: inputs.len(),
             q,
@@ -201,20 +218,22 @@ impl<'r> AttentionInputs<'r> {
             }
             inputs.push(padding);
         }
+        inputs.extend(settings.documents.map(|ids| documents(ids, &attention)));
+        if let Some(spans) = attention.spans() {
+            let (masks, result) = (&inputs[attention.sources..], [spans.count(), 3]);
+            let result = Meta::new(&result, DType::I32);
+            inputs.push(recorder.launch(Kernel::AttentionSpans(spans), masks, &[result])[0]);
+        }
         inputs.extend(
             settings
                 .dropout
                 .filter(|_| attention.drops())
                 .map(|(_, key)| recorder.random_key(key)),
         );
-        if settings.bias.is_some() || settings.hidden.is_some() {
-            let masks =
-                [settings.bias, settings.hidden].map(|mask| Some(by_group(mask?, &attention)));
-            return composed(&Arc::new(attention), &inputs, masks, Meta { shape, dtype });
-        }
+        inputs.extend(bias);
         let results = [
             Meta { shape, dtype },
-            Meta::new(&[batch, heads, queries], dtype.accumulator()),
+            Meta::new(&[attention.statistics()], dtype.accumulator()),
         ];
         let rule = Rule {
             needs: const { &[ALL_INPUTS | output(0) | output(1)] },
@@ -227,6 +246,46 @@ impl<'r> AttentionInputs<'r> {
             rule,
         )
     }
+}
+
+impl<'r> AttentionSettings<'r> {
+    /// The bias, with minus infinity where a score is hidden.
+    fn joint_bias(&self, scores: Shape, dtype: DType) -> Option<Expr<'r>> {
+        for mask in [self.bias, self.hidden].into_iter().flatten() {
+            if mask.shape().broadcast(&scores) != Some(scores) {
+                mistake!(
+                    "the mask is {:?}, which does not broadcast to the scores' {scores:?}",
+                    mask.meta()
+                );
+            }
+        }
+        let bias = self.bias.map(|bias| bias.cast(dtype));
+        let Some(hidden) = self.hidden else {
+            return bias;
+        };
+        let bias = bias.unwrap_or_else(|| hidden.recorder.zeros(Meta::new(&[], dtype)));
+        Some(bias.unless(hidden, f64::NEG_INFINITY))
+    }
+}
+
+/// As i64 `[batch, keys]`.
+fn documents<'r>(ids: Expr<'r>, a: &Attention) -> Expr<'r> {
+    let shape = Shape::new(&[a.batch, a.keys]);
+    let fits = ids.shape().last() == Some(&a.keys) && ids.shape().broadcast(&shape) == Some(shape);
+    if !fits || ids.dtype().category() != DType::I64.category() {
+        mistake!(
+            "the documents' ids are {:?}, but these keys need integers of shape {shape:?}",
+            ids.meta()
+        );
+    }
+    if a.queries > a.keys {
+        mistake!(
+            "with documents the queries are the last positions, but there are {} of them and {} keys",
+            a.queries,
+            a.keys
+        );
+    }
+    ids.cast(DType::I64).expand(shape)
 }
 
 /// A view as `[batch, key heads, group, length, head size]`.
@@ -248,26 +307,15 @@ fn window(a: &Attention, layout: HeadLayout, heads: usize, length: usize) -> Win
     )
 }
 
-/// A bias or mask with its heads split as [`window`] has them.
+/// A bias with its heads split as [`window`] has them.
 fn by_group<'r>(bias: Expr<'r>, a: &Attention) -> Expr<'r> {
-    let scores = Shape::new(&[a.batch, a.heads, a.queries, a.keys]);
-    if bias.shape().broadcast(&scores) != Some(scores) {
-        mistake!(
-            "the mask is {:?}, which does not broadcast to the scores' {scores:?}",
-            bias.meta()
-        );
-    }
     let [batch, heads, queries, keys] = [3, 2, 1, 0].map(|back| bias.shape().size_from_end(back));
     let groups = if heads == 1 { 1 } else { a.kv_heads };
     bias.reshape(Shape::new(&[batch, groups, heads / groups, queries, keys]))
 }
 
-fn composed<'r>(
-    a: &Arc<Attention>,
-    inputs: &[Expr<'r>],
-    [bias, hidden]: [Option<Expr<'r>>; 2],
-    out: Meta,
-) -> Expr<'r> {
+/// The same in ops that can be differentiated again, which store the scores.
+fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> {
     let recorder = inputs[0].recorder;
     let view = |layout: HeadLayout, heads, length| {
         inputs[layout.source].slice(window(a, layout, heads, length))
@@ -278,25 +326,29 @@ fn composed<'r>(
         view(a.v, a.kv_heads, a.keys),
     );
     let mut scores = q.matmul(k.transpose(3, 4)).widened() * a.scale.get();
-    let masked = bias.map(|bias| {
+    if a.soft_cap.get() > 0.0 {
+        scores = (scores / a.soft_cap.get()).unary(Unary::Tanh) * a.soft_cap.get();
+    }
+    let input = |role| Some(inputs[Kernel::Attention(a.clone()).input(role)?]);
+    let masked = input(Role::OfBias(0)).map(|bias| {
+        let bias = by_group(bias, a);
         scores = scores + bias;
         bias.equals(bias.number(f64::NEG_INFINITY))
     });
-    let future = a.causal.map(|offset| {
-        let (rows, columns) = (
-            recorder.positions(Shape::new(&[a.queries, 1])),
-            recorder.positions(Shape::new(&[a.keys])),
-        );
-        (rows + rows.integer(offset as i64)).below(columns)
+    let distant = a.causal.map(|offset| {
+        let rows = recorder.positions(Shape::new(&[a.queries, 1]));
+        let age = rows + rows.integer(offset as i64) - recorder.positions(Shape::new(&[a.keys]));
+        let oldest = age.integer(a.window.map_or(i64::MAX, |window| window as i64 - 1));
+        (age.below(age.integer(0))).binary(Binary::Or, oldest.below(age))
     });
-    let input = |role| Some(inputs[Kernel::Attention(a.clone()).input(role)?]);
-    let padding = input(Role::Padding)
-        .map(|padding| padding.reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys])));
-    let mut weights = match future
+    let by_key = |mask: Expr<'r>| mask.reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys]));
+    let foreign = input(Role::Documents).map(by_key).map(|ids| {
+        let own = ids.narrow(4, a.keys - a.queries, a.queries).transpose(3, 4);
+        own.binary(Binary::Ne, ids)
+    });
+    let mut weights = match [distant, input(Role::Padding).map(by_key), foreign, masked]
         .into_iter()
-        .chain(padding)
-        .chain(masked)
-        .chain(hidden)
+        .flatten()
         .reduce(|a, b| a.binary(Binary::Or, b))
     {
         // A finite fill keeps a row with no visible key, and its derivatives, free of NaN.
@@ -327,10 +379,17 @@ fn gradients(p: &mut Pullback) {
     };
     let out = p.gradient.meta();
     if p.differentiable {
-        return p.through(|inputs| composed(&attention, inputs, [None; 2], out));
+        return p.through(|inputs| composed(&attention, inputs, out));
     }
     let mut inputs = p.inputs();
     inputs.extend([p.output(0), p.output(1), p.gradient]);
+    for bias in attention.bias_operands() {
+        p.give(bias, |p| {
+            let kernel = Kernel::AttentionBiasGrad(attention.clone(), 0..attention.queries);
+            let result = Meta::new(&attention.scores(), p.meta(bias).dtype);
+            p.gradient.recorder.launch(kernel, &inputs, &[result])[0]
+        });
+    }
     let results = Vec::from_iter((0..attention.sources).map(|source| p.meta(source)));
     let gradients = p
         .gradient

@@ -37,7 +37,7 @@ impl<'r> Expr<'r> {
         self.recorder.derive(&[moved], &[self], rule, Detail::None)
     }
 
-    /// The operands of a convolution in the type of their product, and whether that may use TF32.
+    /// Two operands in the type of their product, and whether that may use TF32.
     pub fn as_factors(operands: [Self; 2]) -> ([Self; 2], bool) {
         let dtype = Expr::product_dtype(&operands);
         let tf32 = operands[0].recorder.takes_tf32(dtype);

@@ -2,18 +2,34 @@
 
 use super::{
     pullback::Pullback,
-    recorder::Expr,
+    recorder::{Expr, Recorder},
     tape::{Rule, input},
 };
 use crate::{
     dtype::DType,
     error::mistake,
-    kernel::{Kernel, Matmul},
+    kernel::{self, Fp8, Kernel, Matmul, Rounding},
     shape::{Meta, Shape},
 };
 
 /// A stored matrix, and whether the product reads it transposed.
 type Factor<'r> = (Expr<'r>, bool);
+
+/// Along a shorter side, rounding the factors to fp8 costs far more than it gains.
+const SHORTEST_FOR_FP8: usize = 256;
+
+impl Recorder {
+    fn rounding(&self, factors: DType, [batch, m, n, k]: [usize; 4]) -> Rounding {
+        let is_aligned = |size: usize| size.is_multiple_of(kernel::Factor::ALIGNMENT);
+        let is_large =
+            batch == 1 && m.min(n).min(k) >= SHORTEST_FOR_FP8 && is_aligned(n) && is_aligned(k);
+        match factors {
+            DType::Bf16 if is_large && self.fp8_products.get() => Rounding::Fp8([Fp8::E4m3; 2]),
+            _ if self.takes_tf32(factors) => Rounding::Tf32,
+            _ => Rounding::None,
+        }
+    }
+}
 
 impl<'r> Expr<'r> {
     /// This value as the precision setting has products take it. The bf16 copy shares the f32
@@ -104,7 +120,7 @@ impl<'r> Expr<'r> {
             (right, false),
             None,
             sizes,
-            self.recorder.takes_tf32(dtype),
+            self.recorder.rounding(dtype, sizes),
             Meta { shape, dtype },
         )
     }
@@ -129,13 +145,16 @@ impl<'r> Expr<'r> {
             shape: x.with(x.len() - 1, w[0]),
             dtype,
         };
-        let bias = bias.map(|bias| bias.factor_as(dtype));
+        let (bias, sizes) = (
+            bias.map(|bias| bias.factor_as(dtype)),
+            [1, rows, w[0], inner],
+        );
         product(
             (self.factor_as(dtype), false),
             (weight.factor_as(dtype), true),
             bias,
-            [1, rows, w[0], inner],
-            self.recorder.takes_tf32(dtype),
+            sizes,
+            self.recorder.rounding(dtype, sizes),
             result,
         )
     }
@@ -146,12 +165,12 @@ fn product<'r>(
     b: Factor<'r>,
     bias: Option<Expr<'r>>,
     sizes: [usize; 4],
-    tf32: bool,
+    rounding: Rounding,
     result: Meta,
 ) -> Expr<'r> {
     let kernel = Matmul {
         bias: bias.is_some(),
-        tf32,
+        rounding,
         ..Matmul::dense(sizes, [a.1, b.1])
     };
     let inputs = [a.0, b.0, bias.unwrap_or(a.0)];
@@ -177,7 +196,7 @@ fn product_gradients(p: &mut Pullback) {
         n,
         k,
         bias,
-        tf32,
+        rounding,
         ..
     } = *forward;
     let (a_transposed, b_transposed) = (forward.a.transposed, forward.b.transposed);
@@ -195,7 +214,7 @@ fn product_gradients(p: &mut Pullback) {
             (p.input(1), !b_transposed),
             None,
             [batch, m, k, n],
-            tf32,
+            rounding.with_gradient(0),
             result(p, 0),
         ),
         true => product(
@@ -203,7 +222,7 @@ fn product_gradients(p: &mut Pullback) {
             (g, true),
             None,
             [batch, k, m, n],
-            tf32,
+            rounding.with_gradient(1),
             result(p, 0),
         ),
     });
@@ -213,7 +232,7 @@ fn product_gradients(p: &mut Pullback) {
             (g, false),
             None,
             [batch, k, n, m],
-            tf32,
+            rounding.with_gradient(1),
             result(p, 1),
         ),
         true => product(
@@ -221,7 +240,7 @@ fn product_gradients(p: &mut Pullback) {
             (p.input(0), a_transposed),
             None,
             [batch, n, k, m],
-            tf32,
+            rounding.with_gradient(0),
             result(p, 1),
         ),
     });

@@ -9,6 +9,7 @@ mod channel_norm;
 mod convolution;
 mod custom;
 mod elementwise;
+mod grouped;
 mod index;
 mod layout;
 mod loss;

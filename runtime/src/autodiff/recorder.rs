@@ -64,6 +64,8 @@ pub(crate) struct Recorder {
     pub used_precision: Cell<bool>,
     /// Products of f32 values may use TF32.
     pub tf32_products: Cell<bool>,
+    /// Large products of bf16 values use fp8.
+    pub fp8_products: Cell<bool>,
     /// The widest type among the parameters that the step has used so far.
     pub(super) widest_weight: Cell<DType>,
     /// The batch and the channels of the last convolution's result.
@@ -88,6 +90,7 @@ impl Recorder {
             bf16_products: Cell::new(false),
             used_precision: Cell::new(false),
             tf32_products: Cell::new(false),
+            fp8_products: Cell::new(false),
             widest_weight: Cell::new(DType::Bool),
             last_image: Cell::new(None),
         }

@@ -96,6 +96,22 @@ impl<'r> Expr<'r> {
         self.reduce(Reduction::Sum, dims)
     }
 
+    /// Along the last dimension of an f32, f64 or i64 value.
+    pub fn running_sum(self) -> Self {
+        let last = self.shape().len() - 1;
+        let (rows, width, _) = self.shape().around(last);
+        let apply = |p: &mut Pullback| {
+            let last = p.meta(0).shape.len() - 1;
+            p.give(0, |p| p.gradient.flip(last).running_sum().flip(last))
+        };
+        self.record(
+            Kernel::RunningSum { rows, width },
+            &[self],
+            &[self.meta()],
+            Rule { needs: &[0], apply },
+        )
+    }
+
     pub fn mean(self, dims: &[usize]) -> Self {
         let count: usize = dims.iter().map(|dim| self.shape()[*dim]).product();
         self.to_float().sum(dims) / count as f64

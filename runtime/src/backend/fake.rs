@@ -94,6 +94,10 @@ impl Backend for Queue {
         self.push(Command::Run(calls.to_vec()))
     }
 
+    fn has_fp8(&self) -> bool {
+        true
+    }
+
     fn replays(&self) -> bool {
         true
     }

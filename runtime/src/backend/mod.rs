@@ -92,6 +92,11 @@ pub(crate) trait Backend: Send {
         None
     }
 
+    /// Whether it runs [`Kernel::Quantize`], and products of its results.
+    fn has_fp8(&self) -> bool {
+        false
+    }
+
     /// Whether [`Backend::capture`] is worth calling.
     fn replays(&self) -> bool {
         false

@@ -92,6 +92,10 @@ impl Queue {
         self.backend.missing_library()
     }
 
+    pub fn has_fp8(&self) -> bool {
+        self.backend.has_fp8()
+    }
+
     pub fn replays(&self) -> bool {
         self.backend.replays()
     }

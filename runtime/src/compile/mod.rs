@@ -1,7 +1,8 @@
 //! From recorded work to kernels and the memory that they use.
 //!
-//! The passes run in a fixed order: `layout` keeps images channels last,
-//! `repeats` computes each subexpression once, `recompute` trades
+//! The passes run in a fixed order: `fuse::biases` has attention compute its bias, `layout` keeps
+//! images channels last, `repeats` computes each subexpression once, `tile` takes a bias's gradient
+//! some rows at a time, `recompute` trades
 //! time for memory, `rewrite` folds neighbours into products, attention and norms, `in_place` lets assignments
 //! write only what they change, `fuse` makes maps of all that is not yet a kernel, `overlap`
 //! starts reductions across ranks early, `schedule` gives each value a buffer and a lifetime, and
@@ -9,6 +10,7 @@
 //! its buffers apart.
 
 mod dims;
+mod edits;
 mod fuse;
 mod in_place;
 mod layout;
@@ -22,6 +24,7 @@ mod rewrite;
 mod schedule;
 mod spread;
 mod strided;
+mod tile;
 mod verify;
 
 pub(crate) use fuse::unfused;
@@ -36,14 +39,19 @@ type Pass<'a> = &'a dyn Fn(&mut Program);
 
 pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) -> Schedule {
     finish_pass("recording", program);
+    let (absorbed, lazy) = fuse::absorb_biases(program).unzip();
+    let program = absorbed.as_ref().unwrap_or(program);
+    finish_pass("biases", program);
     let (moved, queued) = layout::keep_channels_last(program).unzip();
     let program = moved.as_ref().unwrap_or(program);
     finish_pass("layout", program);
-    let shared = match recompute.is_frugal {
+    let mut shared = match recompute.is_frugal {
         true => program.clone(),
         false => repeats::without_repeats(program),
     };
     finish_pass("repeats", &shared);
+    tile::bias_gradients(&mut shared);
+    finish_pass("tile", &shared);
     let (mut program, mut redo) = recompute.apply(&shared);
     finish_pass("recompute", &program);
     rewrite::fold(&shared, &mut program, &mut redo, recompute.is_frugal);
@@ -52,6 +60,7 @@ pub(crate) fn compile(program: &Program, recompute: Recompute, target: &Target) 
         .into_iter()
         .map(|position| shared.works[position].clone())
         .chain(queued.into_iter().flatten())
+        .chain(lazy.into_iter().flatten())
         .collect();
     let makers = program.makers();
     let passes: [(_, Pass); 3] = [

@@ -1,8 +1,9 @@
 //! A closed piece of work: what it starts from, and what must outlast it.
 
 use crate::{
+    dtype::DType,
     error::Site,
-    graph::{ValueRef, Work},
+    graph::{ValueId, ValueRef, Work},
     shape::Meta,
 };
 
@@ -45,8 +46,10 @@ pub(crate) enum Fate {
     Temporary,
     /// Only a gradient may still need it, so it can be recomputed instead of kept.
     Saved,
-    /// The step still needs it.
+    /// The step still refers to it, but nothing waits for it, so its work may stay queued.
     Held,
+    /// The program runs for its sake.
+    Wanted,
     /// It leaves the step, so it gets storage of its own.
     Exported,
 }
@@ -63,6 +66,12 @@ impl Program {
             value: self.slots.len() as u32 - 1,
             meta,
         }
+    }
+
+    /// A slot's value as one line.
+    pub(super) fn flat(&self, value: ValueId, dtype: DType) -> ValueRef {
+        let meta = Meta::new(&[self.slots[value as usize].bytes / dtype.size()], dtype);
+        ValueRef { value, meta }
     }
 
     pub(super) fn slot(&self, operand: &ValueRef) -> Slot {

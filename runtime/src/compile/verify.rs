@@ -72,7 +72,12 @@ fn shapes(work: &Work) -> Checked {
         fused
             .maps
             .iter()
-            .try_for_each(|map| stays_inside(map, work))?;
+            .try_for_each(|map| stays_inside(map, &work.inputs, &work.outputs))?;
+    }
+    if let Some(spec) = kernel.attention()
+        && let (Some(bias), Some(operands)) = (&spec.bias, work.inputs.get(spec.bias_operands()))
+    {
+        stays_inside(&bias.map, operands, &[])?;
     }
     let signature = kernel.signature();
     let (inputs, outputs) = (work.inputs.len(), work.outputs.len());
@@ -102,7 +107,7 @@ fn shapes(work: &Work) -> Checked {
 }
 
 /// Registers are set before they are read, and each access leads into an operand of its type.
-fn stays_inside(Map { domain, code }: &Map, work: &Work) -> Checked {
+fn stays_inside(Map { domain, code }: &Map, inputs: &[ValueRef], outputs: &[ValueRef]) -> Checked {
     let is_ordered =
         code.is_sorted_by_key(Instruction::is_store) && code.len() <= Map::MAX_INSTRUCTIONS;
     require(is_ordered, || "is too long, or stores too early".into())?;
@@ -112,8 +117,8 @@ fn stays_inside(Map { domain, code }: &Map, work: &Work) -> Checked {
             || format!("reads a later register in instruction {position}"),
         )?;
         let (operand, access) = match (step.op, &step.access) {
-            (Op::Load(input), Some(access)) => (work.inputs[input as usize].meta, access),
-            (Op::Store(output), Some(access)) => (work.outputs[output as usize].meta, access),
+            (Op::Load(input), Some(access)) => (inputs[input as usize].meta, access),
+            (Op::Store(output), Some(access)) => (outputs[output as usize].meta, access),
             _ => continue,
         };
         let indices = step.index().map(|index| match code[usize::from(index)].op {

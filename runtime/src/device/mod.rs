@@ -47,14 +47,23 @@ pub enum Precision {
     #[default]
     F32,
     /// Values stay f32, but inside steps a CUDA card from Ampere on may round the factors of f32
-    /// products and convolutions to TF32's 10 bits of fraction, and so multiply on tensor cores. So
-    /// may their gradients. Attention's own kernels, older cards and the CPU compute as under `F32`.
+    /// products, convolutions and attention to TF32's 10 bits of fraction, and so multiply on tensor
+    /// cores. So may their gradients. Older cards and the CPU compute as under `F32`.
     Tf32,
     /// Inside steps, products, attention and embeddings take and give bf16. Reductions, norms and
     /// losses accumulate in f32, and weights, their gradients and optimizer state stay f32.
     /// `softmax`, `exp`, `log`, `pow` and the others that CUDA's autocast runs in f32 give f32. Layer
     /// norm rounds its f32 result to its input's type, as the product after it would.
     Bf16,
+    /// As `Bf16`, but a CUDA card from Ada on rounds the factors of large products to eight bits,
+    /// each scaled by its largest magnitude. Other devices run it as `Bf16`, and say so once.
+    Fp8,
+}
+
+impl Precision {
+    pub(crate) fn takes_bf16(self) -> bool {
+        matches!(self, Precision::Bf16 | Precision::Fp8)
+    }
 }
 
 /// A handle to the CPU or a GPU. Two handles to one device share all state.
@@ -73,6 +82,8 @@ pub struct Device(&'static State);
 struct State {
     place: Place,
     precision: AtomicU8,
+    has_fp8: bool,
+    has_said_it_lacks_fp8: AtomicBool,
     detect_nan: AtomicBool,
     limit: Mutex<Option<usize>>,
     open: Mutex<Option<Arc<Open>>>,
@@ -117,6 +128,8 @@ impl State {
         State {
             place,
             precision: AtomicU8::new(Precision::F32 as u8),
+            has_fp8: (open.as_ref()).is_some_and(|open| open.runners.first().queue.has_fp8()),
+            has_said_it_lacks_fp8: AtomicBool::new(false),
             detect_nan: AtomicBool::new(*crate::settings::DETECT_NAN),
             limit: Mutex::new(None),
             open: Mutex::new(open),
@@ -221,12 +234,24 @@ impl Device {
     /// Sets the arithmetic of the steps that run here.
     pub fn set_precision(&self, precision: Precision) {
         self.0.precision.store(precision as u8, Ordering::Relaxed);
+        if precision == Precision::Fp8
+            && !self.0.has_fp8
+            && !self.0.has_said_it_lacks_fp8.swap(true, Ordering::Relaxed)
+        {
+            crate::error::warn(format_args!(
+                "{self} has no fp8 arithmetic, so it runs `Precision::Fp8` as bf16"
+            ));
+        }
+    }
+
+    pub(crate) fn multiplies_in_fp8(&self) -> bool {
+        self.0.has_fp8 && self.precision() == Precision::Fp8
     }
 
     /// The arithmetic of the steps that run here.
     pub fn precision(&self) -> Precision {
-        const DECLARED: [Precision; 3] = [Precision::F32, Precision::Tf32, Precision::Bf16];
-        DECLARED[usize::from(self.0.precision.load(Ordering::Relaxed))]
+        use Precision::*;
+        [F32, Tf32, Bf16, Fp8][usize::from(self.0.precision.load(Ordering::Relaxed))]
     }
 
     /// Makes work that gives a NaN fail with [`ErrorKind::Nan`] before it changes anything. The error

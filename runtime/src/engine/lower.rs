@@ -13,7 +13,7 @@ use crate::{
     compile::{Fate, Program, Slot, Source},
     dtype::DType,
     error::Site,
-    graph::{Data, Graph, Value, ValueId, ValueRef, Work},
+    graph::{Data, Goal, Graph, Value, ValueId, ValueRef, Work},
     kernel::Effect,
     memory::{Block, Place, Storage},
 };
@@ -132,7 +132,7 @@ impl Numbering<'_> {
 }
 
 impl Engine {
-    pub(super) fn lower(&self, mut works: Vec<Work>, staged_bytes: usize) -> Lowered {
+    pub(super) fn lower(&self, mut works: Vec<Work>, goal: Goal, staged_bytes: usize) -> Lowered {
         let graph = &mut *self.recorder.graph.borrow_mut();
         let mut most = 0;
         for work in &works {
@@ -171,6 +171,17 @@ impl Engine {
             ..
         } = numbering;
         let mut program = Program { slots, works };
+        let want = |slot: &mut Slot| {
+            if slot.fate == Fate::Held {
+                slot.fate = Fate::Wanted;
+            }
+        };
+        match goal {
+            Goal::Values(ids) => (ids.iter().filter_map(|id| slot_of(graph, *id)))
+                .for_each(|slot| want(&mut program.slots[slot])),
+            Goal::Everything => program.slots.iter_mut().for_each(want),
+            Goal::SinceLastChange => {}
+        }
         self.mark_state(graph, &mut program, &inputs);
         values.extend(duplicates);
         values.iter().for_each(|id| graph.values[*id].mark = 0);

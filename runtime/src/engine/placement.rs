@@ -49,7 +49,12 @@ impl Engine {
     }
 
     pub(super) fn takes_bf16(&self) -> bool {
-        self.is_step && self.expected_device().precision() == Precision::Bf16
+        self.is_step && self.expected_device().precision().takes_bf16()
+    }
+
+    /// Only the device that runs the step can say, since another could not run those products.
+    pub(super) fn takes_fp8(&self) -> bool {
+        self.is_step && self.anchor.is_some() && self.device.multiplies_in_fp8()
     }
 
     pub(super) fn takes_tf32(&self) -> bool {
@@ -62,7 +67,7 @@ impl Engine {
             return;
         }
         // TF32 changes no type, so it is no reason to move.
-        if self.takes_bf16() != (self.device.precision() == Precision::Bf16) {
+        if self.takes_bf16() != self.device.precision().takes_bf16() {
             self.device = self.expected_device().clone();
         }
         if self.takes_bf16() && self.assumed_bf16.is_none() {

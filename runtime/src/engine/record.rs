@@ -322,6 +322,7 @@ impl Engine {
         }
         self.recorder.bf16_products.set(self.takes_bf16());
         self.recorder.tf32_products.set(self.takes_tf32());
+        self.recorder.fp8_products.set(self.takes_fp8());
         if nodes.len() < inputs.len() {
             let dtypes = nodes.iter().map(|node| node.meta.dtype);
             let beside = dtypes.reduce(DType::promote).unwrap_or(DType::I64);

@@ -49,7 +49,7 @@ impl Engine {
             program,
             mut inputs,
             values,
-        } = self.lower(works, staged_bytes);
+        } = self.lower(works, goal, staged_bytes);
         let sources = Vec::from_iter(program.slots.iter().map(|slot| slot.source));
         let outcome = open.and_then(|open| {
             let pool = match &self.dry_run {

@@ -17,12 +17,22 @@ pub(crate) struct Convolution {
     pub tf32: bool,
 }
 
-/// In the order in which a convolution takes the two that it does not give.
+/// In the order in which a kernel takes the two that it does not give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Side {
     X,
     W,
     Y,
+}
+
+impl Side {
+    pub fn others(self) -> [Side; 2] {
+        match self {
+            Side::X => [Side::W, Side::Y],
+            Side::W => [Side::X, Side::Y],
+            Side::Y => [Side::X, Side::W],
+        }
+    }
 }
 
 /// How a window moves along one dimension. Tap `t` at place `p` meets input
@@ -177,11 +187,7 @@ impl Convolution {
     pub const MAX_COUNT: usize = 1 << 30;
 
     pub fn operands(&self) -> [Side; 2] {
-        match self.gives {
-            Side::X => [Side::W, Side::Y],
-            Side::W => [Side::X, Side::Y],
-            Side::Y => [Side::X, Side::W],
-        }
+        self.gives.others()
     }
 
     pub fn taps(&self) -> usize {

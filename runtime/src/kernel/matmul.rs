@@ -1,10 +1,13 @@
 //! Matrix products of strided views, so slices and transposes of the factors need no copies.
 
+use super::Fp8;
+
 /// Views `a [batch, m, k]` and `b [batch, k, n]`, `bias [n]?` and `addend [batch, m, n]?` give
 /// `a · b + bias + addend`, which may overwrite `addend`.
 ///
 /// `a` and `b` share a float type. The result has that type, or is f32 when they are bf16; `bias`
-/// and `addend` have the result's type.
+/// and `addend` have the result's type. Under [`Rounding::Fp8`] they may instead be
+/// [scaled matrices](super::Quantize) whose lines run along `k`, and the result bf16, or f32 with no bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Matmul {
     pub batch: usize,
@@ -15,8 +18,36 @@ pub(crate) struct Matmul {
     pub b: Factor,
     pub bias: bool,
     pub addend: bool,
-    /// The factors are f32, and may be rounded to TF32.
-    pub tf32: bool,
+    pub rounding: Rounding,
+}
+
+/// What a product's factors may be rounded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Rounding {
+    None,
+    /// They are f32.
+    Tf32,
+    /// They are bf16, and at most one format is `E5m2`.
+    Fp8([Fp8; 2]),
+}
+
+impl Rounding {
+    /// For the factors in the other order.
+    pub fn swapped(self) -> Self {
+        match self {
+            Rounding::Fp8([a, b]) => Rounding::Fp8([b, a]),
+            Rounding::None | Rounding::Tf32 => self,
+        }
+    }
+
+    /// For a product whose factor on this side is a gradient.
+    pub fn with_gradient(self, side: usize) -> Self {
+        let format = |own| if own == side { Fp8::E5m2 } else { Fp8::E4m3 };
+        match self {
+            Rounding::Fp8(_) => Rounding::Fp8([0, 1].map(format)),
+            Rounding::None | Rounding::Tf32 => self,
+        }
+    }
 }
 
 /// Row `i` and column `j` of matrix `h` is at `offset + h * batch_stride + i * leading + j`, or with
@@ -80,7 +111,7 @@ impl Matmul {
             b: Factor::dense([batch, k, n], transposed[1]),
             bias: false,
             addend: false,
-            tf32: false,
+            rounding: Rounding::None,
         }
     }
 
@@ -88,6 +119,10 @@ impl Matmul {
     pub fn factors(&self) -> [(Factor, [usize; 3]); 2] {
         let Matmul { batch, m, n, k, .. } = *self;
         [(self.a, [batch, m, k]), (self.b, [batch, k, n])]
+    }
+
+    pub fn takes_fp8(&self) -> bool {
+        matches!(self.rounding, Rounding::Fp8(_))
     }
 
     pub fn flops(&self) -> usize {

@@ -15,6 +15,8 @@ mod access;
 mod attention;
 mod collective;
 mod convolution;
+mod fp8;
+mod grouped;
 mod map;
 mod matmul;
 mod prepared;
@@ -24,14 +26,16 @@ mod scalar;
 mod signature;
 mod stages;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 pub(crate) use access::{Access, Domain, Sizes};
-pub(crate) use attention::{Attention, HeadLayout};
+pub(crate) use attention::{Attention, Bias, HeadLayout, Span, Spans};
 pub(crate) use collective::{Collective, Exchange, share};
 pub(crate) use convolution::{Convolution, Side, Sweep, Walk};
+pub(crate) use fp8::{Fp8, Quantize};
+pub(crate) use grouped::Grouped;
 pub(crate) use map::{Fused, Instruction, Map, Op, Register, When};
-pub(crate) use matmul::{Factor, Matmul};
+pub(crate) use matmul::{Factor, Matmul, Rounding};
 pub(crate) use prepared::Prepared;
 pub(crate) use requirement::Requirement;
 pub(crate) use resample::{Blend, Line, Repeat, Resample, Run};
@@ -50,7 +54,15 @@ pub(crate) enum Kernel {
     /// As `ScatterAdd` of values of one type, but it combines them in another way.
     ScatterReduce(Combine, Lookup),
     Sort(Sort),
+    /// f32, f64 or i64 `[rows, width]` gives each row's running sums.
+    RunningSum {
+        rows: usize,
+        width: usize,
+    },
     Matmul(Arc<Matmul>),
+    Grouped(Arc<Grouped>),
+    /// Only a back end that has fp8 is given one.
+    Quantize(Arc<Quantize>),
     Convolution(Arc<Convolution>),
     Resample(Arc<Resample>),
     /// `x, weight?, bias?` gives `y` in `x`'s type, and wide `statistics [rows, 2]`: each row's
@@ -73,11 +85,15 @@ pub(crate) enum Kernel {
     CrossEntropyGrad(CrossEntropy),
     /// `logits, targets, dlosses` gives `dlogits, losses, log_sum_exp`, as those two do.
     CrossEntropyWithGrad(CrossEntropy),
-    /// `sources.., padding?, key?` gives `out` and wide `log_sum_exp [batch, heads, queries]`.
+    /// `sources.., masks..` gives `out` and its statistics.
     Attention(Arc<Attention>),
-    /// `sources.., padding?, key?, out, log_sum_exp, dout` gives each source's gradient, laid out as
-    /// the source is and zero wherever no view reaches. `dout` is laid out as `out`.
+    /// `sources.., masks.., out, statistics, dout` gives each source's gradient, laid out as the
+    /// source is and zero wherever no view reaches. `dout` is laid out as `out`.
     AttentionGrad(Arc<Attention>),
+    /// The same inputs give the wide gradient of the bias, `[batch, heads, rows, keys]`, for these
+    /// queries. The first is a multiple of 64.
+    AttentionBiasGrad(Arc<Attention>, Range<usize>),
+    AttentionSpans(Spans),
     /// `key` gives bool `[batch, heads, queries, keys]`: the weights that dropout keeps.
     AttentionKeep(Arc<Attention>),
     /// Any number of f32 or f64 values give the f64 sum of all their squares.
@@ -121,7 +137,7 @@ pub(crate) struct Foreign {
 }
 
 /// A float attribute, compared by its bits so that kernels can be keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Real(u64);
 
 impl Real {

@@ -10,16 +10,18 @@ pub(crate) enum Requirement {
     Chances,
     ClassWeights,
     Divisors,
+    GroupEnds,
 }
 
 impl Requirement {
-    pub const ALL: [Requirement; 6] = [
+    pub const ALL: [Requirement; 7] = [
         Self::Predictions,
         Self::Targets,
         Self::SoftTargets,
         Self::Chances,
         Self::ClassWeights,
         Self::Divisors,
+        Self::GroupEnds,
     ];
 
     /// What is wrong with the op at `site`, and what to do.
@@ -48,6 +50,10 @@ impl Requirement {
                  `device.set_detect_nan(true)` finds the op that makes a NaN"
             ),
             Self::Divisors => format!("integers are divided by zero at {site}"),
+            Self::GroupEnds => format!(
+                "the `ends` of `grouped_linear` at {site} fall, or lie outside 0 to the number of rows. \
+                 They are the running sum of the groups' sizes: `counts.cumsum(0)`"
+            ),
         }
     }
 }

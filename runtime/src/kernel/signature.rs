@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 
 use super::{
-    Attention, Blend, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Norm, Side, Sort, When,
+    Attention, Blend, Check, CrossEntropy, Exchange, Kernel, Lookup, Map, Norm, Side, Sort, Spans,
+    When,
 };
 
 /// What an operand is to its kernel. An output that is written in place has its input's role.
@@ -31,6 +32,10 @@ pub(crate) enum Role {
     Rounded,
     Choices,
     Padding,
+    Documents,
+    Spans,
+    /// An operand of attention's bias.
+    OfBias(usize),
     RandomKey,
     /// This rank's share of the value in that place of the list.
     Share(usize),
@@ -151,14 +156,33 @@ trait Listener: Sized {
         (0..count).fold(self, add)
     }
 
-    fn attends(&mut self, spec: &Attention, products: usize) -> &mut Self {
-        let scores = spec.batch * spec.heads * spec.queries * spec.keys;
-        self.each(spec.sources, |s, i| s.reads(Role::Nth(i), None))
-            .when(spec.padded, |s| {
-                s.reads(Role::Padding, spec.batch * spec.keys)
+    fn hides(&mut self, spans: &Spans) -> &mut Self {
+        let len = spans.batch * spans.keys;
+        self.when(spans.padded, |s| s.reads(Role::Padding, len))
+            .when(spans.documents, |s| s.reads(Role::Documents, len))
+    }
+
+    fn attends(&mut self, spec: &Attention, queries: usize, products: usize) -> &mut Self {
+        self.each(spec.sources, |s, i| s.reads(Role::Nth(i), None));
+        if let Some(spans) = spec.spans() {
+            self.hides(&spans).reads(Role::Spans, 3 * spans.count());
+        }
+        let keys = spec
+            .window
+            .map_or(spec.keys, |window| window.min(spec.keys));
+        let scores = (spec.batch * spec.heads * queries).saturating_mul(keys);
+        self.when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
+            .each(spec.bias_operands().len(), |s, i| {
+                s.reads(Role::OfBias(i), None)
             })
-            .when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
             .costs(scores.saturating_mul(2 * products * spec.head_size))
+    }
+
+    fn attended(&mut self, spec: &Attention) -> &mut Self {
+        let len = spec.batch * spec.heads * spec.queries * spec.head_size;
+        self.reads(Role::Forward, len)
+            .reads(Role::Statistics, spec.statistics())
+            .reads(Role::Upstream, len)
     }
 }
 
@@ -293,6 +317,9 @@ impl Kernel {
             &Kernel::Sort(Sort {
                 rows, width, kept, ..
             }) => s.reads(Main, rows * width).gives(Main, rows * kept),
+            Kernel::RunningSum { rows, width } => {
+                s.reads(Main, rows * width).gives(Main, rows * width)
+            }
             Kernel::Matmul(spec) => {
                 let len = spec.batch * spec.m * spec.n;
                 s.reads(Left, None)
@@ -302,6 +329,17 @@ impl Kernel {
                     .gives(Main, len)
                     .costs(spec.flops())
             }
+            Kernel::Grouped(spec) => {
+                let [left, right] = spec.gives.others().map(|side| spec.len(side));
+                s.reads(Left, left)
+                    .reads(Right, right)
+                    .reads(Indices, spec.groups)
+                    .gives(Main, spec.len(spec.gives))
+                    .costs(spec.flops())
+            }
+            Kernel::Quantize(spec) => s.reads(Main, None).reads(Scale, 1).each(2, |s, form| {
+                s.when(spec.forms[form], |s| s.gives(Nth(form), spec.bytes()[form]))
+            }),
             Kernel::Convolution(spec) => {
                 let [left, right] = spec.operands().map(|side| spec.len(side));
                 s.reads(Left, left)
@@ -371,15 +409,18 @@ impl Kernel {
                 .gives(Forward, rows)
                 .gives(Statistics, rows),
             Kernel::Attention(spec) => s
-                .attends(spec, 2)
+                .attends(spec, spec.queries, 2)
                 .gives(Main, rows_of(spec) * spec.head_size)
-                .gives(Statistics, rows_of(spec)),
+                .gives(Statistics, spec.statistics()),
             Kernel::AttentionGrad(spec) => s
-                .attends(spec, 5)
-                .reads(Forward, rows_of(spec) * spec.head_size)
-                .reads(Statistics, rows_of(spec))
-                .reads(Upstream, rows_of(spec) * spec.head_size)
+                .attends(spec, spec.queries, 5)
+                .attended(spec)
                 .each(spec.sources, |s, i| s.gives(Nth(i), None)),
+            Kernel::AttentionBiasGrad(spec, rows) => s
+                .attends(spec, rows.len(), 2)
+                .attended(spec)
+                .gives(Main, spec.batch * spec.heads * rows.len() * spec.keys),
+            Kernel::AttentionSpans(spans) => s.hides(spans).gives(Main, 3 * spans.count()),
             Kernel::AttentionKeep(spec) => {
                 s.reads(RandomKey, 1).gives(Main, rows_of(spec) * spec.keys)
             }
@@ -407,6 +448,11 @@ impl Kernel {
             Check(self::Check::Ranks) | Cancellation => Effect::Decides,
             Fused(fused) if fused.when != When::Always => Effect::Changes,
             Fused(fused) if fused.maps.iter().any(Map::checks) => Effect::Checks,
+            Attention(spec) | AttentionGrad(spec) | AttentionBiasGrad(spec, _)
+                if spec.bias.as_ref().is_some_and(|bias| bias.map.checks()) =>
+            {
+                Effect::Checks
+            }
             Collective(collective) => match collective.exchange {
                 Exchange::Sum | Exchange::Mean | Exchange::MeanOfShare => Effect::None,
                 Exchange::Decide => Effect::Decides,
@@ -414,13 +460,18 @@ impl Kernel {
             },
             Fused(_)
             | Sort(_)
+            | RunningSum { .. }
             | Matmul(_)
+            | Grouped(_)
+            | Quantize(_)
             | Convolution(_)
             | Resample(_)
             | Norm(_)
             | NormGrad { .. }
             | Attention(_)
             | AttentionGrad(_)
+            | AttentionBiasGrad(..)
+            | AttentionSpans(_)
             | AttentionKeep(_)
             | SquareSum
             | Measure { .. }
@@ -437,7 +488,10 @@ impl Kernel {
             Kernel::ScatterAdd(_) => "scatter_add",
             Kernel::ScatterReduce(..) => "scatter_reduce",
             Kernel::Sort(_) => "sort",
+            Kernel::RunningSum { .. } => "running_sum",
             Kernel::Matmul(_) => "matmul",
+            Kernel::Grouped(_) => "grouped_matmul",
+            Kernel::Quantize(_) => "quantize",
             Kernel::Convolution(spec) => match spec.gives {
                 Side::X => "convolution_input_grad",
                 Side::W => "convolution_weight_grad",
@@ -451,6 +505,8 @@ impl Kernel {
             Kernel::CrossEntropyWithGrad(_) => "cross_entropy_with_grad",
             Kernel::Attention(_) => "attention",
             Kernel::AttentionGrad(_) => "attention_grad",
+            Kernel::AttentionBiasGrad(..) => "attention_bias_grad",
+            Kernel::AttentionSpans(_) => "attention_spans",
             Kernel::AttentionKeep(_) => "attention_keep",
             Kernel::SquareSum => "square_sum",
             Kernel::Measure { .. } => "measure",

@@ -29,6 +29,8 @@ use crate::{
 #[must_use]
 pub struct Mask<'a> {
     causal: bool,
+    window: Option<usize>,
+    documents: Option<Argument<'a>>,
     padding: Option<Argument<'a>>,
     /// Whether `padding` marks the keys to keep.
     padding_keeps: bool,
@@ -37,6 +39,7 @@ pub struct Mask<'a> {
     allowed: Option<Argument<'a>>,
     dropout: f64,
     scale: Option<f64>,
+    soft_cap: Option<f64>,
 }
 
 /// How the queries, keys and values are laid out in the operands.
@@ -114,8 +117,63 @@ impl<'a> Mask<'a> {
         }
     }
 
+    /// Lets each query see only the last `keys` keys, of which its own is one. So the mask is causal
+    /// too. The other keys cost no time.
+    #[track_caller]
+    pub fn with_window(self, keys: usize) -> Self {
+        assert!(keys > 0, "a window holds one key at least, the query's own");
+        Mask {
+            causal: true,
+            window: only(self.window, keys, "with_window", "`min`"),
+            ..self
+        }
+    }
+
+    /// Lets each query see only the keys with its own id, for documents that are packed into rows.
+    /// The ids are integers of shape `[batch, keys]` or `[keys]`. Other documents cost no time, if
+    /// each lies in one piece.
+    ///
+    /// ```
+    /// use stepscope::prelude::*;
+    ///
+    /// let x = Tensor::randn([1, 4, 5, 8]);
+    /// let ids = Tensor::from_vec(vec![0_i64, 0, 0, 1, 1], [1, 5]);
+    /// let packed = x.attention(&x, &x, Mask::causal().with_documents(&ids));
+    /// let second = x.slice(2, 3..);
+    /// let alone = second.attention(&second, &second, Mask::causal());
+    /// assert!((packed.slice(2, 3..) - alone).abs().max().item()? < 1e-5);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn with_documents<'s>(self, ids: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            documents: only(
+                self.documents,
+                ids.argument(),
+                "with_documents",
+                "`first * count + second`",
+            ),
+            ..self
+        }
+    }
+
+    /// Turns each scaled score into `cap * tanh(score / cap)`, before any bias is added.
+    #[track_caller]
+    pub fn with_soft_cap(self, cap: impl Number) -> Self {
+        let cap = cap.literal().float();
+        assert!(
+            cap > 0.0 && (cap as f32).is_normal(),
+            "a soft cap is above zero and finite, not {cap}"
+        );
+        Mask {
+            soft_cap: Some(cap),
+            ..self
+        }
+    }
+
     /// Also adds floats that broadcast to `[batch, heads, queries, keys]` to the scores. They have a
-    /// gradient. The scores are then stored, in memory that grows with the product of the lengths.
+    /// gradient. If the step computes them from positions, tables and the like, by elementwise ops,
+    /// views and lookups, they are never stored.
     #[track_caller]
     pub fn with_bias<'s>(self, bias: &'a impl Operand<Var<'s>>) -> Self {
         Mask {
@@ -125,7 +183,7 @@ impl<'a> Mask<'a> {
     }
 
     /// Also hides a key from a query where these bools are true, as the `attn_mask` of
-    /// `nn.MultiheadAttention` does. They broadcast, and cost memory, as [a bias](Mask::with_bias) does.
+    /// `nn.MultiheadAttention` does. They broadcast, and are computed, as [a bias](Mask::with_bias) is.
     #[track_caller]
     pub fn hiding<'s>(self, hidden: &'a impl Operand<Var<'s>>) -> Self {
         Mask {
@@ -167,7 +225,13 @@ impl<'a> Mask<'a> {
 
     #[track_caller]
     pub(crate) fn attend<V: Value>(self, on: &V, sources: &[Argument], packing: Packing) -> V {
-        let masks = [self.padding, self.bias, self.hidden, self.allowed];
+        let masks = [
+            self.padding,
+            self.documents,
+            self.bias,
+            self.hidden,
+            self.allowed,
+        ];
         let arguments = Vec::from_iter(sources.iter().copied().chain(masks.into_iter().flatten()));
         let training = on.in_training(self.dropout);
         let mut inversion = None;
@@ -195,7 +259,7 @@ impl<'a> Mask<'a> {
             let uneven = matches!(packing, Packing::Heads) && head_size(0) != head_size(2);
             let own_scale = uneven.then(|| (head_size(0).max(1) as f64).sqrt().recip());
             let mut given = x[sources.len()..].iter().copied();
-            let [padding, bias, hidden, allowed] =
+            let [padding, documents, bias, hidden, allowed] =
                 masks.map(|mask| mask.and_then(|_| given.next()));
             if let Some(bias) = bias.filter(|bias| !bias.dtype().is_float()) {
                 mistake!(
@@ -222,7 +286,10 @@ impl<'a> Mask<'a> {
             let mixed = inputs.attend(AttentionSettings {
                 scale: self.scale.or(own_scale),
                 causal: self.causal.then_some(offset),
+                window: self.window,
+                soft_cap: self.soft_cap,
                 padding,
+                documents,
                 bias,
                 hidden: hidden
                     .into_iter()
@@ -256,12 +323,7 @@ fn not_kept(kept: Expr) -> Expr {
 }
 
 #[track_caller]
-fn only<'a>(
-    earlier: Option<Argument>,
-    mask: Argument<'a>,
-    method: &str,
-    join: &str,
-) -> Option<Argument<'a>> {
+fn only<T>(earlier: Option<T>, mask: T, method: &str, join: &str) -> Option<T> {
     assert!(
         earlier.is_none(),
         "`{method}` would replace the mask that it was given before. Join the two with {join}"
@@ -282,6 +344,7 @@ impl std::fmt::Debug for Mask<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Mask")
             .field("causal", &self.causal)
+            .field("window", &self.window)
             .field("padded", &self.padding.is_some())
             .finish_non_exhaustive()
     }

@@ -10,6 +10,7 @@ mod division;
 mod einsum;
 mod fill;
 mod grid;
+mod grouped;
 mod index;
 mod index_reduce;
 mod interpolate;

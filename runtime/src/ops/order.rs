@@ -53,6 +53,9 @@ fn identity(op: Binary) -> Literal {
     Literal::Int((op == Binary::Mul).into())
 }
 
+/// A longer running sum is a kernel of its own.
+const SHORT: usize = 64;
+
 /// A running sum or product. Each pass doubles how far back an element reaches.
 pub(super) fn scan(x: Expr, dim: i64, op: Binary) -> Expr {
     if x.shape().is_empty() {
@@ -62,6 +65,9 @@ pub(super) fn scan(x: Expr, dim: i64, op: Binary) -> Expr {
     let mut totals = x
         .cast(x.dtype().accumulator())
         .reshape(Shape::new(&[outer, len, inner]));
+    if op == Binary::Add && len > SHORT {
+        return totals.along(1, Expr::running_sum).reshape(x.shape());
+    }
     for reach in (0..usize::BITS)
         .map(|pass| 1 << pass)
         .take_while(|reach| *reach < len)

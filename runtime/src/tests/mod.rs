@@ -5,6 +5,7 @@
 
 mod counters;
 mod dice;
+mod fp8;
 mod late;
 mod programs;
 mod side_by_side;

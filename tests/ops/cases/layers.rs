@@ -33,6 +33,12 @@ cases! {
         |q, k, v, hidden| q.attention(k, v, Mask::keeping(&hidden.eq(0))) => "sdpa(q, k, v, ~hidden[:, None, None])";
     [padded([false, true, false, false, false, true]), padded([false, false, true, true, true, true])],
         |q, k, v, hidden| q.attention(k, v, Mask::padding(hidden)) => "sdpa(q, k, v, ~hidden[:, None, None])";
+    each(&[&[1, 2, 5, 3]]), |x| x.attention(x, x, Mask::none().with_window(2)) => "sdpa(x, x, x, torch.ones(5, 5).tril().triu(-1) > 0)";
+    each(&[&[2, 1, 5, 3]]), |x| x.attention(x, x, Mask::none().with_documents(&x.step().arange(5).floor_divide(3)))
+        => "sdpa(x, x, x, torch.block_diag(torch.ones(3, 3), torch.ones(2, 2)) > 0)";
+    each(&[&[1, 2, 5, 4]]), |x| x.attention(x, x, Mask::none().with_soft_cap(0.7)) => "((x @ x.mT / 1.4).tanh() * 0.7).softmax(-1) @ x";
+    [reals(&[&[5, 3], &[3, 4, 3]])], |x, w| x.grouped_linear(w, x.step().arange(3) * 2)
+        => "torch.cat([x[:2] @ w[1].T, x[2:4] @ w[2].T, x.new_zeros(1, 4)])";
     each(&[&[1, 2, 3, 4]]), |x| x.attention(x, x, Mask::causal()) => "sdpa(x, x, x, is_causal=True)";
     each(&[&[2, 5, 24], &[1, 1, 24]]), |x| {
         let [q, k, v] = [(0, 16), (16, 4), (20, 4)].map(|(start, len)| by_head(&x.narrow(2, start, len), 4));

@@ -37,7 +37,7 @@ cases! {
     each(&[&[2, 3], &[], &[0]]), |x| x.prod() => "x.prod()";
     blocks_or_empty(), |x| x.prod_dim(1, true) => "x.prod(1, True)";
     blocks_or_empty(), |x| x.cumsum(-1) => "x.cumsum(-1)";
-    each(&[&[], &[131], &[8, 2]]), |x| x.cumsum(0) => "x.cumsum(0)";
+    each(&[&[], &[131], &[8, 2], &[66, 2]]), |x| x.cumsum(0) => "x.cumsum(0)";
     blocks_or_empty(), |x| x.cumprod(1) => "x.cumprod(1)";
     blocks_or_empty(), |x| both(x.sort(1, false)) => "joined(x.sort(dim=1, stable=True))";
     unary(real), |x| both(x.sort(-1, true)) => "joined(x.sort(descending=True, stable=True))";

@@ -38,6 +38,7 @@ pub(super) trait Float:
     fn sqrt(self) -> Self;
     fn exp(self) -> Self;
     fn ln(self) -> Self;
+    fn tanh(self) -> Self;
     /// `exp` of a number that is at most about zero, flushing subnormal results to zero.
     fn exp_weight(self) -> Self;
 
@@ -49,7 +50,7 @@ pub(super) trait Float:
 }
 
 macro_rules! implement_float {
-    ($t:ty, $exp:path, $exp_weight:path) => {
+    ($t:ty, $exp:path, $exp_weight:path, $tanh:path) => {
         impl Stored for $t {
             type Wide = $t;
 
@@ -95,14 +96,19 @@ macro_rules! implement_float {
             }
 
             #[inline(always)]
+            fn tanh(self) -> $t {
+                $tanh(self)
+            }
+
+            #[inline(always)]
             fn exp_weight(self) -> $t {
                 $exp_weight(self)
             }
         }
     };
 }
-implement_float!(f32, math::exp, math::exp_normal);
-implement_float!(f64, f64::exp, f64::exp);
+implement_float!(f32, math::exp, math::exp_normal, math::tanh);
+implement_float!(f64, f64::exp, f64::exp, f64::tanh);
 
 // Without branches, unlike `half`'s conversions, so that loops over them vectorise.
 impl Stored for bf16 {

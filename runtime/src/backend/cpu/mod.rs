@@ -7,6 +7,9 @@ mod attention;
 mod convolution;
 mod copy;
 mod float;
+#[cfg(test)]
+mod fp8;
+mod grouped;
 mod lookup;
 mod loss;
 mod map;
@@ -16,6 +19,7 @@ mod measure;
 mod norm;
 mod philox;
 mod resample;
+mod running_sum;
 mod simd;
 mod sort;
 mod span;
@@ -152,7 +156,7 @@ impl Cpu {
         for plan in fused.prepared.for_cpu(|| Vec::from_iter(plans)) {
             // SAFETY: passed on from the caller.
             if let Some(bad) = unsafe { map::run(&mut self.team, plan, call) } {
-                self.cancel(Report::bad_index(bad.tag, bad.index, bad.bound as u64));
+                self.cancel(bad.report());
             }
         }
     }
@@ -170,7 +174,15 @@ impl Cpu {
                 Kernel::ScatterAdd(at) => lookup::scatter_add(team, at, call),
                 Kernel::ScatterReduce(how, at) => lookup::scatter_reduce(team, *how, at, call),
                 Kernel::Sort(sort) => sort::run(team, sort, call),
+                &Kernel::RunningSum { rows, width } => running_sum::run(team, [rows, width], call),
+                #[cfg(test)]
+                Kernel::Quantize(spec) => fp8::quantize(spec, call),
+                #[cfg(test)]
+                Kernel::Matmul(product) if !first().is_float() => fp8::multiply(product, call),
+                #[cfg(not(test))]
+                Kernel::Quantize(_) => unreachable!("the CPU has no fp8"),
                 Kernel::Matmul(product) => matmul::run(team, product, call),
+                Kernel::Grouped(spec) => grouped::run(team, spec, call),
                 Kernel::Convolution(spec) => {
                     with_float!(first(), convolution::run(team, spec, call))
                 }
@@ -194,8 +206,14 @@ impl Cpu {
                     with_float!(first(), loss::cross_entropy_with_grad(team, loss, call))
                 }
                 Kernel::Attention(spec) => {
-                    with_float!(first(), attention::forward(team, spec, call))
+                    if let Some(bad) = with_float!(first(), attention::forward(team, spec, call)) {
+                        self.cancel(bad.report());
+                    }
                 }
+                Kernel::AttentionBiasGrad(spec, rows) => {
+                    with_float!(first(), attention::bias_gradient(team, spec, rows, call))
+                }
+                Kernel::AttentionSpans(spec) => attention::spans(spec, call),
                 Kernel::AttentionGrad(spec) => {
                     with_float!(first(), attention::backward(team, spec, call))
                 }
@@ -233,6 +251,7 @@ impl Backend for Cpu {
             Kernel::Fused(fused) => fused.maps.iter().map(map::workspace).max().unwrap_or(0),
             Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
+            Kernel::Grouped(_) => matmul::MOST_PARTIAL_SUMS * first().accumulator().size(),
             Kernel::Convolution(spec) => convolution::workspace(spec, first()),
             Kernel::NormGrad { norm, .. } => {
                 let sums = norm::column_sums(norm, call).map_or(0, |(map, _)| map::workspace(&map));
@@ -247,6 +266,10 @@ impl Backend for Cpu {
             | Kernel::CrossEntropy(_)
             | Kernel::CrossEntropyGrad(_)
             | Kernel::CrossEntropyWithGrad(_)
+            | Kernel::RunningSum { .. }
+            | Kernel::Quantize(_)
+            | Kernel::AttentionBiasGrad(..)
+            | Kernel::AttentionSpans(_)
             | Kernel::AttentionKeep(_)
             | Kernel::SquareSum
             | Kernel::Measure { .. }

@@ -79,11 +79,22 @@ unsafe fn by_key<T: Pod + Send>(
         for row in share(rows, tasks, task) {
             // SAFETY: nothing writes `x`, and each task has its own rows of `out`.
             let (x, out) = unsafe { (x.read(row * width, width), out.write(row * kept, kept)) };
-            for ((ranked, x), position) in ranked.iter_mut().zip(x).zip(0..) {
-                *ranked = [key(*x) ^ reversal, position];
+            // Whenever the candidates fill their room, the worse are dropped and bar their like.
+            let (room, mut count, mut bar) = (width.min(2 * kept + 256), 0, None);
+            for (x, position) in x.iter().zip(0..) {
+                let key = key(*x) ^ reversal;
+                if bar.is_some_and(|bar| key >= bar) {
+                    continue;
+                }
+                if count == room {
+                    bar = Some(ranked[..count].select_nth_unstable(kept - 1).1[0]);
+                    count = kept;
+                }
+                ranked[count] = [key, position];
+                count += 1;
             }
-            if kept < width {
-                ranked.select_nth_unstable(kept);
+            if kept < count {
+                ranked[..count].select_nth_unstable(kept);
             }
             ranked[..kept].sort_unstable();
             out.iter_mut()

@@ -28,6 +28,17 @@ pub(super) struct Card {
     pub launches_early: bool,
 }
 
+impl Card {
+    /// For bf16 and TF32, with asynchronous copies: from Ampere on.
+    pub fn has_tensor_cores(&self) -> bool {
+        self.arch >= 80
+    }
+
+    pub fn has_wgmma(&self) -> bool {
+        self.arch == 90
+    }
+}
+
 /// A hold on a GPU's primary context, and the stream that all work goes to.
 pub(super) struct Context {
     pub api: &'static Api,

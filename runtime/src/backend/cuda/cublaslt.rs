@@ -15,7 +15,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::{Error, ErrorKind, Result},
-    kernel::{Factor, Matmul},
+    kernel::{Factor, Fp8, Matmul, Rounding},
 };
 
 type Object = *mut c_void;
@@ -57,6 +57,8 @@ const DESC_TRANSA: c_int = 3;
 const DESC_TRANSB: c_int = 4;
 const DESC_EPILOGUE: c_int = 7;
 const DESC_BIAS_POINTER: c_int = 8;
+const DESC_SCALE_POINTERS: [c_int; 2] = [17, 18];
+const DESC_FAST_ACCUM: c_int = 25;
 const EPILOGUE_BIAS: u32 = 4;
 const LAYOUT_BATCH_COUNT: c_int = 5;
 const LAYOUT_STRIDED_BATCH_OFFSET: c_int = 6;
@@ -64,9 +66,6 @@ const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENTS: [c_int; 4] = [5, 6, 7, 8];
 const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
-
-/// The first architecture with TF32.
-const AMPERE: u32 = 80;
 
 /// What every operand's address is a multiple of. That is all that tensor cores need, and a promise
 /// that followed the addresses would make the algorithm, and so the rounding, depend on them.
@@ -200,6 +199,13 @@ fn data_type(dtype: DType) -> c_int {
     }
 }
 
+fn fp8_type(format: Fp8) -> c_int {
+    match format {
+        Fp8::E4m3 => 28,
+        Fp8::E5m2 => 29,
+    }
+}
+
 impl Handle {
     pub fn new(api: Functions, context: Arc<Context>) -> Result<Handle> {
         let _entered = context.enter()?;
@@ -218,10 +224,12 @@ impl Handle {
     pub fn describe(&self, problem: Problem) -> Result<Described> {
         let (api, product) = (&self.api, problem.product);
         let Matmul { batch, m, n, .. } = product;
-        let scale = problem.factors.accumulator();
+        let scale = problem.result.accumulator();
         let compute = match scale {
             DType::F64 => COMPUTE_64F,
-            _ if product.tf32 && self.context.card.arch >= AMPERE => COMPUTE_32F_FAST_TF32,
+            _ if product.rounding == Rounding::Tf32 && self.context.card.has_tensor_cores() => {
+                COMPUTE_32F_FAST_TF32
+            }
             _ => COMPUTE_32F,
         };
         let operation = Descriptor::new(
@@ -237,12 +245,23 @@ impl Handle {
             // The choice of algorithm looks only at this pointer's alignment.
             operation.set(DESC_BIAS_POINTER, u64::from(ALIGNMENT))?;
         }
+        let types = match product.rounding {
+            Rounding::Fp8(formats) => {
+                for attribute in DESC_SCALE_POINTERS {
+                    operation.set(attribute, u64::from(ALIGNMENT))?;
+                }
+                // Gradients' long sums need the slower, exact accumulation.
+                operation.set(DESC_FAST_ACCUM, i8::from(!formats.contains(&Fp8::E5m2)))?;
+                formats.map(fp8_type)
+            }
+            Rounding::None | Rounding::Tf32 => [data_type(problem.factors); 2],
+        };
         let layout = |dtype, (factor, [_, rows, columns]): (Factor, [usize; 3])| {
             let (fast, slow) = match factor.transposed {
                 true => (rows as u64, columns as u64),
                 false => (columns as u64, rows as u64),
             };
-            let (dtype, leading) = (data_type(dtype), factor.leading as i64);
+            let leading = factor.leading as i64;
             let layout = Descriptor::new(
                 // SAFETY: the pointer is to a local.
                 |object| unsafe {
@@ -259,9 +278,9 @@ impl Handle {
         };
         let ([a, b], out) = (product.factors(), [batch, m, n]);
         let layouts = [
-            layout(problem.factors, b)?,
-            layout(problem.factors, a)?,
-            layout(problem.result, (Factor::dense(out, false), out))?,
+            layout(types[1], b)?,
+            layout(types[0], a)?,
+            layout(data_type(problem.result), (Factor::dense(out, false), out))?,
         ];
         Ok(Described {
             problem,
@@ -341,6 +360,13 @@ impl Handle {
         } = described.problem;
         if product.bias {
             described.operation.set(DESC_BIAS_POINTER, at.bias)?;
+        }
+        if product.takes_fp8() {
+            let scales = [(at.b, product.n), (at.a, product.m)]
+                .map(|(start, lines)| start + (lines * product.k) as u64);
+            for (attribute, scale) in DESC_SCALE_POINTERS.into_iter().zip(scales) {
+                described.operation.set(attribute, scale)?;
+            }
         }
         static SINGLE: [f32; 2] = [0.0, 1.0];
         static DOUBLE: [f64; 2] = [0.0, 1.0];

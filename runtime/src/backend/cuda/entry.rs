@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::{
     cache::Compiled,
-    codegen::{self, MapCode, c_type},
+    codegen::{self, BiasCode, MapCode, c_type},
     nvrtc::Compiler,
 };
 use crate::{dtype::DType, error::Result};
@@ -43,9 +43,16 @@ pub(super) struct Entry {
     source: &'static SourceFile,
     name: &'static str,
     choices: SmallVec<[Choice; 4]>,
-    program: Option<Arc<MapCode>>,
+    generated: Option<Generated>,
     /// Whether it starts with `await_previous_kernel()`, and so may be launched early.
     pub awaits: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Generated {
+    Kernel(Arc<MapCode>),
+    /// The definition of the template's last argument.
+    Bias(Arc<str>),
 }
 
 /// `entry!(SOURCE, name<dtype, 64, true>)`, where each argument is a `DType`, `usize` or `bool`.
@@ -62,7 +69,7 @@ impl Entry {
             source,
             name,
             choices: choices.into(),
-            program: None,
+            generated: None,
             awaits: true,
         }
     }
@@ -78,15 +85,22 @@ impl Entry {
     /// `source` holds what the program's code is made of, and no other kind of entry uses it.
     pub fn generated(source: &'static SourceFile, program: Arc<MapCode>) -> Self {
         Entry {
-            program: Some(program),
+            generated: Some(Generated::Kernel(program)),
             ..Entry::new(source, codegen::KERNEL, &[])
+        }
+    }
+
+    pub fn with_bias(self, bias: Option<&BiasCode>) -> Self {
+        Entry {
+            generated: bias.map(|bias| Generated::Bias(bias.definition.clone())),
+            ..self
         }
     }
 
     fn options(&self, compiler: &Compiler) -> Vec<String> {
         let mut options = compiler.options().to_vec();
         // A program's results must not depend on which of its operations share a kernel.
-        options.extend(self.program.iter().map(|_| "--fmad=false".into()));
+        options.extend(self.generated.iter().map(|_| "--fmad=false".into()));
         options
     }
 
@@ -100,10 +114,22 @@ impl Entry {
 
     /// What tells this entry from the others of its source.
     pub fn own_text(&self) -> String {
-        if let Some(program) = &self.program {
-            return program.definition();
+        match &self.generated {
+            Some(Generated::Kernel(program)) => program.definition(),
+            Some(Generated::Bias(definition)) => {
+                format!("{definition}// {}\n", self.instance(None))
+            }
+            None => self.instance(None),
         }
-        let choices: Vec<_> = self.choices.iter().map(Choice::to_string).collect();
+    }
+
+    fn instance(&self, last: Option<String>) -> String {
+        let choices: Vec<_> = self
+            .choices
+            .iter()
+            .map(Choice::to_string)
+            .chain(last)
+            .collect();
         match choices.is_empty() {
             true => self.name.into(),
             false => format!("{}<{}>", self.name, choices.join(", ")),
@@ -115,9 +141,10 @@ impl Entry {
 pub(super) fn compile(compiler: &Compiler, entries: &[&Entry]) -> Result<Vec<Compiled>> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut entries = entries.to_vec();
-    entries.sort_by_key(|entry| entry.source.name);
+    let kind = |entry: &&Entry| (entry.source.name, entry.generated.is_some());
+    entries.sort_by_key(kind);
     let share = (entries.len() / cores).max(1);
-    let by_source = entries.chunk_by(|a, b| a.source == b.source);
+    let by_source = entries.chunk_by(|a, b| kind(a) == kind(b));
     let batches: Vec<_> = by_source.flat_map(|same| same.chunks(share)).collect();
     let next = AtomicUsize::new(0);
     let work = || {
@@ -148,10 +175,14 @@ fn compile_module(compiler: &Compiler, entries: &[&Entry]) -> Result<Compiled> {
     let texts: Vec<_> = entries.iter().map(|entry| entry.own_text()).collect();
     let (mut whole, mut names) = (common.clone(), texts.clone());
     for (i, entry) in entries.iter().enumerate() {
-        if entry.program.is_some() {
-            whole += &format!("namespace program{i} {{\n{}}}\n", texts[i]);
-            names[i] = format!("program{i}::{}", entry.name);
-        }
+        let Some(generated) = &entry.generated else {
+            continue;
+        };
+        whole += &format!("namespace program{i} {{\n{}}}\n", texts[i]);
+        names[i] = match generated {
+            Generated::Kernel(_) => format!("program{i}::{}", entry.name),
+            Generated::Bias(_) => entry.instance(Some(format!("program{i}::{}", codegen::BIAS))),
+        };
     }
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let binary = compiler.compile(&whole, &entries[0].options(compiler), &names)?;

@@ -85,8 +85,10 @@ impl Compiler {
     }
 
     pub fn options(&self) -> [String; 3] {
+        // Only code for Hopper alone may use `wgmma`.
+        let own = if self.arch == 90 { "a" } else { "" };
         [
-            format!("--gpu-architecture=sm_{}", self.arch),
+            format!("--gpu-architecture=sm_{}{own}", self.arch),
             "--std=c++17".into(),
             "--device-as-default-execution-space".into(),
         ]

@@ -24,7 +24,7 @@ use crate::{
     backend::{Backend, Call, Cancelled, Capture, Peers, Report, Start},
     cluster::Lines,
     error::Result,
-    kernel::Kernel::{Attention, AttentionGrad, AttentionKeep, Convolution, Matmul},
+    kernel::Kernel::{Attention, AttentionGrad, Convolution, Matmul},
 };
 
 pub(super) struct Queue {
@@ -41,6 +41,7 @@ pub(super) struct Queue {
     /// What the context's card can do with this compiler.
     card: Card,
     has_captured: bool,
+    has_fp8: bool,
     context: Arc<Context>,
 }
 
@@ -57,6 +58,8 @@ impl Queue {
         let mut queue = Queue {
             card,
             has_captured: false,
+            // The first compiler that knows Ada's conversions is 12.1.
+            has_fp8: card.arch >= 90 || card.arch == 89 && compiler.version >= (12, 1),
             products: Products::new(Handle::new(blas, context.clone())?),
             cudnn: Cudnn::new(context.clone()),
             convolves: false,
@@ -115,8 +118,9 @@ impl Queue {
             let lane = branches.get(position).map_or(0, |branch| branch.lane);
             plan.tickets = self.tickets.tickets_of(lane);
             plan.call(call.workspace, |plan| match &call.kernel {
-                Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
-                    attention::plan(&mut self.cudnn, plan, call, recurring)
+                Attention(_) | AttentionGrad(_) => {
+                    attention::plan(&mut self.cudnn, plan, call, recurring);
+                    Ok(())
                 }
                 Convolution(spec) => {
                     self.convolves = true;
@@ -140,9 +144,7 @@ impl Queue {
 impl Backend for Queue {
     fn workspace(&self, call: &Call) -> usize {
         match &call.kernel {
-            Attention(_) | AttentionGrad(_) | AttentionKeep(_) => {
-                attention::workspace(&self.card, call)
-            }
+            Attention(_) | AttentionGrad(_) => attention::workspace(&self.card, call),
             Convolution(spec) => convolution::workspace(&self.card, spec, call),
             Matmul(product) => products::workspace(&self.card, product, call),
             _ => kernels::workspace(&self.card, call),
@@ -165,6 +167,10 @@ impl Backend for Queue {
         Some(format!(
             "Convolutions run without cuDNN, with which a ResNet trains about a third faster: {why}"
         ))
+    }
+
+    fn has_fp8(&self) -> bool {
+        self.has_fp8
     }
 
     fn replays(&self) -> bool {

@@ -73,7 +73,7 @@ impl Demand {
     }
 }
 
-fn can_be_inlined(primitive: &Primitive) -> bool {
+pub(super) fn can_be_inlined(primitive: &Primitive) -> bool {
     primitive.is_elementwise()
         || matches!(
             primitive,

@@ -31,6 +31,8 @@ pub(super) struct Inliner<'a, 'p> {
     known: Vec<(ValueId, ViewId, Register)>,
     /// Instructions that the works being inlined may yet add.
     promised: usize,
+    /// The most instructions, those included.
+    room: usize,
 }
 
 /// What a nest stores, and where.
@@ -73,6 +75,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
             code: Vec::new(),
             known: Vec::new(),
             promised: MOST_FOR_A_WORK,
+            room: Map::MAX_INSTRUCTIONS,
         };
         let (inputs, result) = (&work.inputs[..], &work.outputs[0]);
         let (mut is_pasted, mut operands) = (false, inputs.len());
@@ -117,17 +120,52 @@ impl<'a, 'p> Inliner<'a, 'p> {
         }
     }
 
-    fn finish(mut self, result: &ValueRef, stored: Stored) -> Map {
-        let store = Op::Store(result.value);
-        self.emit_at(store, result.meta.dtype, &[stored.register], stored.view);
+    /// For a map that is one load of `operand`, one over the same domain whose last register has
+    /// that value. `position` is that of the work that it serves.
+    pub fn instead_of_load(
+        load: &Map,
+        operand: &ValueRef,
+        choices: &mut Choices,
+        position: usize,
+    ) -> Map {
+        let build = |room| {
+            let mut inliner = Inliner {
+                may_check: position < choices.last_check,
+                choices: Some(&mut *choices),
+                views: Views::fixed(load.domain.clone()),
+                code: Vec::new(),
+                known: Vec::new(),
+                promised: MOST_FOR_A_WORK,
+                room,
+            };
+            let access = load.accesses().next().expect("it loads").clone();
+            let view = inliner.views.add(access, None);
+            let result = inliner.value(operand, view);
+            inliner.code.truncate(usize::from(result) + 1);
+            inliner.into_map()
+        };
+        // A deep chain promises several times what it takes, so it is first tried with room to spare.
+        let mut maps = [Register::MAX.into(), Map::MAX_INSTRUCTIONS]
+            .into_iter()
+            .map(build);
+        (maps.find(|map| map.code.len() <= Map::MAX_INSTRUCTIONS)).expect("promises are kept")
+    }
+
+    fn into_map(self) -> Map {
         let placed = |(step, view): (Instruction, Option<ViewId>)| match view {
             Some(view) => step.through(self.views.get(view).access.clone()),
             None => step,
         };
-        let mut map = Map {
+        Map {
             code: self.code.into_iter().map(placed).collect(),
             domain: self.views.domain,
-        };
+        }
+    }
+
+    fn finish(mut self, result: &ValueRef, stored: Stored) -> Map {
+        let store = Op::Store(result.value);
+        self.emit_at(store, result.meta.dtype, &[stored.register], stored.view);
+        let mut map = self.into_map();
         if !map.domain.reduces() {
             // In the order of the output's memory.
             let strides = map.accesses().last().expect("it has a store").strides;
@@ -294,7 +332,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
         let position = choices.producers[slot].filter(|_| choices.inlined[slot])?;
         let (work, link) = (&choices.program.works[position], choices.links[position]);
         self.promised += MOST_FOR_A_WORK;
-        let fits = self.code.len() + self.promised <= Map::MAX_INSTRUCTIONS;
+        let fits = self.code.len() + self.promised <= self.room;
         let is_allowed = self.may_check || !matches!(work.primitive, Primitive::Gather(_));
         let register = (fits && is_allowed)
             .then(|| self.inline(work, link, view))

@@ -3,8 +3,9 @@
 //! `pastes` finds chains of pastes that fill a value. `choose` says which values are computed where
 //! they are read. `inline` builds a nest for each of the others, through the index arithmetic of
 //! `views`. `merge` then joins nests that visit the same points, by way of `join`, and `group` those
-//! that have the same code.
+//! that have the same code. `biases` uses the same inlining, earlier, for what attention adds to its scores.
 
+mod biases;
 mod choose;
 mod group;
 mod inline;
@@ -14,6 +15,7 @@ mod nest;
 mod pastes;
 mod views;
 
+pub(super) use self::biases::absorb_biases;
 use self::{
     choose::Choices,
     inline::Inliner,

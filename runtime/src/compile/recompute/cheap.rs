@@ -4,7 +4,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Usage, forward_outputs};
 use crate::{
-    compile::program::{Fate, Program, Source},
+    compile::{
+        edits::product,
+        program::{Fate, Program, Source},
+    },
     dtype::DType,
     graph::Primitive,
 };
@@ -31,7 +34,12 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
             .iter()
             .map(|slot| slot.fate != Fate::Temporary),
     );
+    // The backward pass keeps these in fp8, which is small already.
+    let mut is_quantized = vec![false; program.slots.len()];
     for work in &program.works {
+        if !work.phase.is_forward() && product(work).is_some_and(|spec| spec.takes_fp8()) {
+            (work.inputs.iter()).for_each(|input| is_quantized[input.value as usize] = true);
+        }
         if !work.phase.is_forward() && matches!(work.primitive, Primitive::Kernel(_)) {
             (work.inputs.iter()).for_each(|input| needs_storing[input.value as usize] = true);
         }
@@ -70,7 +78,9 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
         let pays = match needs_storing[value] {
             // The margin is for the statistics of rows, and the like.
             true => {
-                bytes >= WORTH_A_KERNEL && (bytes_kept <= bytes / 16 || bytes_read <= bytes / 2)
+                bytes >= WORTH_A_KERNEL
+                    && !is_quantized[value]
+                    && (bytes_kept <= bytes / 16 || bytes_read <= bytes / 2)
             }
             false => bytes_kept < bytes,
         };

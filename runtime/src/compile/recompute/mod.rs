@@ -4,7 +4,10 @@ mod cheap;
 mod restart;
 
 use super::program::{Fate, Program, Source};
-use crate::graph::{Phase, Work};
+use crate::{
+    graph::{Phase, Primitive, Work},
+    kernel::Kernel,
+};
 
 /// How much to recompute beyond cheap values and checkpoints: the forward pass is cut into
 /// `segments` that save about as much each, and the first `dropped` keep only what leaves them.
@@ -198,9 +201,17 @@ fn forward_outputs(program: &Program) -> impl Iterator<Item = (usize, &Work, usi
         })
 }
 
+/// Whether making its result again takes several times what a product does, byte for byte.
+fn is_long_attention(work: &Work) -> bool {
+    const LONG: usize = 8192;
+    matches!(&work.primitive, Primitive::Kernel(Kernel::Attention(spec))
+        if !spec.documents && spec.window.unwrap_or(spec.keys) >= LONG)
+}
+
 /// Values that no forward work reads after their checkpoint region.
 fn mark_checkpoints(program: &Program, usage: &Usage, dropped: &mut [bool]) {
-    for (_, work, value) in forward_outputs(program) {
+    for (_, work, value) in forward_outputs(program).filter(|(_, work, _)| !is_long_attention(work))
+    {
         let reader = &program.works[usage.last_forward[value]];
         dropped[value] |=
             work.phase != Phase::Forward { checkpoint: 0 } && reader.phase == work.phase;

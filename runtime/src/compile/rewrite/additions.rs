@@ -74,7 +74,9 @@ pub(super) fn fold(program: &mut Program) {
             continue;
         }
         match &mut work.primitive {
-            Primitive::Kernel(Kernel::Matmul(product)) if !product.addend => {
+            Primitive::Kernel(Kernel::Matmul(product))
+                if !(product.addend || widens && product.bias && product.takes_fp8()) =>
+            {
                 Arc::make_mut(product).addend = true
             }
             Primitive::Kernel(Kernel::NormGrad { addend, .. }) if !*addend && !widens => {

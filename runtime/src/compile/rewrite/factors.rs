@@ -7,7 +7,7 @@ use super::{
 use crate::{
     compile::{Program, strided::Strided},
     dtype::DType,
-    kernel::{Factor, Matmul},
+    kernel::{Factor, Matmul, Rounding},
 };
 
 pub(super) fn fold_views(program: &mut Program) {
@@ -22,7 +22,7 @@ pub(super) fn fold_views(program: &mut Program) {
         for (side, (dense, sizes)) in spec.factors().into_iter().enumerate() {
             let copy = program.works[position].inputs[side];
             let read = (copy, Strided::with_strides(0, sizes, dense.strides()));
-            let on_tensor_cores = spec.tf32 || copy.meta.dtype == DType::Bf16;
+            let on_tensor_cores = spec.rounding == Rounding::Tf32 || copy.meta.dtype == DType::Bf16;
             let found = (sources.instead_of(&program.works, position, read))
                 .filter_map(|view| Some((view.0, as_factor(&view, sizes)?)))
                 .filter(|(source, factor)| {
@@ -86,7 +86,7 @@ pub(super) fn fold_transposed_results(program: &mut Program) {
                 b,
                 bias: false,
                 addend: false,
-                tf32,
+                rounding,
             }) = product(&program.works[producer])
             && let Some((_, view)) = copied(&program.works[position])
             && view == Strided::with_strides(0, [batch, n, m], [m * n, 1, n])
@@ -94,7 +94,13 @@ pub(super) fn fold_transposed_results(program: &mut Program) {
             let result = program.works[position].outputs[0];
             let work = &mut program.works[producer];
             let swapped = Matmul::dense([batch, n, m, k], [!b.transposed, !a.transposed]);
-            set_product(work, Matmul { tf32, ..swapped });
+            set_product(
+                work,
+                Matmul {
+                    rounding: rounding.swapped(),
+                    ..swapped
+                },
+            );
             work.inputs.swap(0, 1);
             work.outputs[0] = result;
             edits.remove(position);

@@ -1,7 +1,5 @@
 //! Folding slices and transposes of the queries, keys and values into attention and its gradient.
 
-use std::sync::Arc;
-
 use super::{
     edits::{Edits, like, slice},
     views::{Sources, View, whole},
@@ -29,11 +27,8 @@ struct Found {
 
 pub(super) fn fold_views(program: &mut Program) {
     let attends = |primitive: &Primitive| match primitive {
-        Primitive::Kernel(Kernel::Attention(spec)) if spec.sources == 3 => {
-            Some((spec.clone(), false))
-        }
-        Primitive::Kernel(Kernel::AttentionGrad(spec)) if spec.sources == 3 => {
-            Some((spec.clone(), true))
+        Primitive::Kernel(kernel) if kernel.attention().is_some_and(|spec| spec.sources == 3) => {
+            Some(kernel.clone())
         }
         _ => None,
     };
@@ -49,42 +44,34 @@ pub(super) fn fold_views(program: &mut Program) {
     };
     let mut edits = Edits::default();
     for position in 0..program.works.len() {
-        let Some((mut spec, is_gradient)) = attends(&program.works[position].primitive) else {
+        let Some(mut kernel) = attends(&program.works[position].primitive) else {
             continue;
         };
+        let is_gradient = matches!(kernel, Kernel::AttentionGrad(_));
+        let spec = kernel.attention_mut().expect("it attends");
         let found = [0, 1, 2].map(|operand| {
             let copy = program.works[position].inputs[operand];
             (sources.instead_of(&program.works, position, whole(copy)))
-                .filter_map(|view| as_layout(view, sizes(&spec, operand)))
+                .filter_map(|view| as_layout(view, sizes(spec, operand)))
                 .last()
         });
-        let kernel = match is_gradient {
-            true => {
-                fold_gradient(
-                    program,
-                    position,
-                    Arc::make_mut(&mut spec),
-                    &found,
-                    &mut edits,
-                );
-                Kernel::AttentionGrad(spec)
-            }
-            false => {
-                let each = layouts(Arc::make_mut(&mut spec)).into_iter().zip(found);
-                for ((layout, found), input) in each.zip(&mut program.works[position].inputs) {
-                    if let Some(found) = found {
-                        (*input, *layout) = (
-                            found.source,
-                            HeadLayout {
-                                source: layout.source,
-                                ..found.layout
-                            },
-                        );
-                    }
+        if is_gradient {
+            fold_gradient(program, position, spec, &found, &mut edits);
+        } else {
+            let each = layouts(spec).into_iter().zip(found);
+            for ((layout, found), input) in each.zip(&mut program.works[position].inputs) {
+                if let Some(found) = found {
+                    let source = layout.source;
+                    (*input, *layout) = (
+                        found.source,
+                        HeadLayout {
+                            source,
+                            ..found.layout
+                        },
+                    );
                 }
-                Kernel::Attention(spec)
             }
-        };
+        }
         program.works[position].primitive = Primitive::Kernel(kernel);
     }
     edits.apply(program);

@@ -3,8 +3,8 @@
 mod additions;
 mod aliases;
 mod biases;
-mod edits;
 mod factors;
+mod fp8;
 mod heads;
 mod losses;
 mod padding;
@@ -12,9 +12,10 @@ mod recurrence;
 mod rounding;
 mod saved;
 mod scales;
+mod sums;
 mod views;
 
-use super::program::Program;
+use super::{edits, program::Program};
 use crate::graph::Primitive;
 
 /// `program` is `recorded` after recomputation, and `redo` has the positions in `recorded` of the
@@ -42,7 +43,11 @@ pub(super) fn fold(
     if !is_frugal {
         padding::align_large_products(program);
     }
+    fp8::quantize_factors(program, is_frugal);
     additions::fold(program);
+    if !is_frugal {
+        sums::join_products(program);
+    }
     rounding::fold_into_norms(program);
     biases::fold_into_norm_gradients(program);
     losses::join_with_gradients(program);

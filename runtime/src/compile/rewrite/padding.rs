@@ -7,7 +7,7 @@ use crate::{
     compile::Program,
     dtype::DType,
     graph::{ValueRef, Work},
-    kernel::{Factor, Matmul, Window},
+    kernel::{Factor, Matmul, Rounding, Window},
     shape::{Meta, Shape},
 };
 
@@ -129,10 +129,11 @@ fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Optio
         b,
         bias,
         addend,
-        tf32,
+        rounding,
     } = *spec;
     let is_large = spec.flops() >= LEAST_FLOPS_EACH.max(LEAST_FLOPS / sharers);
-    if batch != 1 || addend || !tf32 && factors != DType::Bf16 || !is_large {
+    let on_tensor_cores = rounding == Rounding::Tf32 || factors == DType::Bf16;
+    if batch != 1 || addend || !on_tensor_cores || spec.takes_fp8() || !is_large {
         return None;
     }
     let unit = |is_line, dtype: DType| {
@@ -156,7 +157,7 @@ fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Optio
         && spec.flops() >= FLOPS_PER_BYTE * (a_bytes + b_bytes / sharers + result_bytes);
     pays.then(|| Matmul {
         bias,
-        tf32,
+        rounding,
         ..Matmul::dense([1, wide_m, wide_n, wide_k], [a.transposed, b.transposed])
     })
 }

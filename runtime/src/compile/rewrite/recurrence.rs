@@ -90,7 +90,7 @@ fn runs(program: &Program, totals: &[u32]) -> Vec<Vec<usize>> {
             continue;
         };
         let total = totals[work.outputs[0].value as usize];
-        let kind = (total, spec.m, spec.tf32, work.inputs[0].meta.dtype);
+        let kind = (total, spec.m, spec.rounding, work.inputs[0].meta.dtype);
         let (bytes, run) = open.entry(kind).or_default();
         if *bytes + factor_bytes(work) > room(work) {
             runs.push(std::mem::take(run));
@@ -129,10 +129,11 @@ pub(super) fn join_time_steps(program: &mut Program) {
 impl Joiner {
     fn join_products(&mut self, program: &mut Program, run: &[usize]) {
         let last = run[run.len() - 1];
-        let Matmul { m, n, tf32, .. } = product(&program.works[last]).expect("a run has products");
+        let Matmul { m, n, rounding, .. } =
+            product(&program.works[last]).expect("a run has products");
         let stacks = [(0, m), (1, n)].map(|(side, width)| self.stack(program, run, side, width));
         let joined = Matmul::dense([1, m, n, stacks[0].meta.shape[0]], [true, false]);
-        set_product(&mut program.works[last], Matmul { tf32, ..joined });
+        set_product(&mut program.works[last], Matmul { rounding, ..joined });
         program.works[last].inputs = stacks.into();
         self.drop_terms(program, &run[..run.len() - 1]);
     }

@@ -51,7 +51,7 @@ pub(super) fn whole(value: ValueRef) -> View {
 fn strided_inputs(work: &Work) -> &[ValueRef] {
     let count = match &work.primitive {
         Primitive::Kernel(Kernel::Matmul(_)) => 2,
-        Primitive::Kernel(Kernel::Attention(spec) | Kernel::AttentionGrad(spec)) => spec.sources,
+        Primitive::Kernel(kernel) => kernel.attention().map_or(0, |spec| spec.sources),
         _ => 0,
     };
     &work.inputs[..count]

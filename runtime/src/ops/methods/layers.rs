@@ -30,6 +30,19 @@ macro_rules! methods {
             )
         }
 
+        /// [`Ops::linear`] of `[rows, inputs]` in groups, each with its own matrix of
+        /// `[groups, outputs, inputs]`, as a mixture of experts needs. Group `g` is the rows from
+        /// `ends[g - 1]` to `ends[g]`, and may be empty. Rows past the last end give zeros. The ends
+        /// stay on the device, so new ones run the same program.
+        #[must_use]
+        #[track_caller]
+        fn grouped_linear(&self, weights: impl Operand<Self>, ends: impl Operand<Self>) -> Self {
+            let arguments = [self.argument(), weights.factor(), ends.argument()];
+            op(self, "grouped_linear", &arguments, |recording, x| {
+                super::grouped::linear(recording, [x[0], x[1], x[2]])
+            })
+        }
+
         /// The row of `table` for each of these indices.
         #[must_use]
         #[track_caller]

@@ -6,13 +6,15 @@ use std::ops::Range;
 
 use super::{
     dropout,
-    tiles::{self, Head, Lanes, Masks, QUERIES, TileSizes, carve},
+    masks::Masks,
+    tiles::{self, Head, Lanes, QUERIES, TileSizes, carve},
 };
 use crate::{
     backend::{
         Call,
         cpu::{
             float::{Float, Stored, narrow_into},
+            map::Evaluator,
             simd::vectorized,
             span::Span,
             team::{SCRATCH_BYTES, Team},
@@ -23,7 +25,7 @@ use crate::{
     kernel::{Attention, Role},
 };
 
-fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 10] {
+fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 11] {
     let TileSizes {
         queries,
         keys,
@@ -31,7 +33,7 @@ fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 10] {
         ..
     } = TileSizes::new(spec, element_size);
     [
-        queries, queries, queries, queries, queries, keys, keys, scores, scores, scores,
+        queries, queries, queries, queries, queries, keys, keys, scores, scores, scores, scores,
     ]
 }
 
@@ -90,6 +92,7 @@ pub(in crate::backend::cpu) unsafe fn backward<S: Stored>(
             // SAFETY: each seat has its own part.
             _ => unsafe { workspace.write(seat, tiles_len) },
         };
+        let mut bias = masks.bias();
         for task in tasks {
             let (batch, kv_head, size) =
                 (task / spec.kv_heads, task % spec.kv_heads, spec.head_size);
@@ -125,10 +128,11 @@ pub(in crate::backend::cpu) unsafe fn backward<S: Stored>(
                         let tiles = carve(memory, tile_lengths(spec, size_of::<S::Wide>()));
                         differentiate::<S>(
                             &masks,
+                            &mut bias,
                             call,
                             [batch, head, kv_head],
                             queries,
-                            sums,
+                            Goal::Sources(sums),
                             tiles,
                         );
                     }
@@ -165,17 +169,66 @@ unsafe fn clear_unreached<S: Stored>(team: &mut Team, spec: &Attention, call: &C
     }
 }
 
-/// Writes a block of `dq`, and adds its share to `dk` and `dv`.
-///
+/// For these queries.
+pub(in crate::backend::cpu) unsafe fn bias_gradient<S: Stored>(
+    team: &mut Team,
+    spec: &Attention,
+    rows: &Range<usize>,
+    call: &Call,
+) {
+    // SAFETY: passed on from the caller.
+    let masks = unsafe { Masks::new(spec, call) };
+    let (out, blocks) = (
+        Span::<S::Wide>::whole(&call.outputs[0]),
+        rows.len().div_ceil(QUERIES),
+    );
+    let lengths = tile_lengths(spec, size_of::<S::Wide>());
+    let cost = QUERIES * spec.keys * (spec.head_size / 4 + 2);
+    team.split(spec.batch * spec.heads * blocks, cost, &|tasks, _| {
+        let (mut memory, mut bias) = (vec![S::Wide::ZERO; lengths.iter().sum()], masks.bias());
+        for task in tasks {
+            let (flat_head, done) = (task / blocks, task % blocks * QUERIES);
+            let queries = rows.start + done..rows.end.min(rows.start + done + QUERIES);
+            let (batch, head) = (flat_head / spec.heads, flat_head % spec.heads);
+            let place = [batch, head, head / (spec.heads / spec.kv_heads)];
+            // SAFETY: each task has its own rows of the result.
+            unsafe {
+                let start = (flat_head * rows.len() + done) * spec.keys;
+                let own = out.write(start, queries.len() * spec.keys);
+                own.fill(Float::ZERO);
+                let tiles = carve(&mut memory, lengths);
+                differentiate::<S>(
+                    &masks,
+                    &mut bias,
+                    call,
+                    place,
+                    queries,
+                    Goal::Bias(own),
+                    tiles,
+                );
+            }
+        }
+    });
+}
+
+/// What becomes of the gradients of one block of queries' scores.
+enum Goal<'a, T> {
+    /// They give its `dq`, and its share of these sums of `dk` and `dv`.
+    Sources([Head<T>; 2]),
+    /// They are written here, a row for each query.
+    Bias(&'a mut [T]),
+}
+
 /// # Safety
-/// As for `Backend::launch`, and nothing else touches those.
+/// As for `Backend::launch`, and nothing else touches what the goal writes.
 unsafe fn differentiate<S: Stored>(
     masks: &Masks,
+    bias: &mut Option<Evaluator>,
     call: &Call,
     [batch, head, kv_head]: [usize; 3],
     queries: Range<usize>,
-    [dk, dv]: [Head<S::Wide>; 2],
-    tiles: [&mut [S::Wide]; 10],
+    mut goal: Goal<S::Wide>,
+    tiles: [&mut [S::Wide]; 11],
 ) {
     let [
         q_rows,
@@ -188,6 +241,7 @@ unsafe fn differentiate<S: Stored>(
         weights,
         slopes,
         factors,
+        terms,
     ] = tiles;
     let spec = masks.spec;
     let (size, width) = (
@@ -202,7 +256,7 @@ unsafe fn differentiate<S: Stored>(
         view(&call.inputs, &spec.v, kv_head),
     );
 
-    let mut log_sums = [S::Wide::INFINITY; QUERIES];
+    let (mut log_sums, mut rests) = ([S::Wide::INFINITY; QUERIES], [S::Wide::ZERO; QUERIES]);
     // SAFETY: nothing writes the inputs.
     unsafe {
         let (q, dout) = (
@@ -215,16 +269,26 @@ unsafe fn differentiate<S: Stored>(
         dout.load_turned(queries.clone(), dout_turned);
         // `dq` is free until the first block of keys.
         view(only(Role::Forward), &spec.out, head).load_turned(queries.clone(), dq);
-        let all = Span::of(
-            &call[Role::Statistics],
-            spec.batch * spec.heads * spec.queries,
+        let (all, first) = (
+            Span::whole(&call[Role::Statistics]),
+            flat_head * spec.queries + first_query,
         );
-        log_sums[..count].copy_from_slice(all.read(flat_head * spec.queries + first_query, count));
+        log_sums[..count].copy_from_slice(all.read(first, count));
+        if !spec.is_plain() {
+            rests[..count].copy_from_slice(all.read(all.len() / 2 + first, count));
+        }
     }
     let expected = column_dots(&dq.as_chunks().0[..size], dout_turned.as_chunks().0);
     dq.fill(Float::ZERO);
 
-    for keys in masks.key_blocks(batch, &queries) {
+    let sight = masks.sight(flat_head, queries.clone());
+    let (scale, is_capped) = match goal {
+        Goal::Sources(_) => (S::Wide::of(spec.scale.get()), spec.soft_cap.get() > 0.0),
+        Goal::Bias(_) => (S::Wide::ONE, false),
+    };
+    for keys in sight.key_blocks() {
+        let terms = &mut terms.as_chunks_mut().0[..keys.len()];
+        sight.load_bias(bias, keys.clone(), terms);
         let weights = &mut weights.as_chunks_mut().0[..keys.len()];
         let slopes = &mut slopes.as_chunks_mut().0[..keys.len()];
         // SAFETY: nothing writes the inputs.
@@ -248,25 +312,44 @@ unsafe fn differentiate<S: Stored>(
         });
         {
             let (weights, slopes, keys) = (&mut *weights, &mut *slopes, keys.clone());
-            let (scale, factors) = (S::Wide::of(spec.scale.get()), factors.unwrap_or(&[]));
+            let (sight, factors) = (&sight, factors.unwrap_or(&[]));
             vectorized!({
-                masks.apply(weights, batch, first_query, keys);
+                sight.score(weights, keys, terms);
                 for (slope, &factor) in slopes.as_flattened_mut().iter_mut().zip(factors) {
                     *slope *= factor;
                 }
-                for (weights, slopes) in weights.iter_mut().zip(slopes) {
+                for (weights, slopes) in weights.iter_mut().zip(&mut *slopes) {
                     let mut row = *weights;
                     for lane in 0..QUERIES {
-                        row[lane] = (row[lane] - log_sums[lane]).exp_weight();
+                        row[lane] = (row[lane] - log_sums[lane] - rests[lane]).exp_weight();
                         slopes[lane] = row[lane] * (slopes[lane] - expected[lane]) * scale;
                     }
                     *weights = row;
+                }
+                if is_capped {
+                    for (slope, &bend) in slopes
+                        .as_flattened_mut()
+                        .iter_mut()
+                        .zip(terms.as_flattened())
+                    {
+                        *slope *= bend;
+                    }
                 }
                 for (weight, &factor) in weights.as_flattened_mut().iter_mut().zip(factors) {
                     *weight *= factor;
                 }
             });
         }
+        let [dk, dv] = match &mut goal {
+            Goal::Sources(sums) => *sums,
+            Goal::Bias(out) => {
+                for (lane, row) in out.chunks_exact_mut(spec.keys).enumerate() {
+                    (row[keys.clone()].iter_mut().zip(&*slopes))
+                        .for_each(|(to, from)| *to = from[lane]);
+                }
+                continue;
+            }
+        };
         for (sums, left, right) in [(dv, &*weights, &*dout_rows), (dk, &*slopes, &*q_rows)] {
             let c = (sums.data.pointer(sums.at(keys.start)), sums.stride);
             let a = (left.as_ptr().cast(), QUERIES, 1);
@@ -280,6 +363,9 @@ unsafe fn differentiate<S: Stored>(
         tiles::mix(dq, true, count, slopes, k_rows, size);
     }
 
+    if let Goal::Bias(_) = goal {
+        return;
+    }
     let out = view(&call.outputs, &spec.q, head);
     vectorized!(for (query, dq) in queries.zip(dq.chunks_exact(width)) {
         // SAFETY: passed on from the caller.

@@ -2,13 +2,15 @@
 
 use super::{
     dropout,
-    tiles::{self, Head, Lanes, Masks, QUERIES, TileSizes, carve},
+    masks::Masks,
+    tiles::{self, Head, Lanes, QUERIES, TileSizes, carve},
 };
 use crate::{
     backend::{
         Call,
         cpu::{
             float::{Float, Stored},
+            map::{BadIndex, Evaluator},
             simd::vectorized,
             span::Span,
             team::{SCRATCH_BYTES, Team},
@@ -18,14 +20,14 @@ use crate::{
     kernel::Attention,
 };
 
-fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 5] {
+fn tile_lengths(spec: &Attention, element_size: usize) -> [usize; 6] {
     let TileSizes {
         queries,
         keys,
         scores,
         ..
     } = TileSizes::new(spec, element_size);
-    [queries, queries, keys, scores, scores]
+    [queries, queries, keys, scores, scores, scores]
 }
 
 /// The elements of workspace that each thread needs: none unless heads are very large.
@@ -55,36 +57,47 @@ pub(in crate::backend::cpu) unsafe fn forward<S: Stored>(
     team: &mut Team,
     spec: &Attention,
     call: &Call,
-) {
+) -> Option<BadIndex> {
     let size = size_of::<S::Wide>();
     let spilled = spilled(spec, size);
     let workspace = Span::new(call.workspace, team.threads().min(tasks(spec)) * spilled);
     // SAFETY: passed on from the caller.
     let masks = unsafe { Masks::new(spec, call) };
-    let cost = spec.keys * (4 * spec.head_size + 2 * QUERIES) + 256;
+    let cost = spec.window.unwrap_or(spec.keys) * (4 * spec.head_size + 2 * QUERIES) + 256;
     team.split(tasks(spec), cost, &|tasks, worker| {
         let memory = match spilled {
             0 => worker.scratch::<S::Wide>(),
             // SAFETY: each seat has its own part.
             _ => unsafe { workspace.write(worker.seat * spilled, spilled) },
         };
-        let blocks = spec.queries.div_ceil(QUERIES);
+        let (blocks, mut bias) = (spec.queries.div_ceil(QUERIES), masks.bias());
         for task in tasks {
             let tiles = carve(memory, tile_lengths(spec, size));
             // SAFETY: each task has its own queries.
-            unsafe { attend::<S>(&masks, call, task / blocks, task % blocks * QUERIES, tiles) };
+            unsafe {
+                attend::<S>(
+                    &masks,
+                    &mut bias,
+                    call,
+                    task / blocks,
+                    task % blocks * QUERIES,
+                    tiles,
+                )
+            };
         }
     });
+    masks.fault.into_inner()
 }
 
 /// # Safety
 /// As for `Backend::launch`, and nothing else touches this block of this head's outputs.
 unsafe fn attend<S: Stored>(
     masks: &Masks,
+    bias: &mut Option<Evaluator>,
     call: &Call,
     flat_head: usize,
     first_query: usize,
-    [turned, sums, rows, scores, factors]: [&mut [S::Wide]; 5],
+    [turned, sums, rows, scores, factors, terms]: [&mut [S::Wide]; 6],
 ) {
     let spec = masks.spec;
     let (batch, head) = (flat_head / spec.heads, flat_head % spec.heads);
@@ -102,8 +115,11 @@ unsafe fn attend<S: Stored>(
     // SAFETY: nothing writes the sources.
     unsafe { q.load_turned(queries.clone(), turned) };
     let mut softmax = RunningSoftmax::<S::Wide>::new();
-    for keys in masks.key_blocks(batch, &queries) {
+    let sight = masks.sight(flat_head, queries.clone());
+    for (number, keys) in sight.key_blocks().enumerate() {
         let scores = &mut scores.as_chunks_mut().0[..keys.len()];
+        let terms = &mut terms.as_chunks_mut().0[..keys.len()];
+        sight.load_bias(bias, keys.clone(), terms);
         // SAFETY: nothing writes the sources.
         unsafe { k.load(keys.clone(), rows) };
         tiles::scores(scores, queries.len(), rows, turned, spec.head_size);
@@ -120,10 +136,10 @@ unsafe fn attend<S: Stored>(
             factors.as_flattened()
         });
         {
-            let (softmax, scores, sums, keys) =
-                (&mut softmax, &mut *scores, &mut *sums, keys.clone());
+            let (softmax, scores, sums) = (&mut softmax, &mut *scores, &mut *sums);
+            let (sight, keys) = (&sight, keys.clone());
             vectorized!({
-                masks.apply(scores, batch, first_query, keys.clone());
+                sight.score(scores, keys, terms);
                 let shrink = softmax.absorb(scores);
                 for (weight, &factor) in scores
                     .as_flattened_mut()
@@ -132,7 +148,7 @@ unsafe fn attend<S: Stored>(
                 {
                     *weight *= factor;
                 }
-                if keys.start > 0 {
+                if number > 0 {
                     for (sums, shrink) in sums.chunks_exact_mut(width.max(1)).zip(shrink) {
                         sums.iter_mut().for_each(|sum| *sum *= shrink);
                     }
@@ -143,7 +159,7 @@ unsafe fn attend<S: Stored>(
         unsafe { v.load(keys.clone(), rows) };
         tiles::mix(
             sums,
-            keys.start > 0,
+            number > 0,
             queries.len(),
             scores,
             rows,
@@ -151,22 +167,31 @@ unsafe fn attend<S: Stored>(
         );
     }
 
-    let log_sums = Span::<S::Wide>::of(&call.outputs[1], spec.batch * spec.heads * spec.queries);
+    let statistics = Span::<S::Wide>::whole(&call.outputs[1]);
+    let first_row = flat_head * spec.queries + first_query;
+    let rest_at = (!spec.is_plain()).then(|| statistics.len() / 2 + first_row);
     // SAFETY: passed on from the caller.
-    let log_sums = unsafe { log_sums.write(flat_head * spec.queries + first_query, queries.len()) };
+    let (log_sums, mut rests) = unsafe {
+        let own = |at| statistics.write(at, queries.len());
+        (own(first_row), rest_at.map(own))
+    };
     vectorized!(for (lane, log_sum) in log_sums.iter_mut().enumerate() {
         // SAFETY: passed on from the caller.
         let out = unsafe { out.row_mut(first_query + lane) };
         let total = softmax.total[lane];
+        let (mut greatest, mut rest) = (S::Wide::INFINITY, S::Wide::ZERO);
         if total == Float::ZERO {
             out.fill(S::zeroed());
-            *log_sum = Float::INFINITY;
         } else {
             let scale = S::Wide::ONE / total;
             for (out, &sum) in out.iter_mut().zip(&sums[lane * width..]) {
                 *out = S::narrow(sum * scale);
             }
-            *log_sum = softmax.greatest[lane] + total.ln();
+            (greatest, rest) = (softmax.greatest[lane], total.ln());
+        }
+        match &mut rests {
+            Some(rests) => (*log_sum, rests[lane]) = (greatest, rest),
+            None => *log_sum = greatest + rest,
         }
     })
 }

@@ -7,10 +7,12 @@
 mod backward;
 mod dropout;
 mod forward;
+mod masks;
 mod tiles;
 
 pub(super) use self::{
-    backward::{backward, backward_workspace},
+    backward::{backward, backward_workspace, bias_gradient},
     dropout::keep,
     forward::{forward, forward_workspace},
+    masks::spans,
 };

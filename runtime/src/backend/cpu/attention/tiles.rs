@@ -1,10 +1,10 @@
-//! What attention's two directions share: views of heads, blocks and masks.
+//! What attention's two directions share: views of heads, and blocks.
 
 use std::ops::Range;
 
 use crate::{
     backend::{
-        Arg, Call,
+        Arg,
         cpu::{
             float::{Float, Stored},
             simd::vectorized,
@@ -13,7 +13,7 @@ use crate::{
             transpose::transpose,
         },
     },
-    kernel::{Attention, HeadLayout, Role},
+    kernel::{Attention, HeadLayout},
 };
 
 /// Queries in a block.
@@ -100,87 +100,6 @@ impl<S: Stored> Head<S> {
             0 => &mut [],
             // SAFETY: passed on from the caller.
             size => unsafe { self.data.write(self.at(row), size) },
-        }
-    }
-}
-
-/// The extras that a call's inputs carry.
-pub(super) struct Masks<'a> {
-    pub spec: &'a Attention,
-    padding: Option<&'a [u8]>,
-    pub random_key: Option<u64>,
-}
-
-impl<'a> Masks<'a> {
-    /// # Safety
-    /// As for `Backend::launch`.
-    pub unsafe fn new(spec: &'a Attention, call: &Call) -> Self {
-        // SAFETY: these inputs have these sizes, and nothing writes them.
-        unsafe {
-            Masks {
-                spec,
-                padding: call
-                    .input(Role::Padding)
-                    .map(|padding| Span::of(padding, spec.batch * spec.keys).all()),
-                random_key: call
-                    .input(Role::RandomKey)
-                    .map(|key| Span::of(key, 1).all()[0]),
-            }
-        }
-    }
-
-    /// The blocks of keys that any of these queries may see.
-    pub fn key_blocks(
-        &self,
-        batch: usize,
-        queries: &Range<usize>,
-    ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let keys = self.spec.keys;
-        let mut end = self
-            .spec
-            .causal
-            .map_or(keys, |offset| keys.min(queries.end.saturating_add(offset)));
-        if let Some(padding) = self.padding {
-            let shown = padding[batch * keys..][..end]
-                .iter()
-                .rposition(|&hidden| hidden == 0);
-            end = shown.map_or(0, |last| last + 1);
-        }
-        (0..end)
-            .step_by(KEYS)
-            .map(move |start| start..end.min(start + KEYS))
-    }
-
-    /// Scales raw scores, and sets those that are hidden to minus infinity.
-    #[inline(always)]
-    pub fn apply<T: Float>(
-        &self,
-        scores: &mut [Lanes<T>],
-        batch: usize,
-        first_query: usize,
-        keys: Range<usize>,
-    ) {
-        let scale = T::of(self.spec.scale.get());
-        let reach = self
-            .spec
-            .causal
-            .map_or(usize::MAX, |offset| first_query.saturating_add(offset));
-        for (scores, key) in scores.iter_mut().zip(keys) {
-            let padded = self
-                .padding
-                .is_some_and(|padding| padding[batch * self.spec.keys + key] != 0);
-            let hidden = if padded {
-                QUERIES
-            } else {
-                key.saturating_sub(reach).min(QUERIES)
-            } as i32;
-            for (lane, score) in scores.iter_mut().enumerate() {
-                *score = if (lane as i32) < hidden {
-                    -T::INFINITY
-                } else {
-                    *score * scale
-                };
-            }
         }
     }
 }

@@ -13,9 +13,10 @@ use parking_lot::Mutex;
 
 pub(super) use self::plan::Plan;
 use self::{task::Task, tiling::Tiling};
+use super::span::Span;
 use super::team::{SCRATCH_BYTES, Team, Worker};
 use crate::{
-    backend::Call,
+    backend::{Call, Report},
     kernel::{Map, Op},
 };
 
@@ -32,9 +33,15 @@ const _: () = assert!(SLOTS * SLOT_BYTES <= SCRATCH_BYTES && SLOTS <= u8::MAX as
 pub(super) struct BadIndex {
     instruction: u8,
     position: usize,
-    pub index: i64,
-    pub bound: usize,
-    pub tag: u32,
+    index: i64,
+    bound: usize,
+    tag: u32,
+}
+
+impl BadIndex {
+    pub fn report(self) -> Report {
+        Report::bad_index(self.tag, self.index, self.bound as u64)
+    }
 }
 
 /// Room for each piece's totals.
@@ -72,4 +79,31 @@ pub(super) unsafe fn run(team: &mut Team, plan: &Plan, call: &Call) -> Option<Ba
         }
     }
     fault.into_inner()
+}
+
+/// Computes a map's last register on demand, on one thread.
+pub(super) struct Evaluator<'a> {
+    task: Task<'a>,
+    _scratch: Vec<u128>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// # Safety
+    /// The plan is [in order](Plan::in_order), and its inputs are those of `call`, which nothing writes.
+    pub unsafe fn new(plan: &'a Plan, call: &'a Call, fault: &'a Mutex<Option<BadIndex>>) -> Self {
+        let mut scratch = vec![0_u128; plan.slots * SLOT_BYTES / size_of::<u128>()];
+        Evaluator {
+            // SAFETY: passed on from the caller, and the scratch memory is this task's.
+            task: unsafe { Task::new(plan, call, scratch.as_mut_ptr() as u64, fault) },
+            _scratch: scratch,
+        }
+    }
+
+    /// # Safety
+    /// The register is a `T`, and the points lie in the domain.
+    pub unsafe fn at<T: Copy>(&mut self, points: Range<usize>) -> &[T] {
+        assert!(points.len() <= TILE);
+        // SAFETY: passed on from the caller.
+        unsafe { Span::new(self.task.evaluate(points.clone()), points.len()).all() }
+    }
 }

@@ -54,6 +54,8 @@ pub(super) type List = SmallVec<[u8; 16]>;
 
 pub(in crate::backend::cpu) struct Plan {
     pub(super) steps: Vec<Step>,
+    /// How many it uses.
+    pub(super) slots: usize,
     pub(super) tiling: Tiling,
     pub(super) constants: List,
     /// All the others, for a band that is one tile.
@@ -79,10 +81,11 @@ fn list(selection: Selection) -> List {
 impl Plan {
     /// `None` if it has no points. `inputs` are those of its kernel.
     pub fn new(map: &Map, inputs: &[Reuse]) -> Option<Self> {
-        if map.domain.numel() == 0 {
-            return None;
-        }
-        let map = &*in_blocks(map);
+        (map.domain.numel() > 0).then(|| Plan::in_order(&in_blocks(map), inputs))
+    }
+
+    /// Its points, of which it has some, keep their order.
+    pub fn in_order(map: &Map, inputs: &[Reuse]) -> Self {
         let (stages, domain) = (Stages::of(map), &map.domain);
         let (mut constant, mut read_by_points) = (0, 0);
         let mut last_use = SmallVec::<[usize; 32]>::from_iter(0..map.code.len());
@@ -157,7 +160,8 @@ impl Plan {
         let tiling = Tiling::new(domain.axis());
         let work: usize = map.code.iter().map(|step| ops::cost(step.op)).sum();
         let between = (0..=stages.passes.len()).map(|pass| list(stages.before(pass) & !constant));
-        Some(Plan {
+        Plan {
+            slots: unused.start.into(),
             tiling,
             constants: list(constant),
             at_once: list(((1 << steps.len()) - 1) & !constant),
@@ -170,7 +174,7 @@ impl Plan {
                 .iter()
                 .any(|step| step.is_store() && step.index().is_some()),
             steps,
-        })
+        }
     }
 }
 

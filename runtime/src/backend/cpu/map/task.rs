@@ -144,6 +144,15 @@ impl<'a> Task<'a> {
         }
     }
 
+    /// Where the last register is for these points, of a map that does not reduce.
+    pub unsafe fn evaluate(&mut self, points: Range<usize>) -> u64 {
+        for &position in &self.plan.at_once {
+            // SAFETY: passed on from the caller.
+            unsafe { self.execute(position, points.clone()) };
+        }
+        self.tiles[self.plan.steps.len() - 1]
+    }
+
     /// For a band that is one tile, so that no pass need repeat an instruction.
     unsafe fn run_at_once(&mut self, band: &Band) {
         let points = band.first_point..band.first_point + band.tile.numel();

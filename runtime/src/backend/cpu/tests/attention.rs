@@ -130,6 +130,7 @@ fn check(
             head_stride: head_size,
             row_stride: width,
         },
+        ..Attention::default()
     });
     let sources: Vec<Value> = lengths.iter().map(|len| random.value(dtype, len)).collect();
     let mut padding = random.value(DType::Bool, &[batch, keys]);
@@ -146,12 +147,12 @@ fn check(
     let expected = reference(&spec, &numbers, &padding.numbers(), &dout.numbers());
 
     let mut inputs: Vec<&Value> = sources.iter().collect();
-    inputs.extend(
-        spec.padded
-            .then_some(&padding)
-            .into_iter()
-            .chain(spec.drops().then_some(&key)),
-    );
+    let spans = spec.spans().map(|spans| {
+        let result = Out::New(DType::I32, &[batch, 3]);
+        run(&Kernel::AttentionSpans(spans), &[&padding], &[result]).remove(0)
+    });
+    inputs.extend(spans.iter().flat_map(|spans| [&padding, spans]));
+    inputs.extend(spec.drops().then_some(&key));
     let outputs = [
         Out::New(dtype, &dout.shape),
         Out::New(dtype.accumulator(), &[batch, heads, queries]),

@@ -1,6 +1,6 @@
 //! cuDNN's attention, for the calls where it beats ours.
 
-use super::{patterns, tiling};
+use super::{patterns, problem};
 use crate::{
     backend::{
         Call,
@@ -10,12 +10,16 @@ use crate::{
             cudnn::{Cudnn, Request},
         },
     },
+    dtype::DType,
     kernel::{Attention, Kernel},
     settings::{DETERMINISTIC, WITHOUT_CUDNN},
 };
 
 /// Shorter sequences are faster in our kernels.
 const MIN_LENGTH: usize = 192;
+
+/// With `wgmma`, so is the backward pass of small heads, up to this length.
+const MIN_BACKWARD_LENGTH: usize = 4096;
 
 /// What an engine may ask for, on top of what grows with the shape.
 const ENGINE_WORKSPACE: usize = 64 << 10;
@@ -26,13 +30,22 @@ fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
         return None;
     };
     let square = attention.queries == attention.keys;
-    let suited = tiling::uses_tensor_cores(card, attention, call.inputs[0].dtype)
-        && !(attention.padded || attention.drops())
+    let is_small_backward =
+        matches!(call.kernel, Kernel::AttentionGrad(_)) && attention.head_size <= 64;
+    let shortest = if card.has_wgmma() && is_small_backward {
+        MIN_BACKWARD_LENGTH
+    } else {
+        MIN_LENGTH
+    };
+    let suited = card.has_tensor_cores()
+        && call.inputs[0].dtype == DType::Bf16
+        && matches!(attention.head_size, 32 | 64 | 128)
+        && problem::rows_are_aligned(attention, 8)
+        && attention.is_plain()
+        && !(attention.spans().is_some() || attention.window.is_some() || attention.drops())
         && attention.causal.is_none_or(|offset| offset == 0 && square)
-        && attention.queries.min(attention.keys) >= MIN_LENGTH
+        && attention.queries.min(attention.keys) >= shortest
         && attention.batch * attention.heads > 0
-        // cuDNN may take the maximum before it scales.
-        && attention.scale.get() > 0.0
         // It sums the queries' gradient in no fixed order. Its forward is left out too, so that a
         // step's bits do not depend on whether it is replayed.
         && !*DETERMINISTIC

@@ -10,42 +10,43 @@ mod tests;
 mod tiling;
 
 use self::{problem::Problem, tiling::Pass};
-use super::{commands::Commands, context::Card, cudnn::Cudnn};
+use super::{
+    codegen::BiasCode,
+    commands::{Bytes, Commands, Grid, address},
+    context::Card,
+    cudnn::Cudnn,
+    entry::{SourceFile, entry},
+    kernels::geometry::source,
+};
 use crate::{
     backend::Call,
-    error::Result,
-    kernel::{Attention, Kernel},
+    dtype::DType,
+    kernel::{Attention, Kernel, Role, Spans},
 };
+
+static KEEP: SourceFile = source!("kernels/problem.cuh", "kernels/keep.cu");
+static SPANS: SourceFile = source!("kernels/problem.cuh", "kernels/spans.cu");
+
+/// Of those two. They read no element of a head, so one type serves all.
+const THREADS: usize = 256;
+const ANY_TYPE: DType = DType::F32;
 
 /// The scratch bytes of a call, whether or not it recurs.
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
-    let ours = match &call.kernel {
-        Kernel::AttentionGrad(attention) => delta_bytes(attention, call),
-        _ => 0,
-    };
-    ours.max(library::workspace(card, call))
-}
-
-fn delta_bytes(attention: &Attention, call: &Call) -> usize {
-    let rows = attention.batch * attention.heads * attention.queries;
-    (rows * call.inputs[0].dtype.accumulator().size()).next_multiple_of(256)
+    let mut counted = Commands::new(*card);
+    plan_ours(&mut counted, call);
+    counted.scratch_used().max(library::workspace(card, call))
 }
 
 /// Adds a call's commands, with the context current and no capture begun. `recurring` says that they
 /// are about to be captured, so that slow set-up pays.
-pub(super) fn plan(
-    cudnn: &mut Cudnn,
-    plan: &mut Commands,
-    call: &Call,
-    recurring: bool,
-) -> Result<()> {
+pub(super) fn plan(cudnn: &mut Cudnn, plan: &mut Commands, call: &Call, recurring: bool) {
     if let Kernel::AttentionGrad(attention) = &call.kernel {
         zero_unviewed(plan, attention, call);
     }
-    if recurring && library::offer(cudnn, plan, call) {
-        return Ok(());
+    if !(recurring && library::offer(cudnn, plan, call)) {
+        plan_ours(plan, call);
     }
-    plan_ours(plan, call)
 }
 
 /// The kernels write only the views, so a gradient that holds anything else is cleared first.
@@ -57,29 +58,64 @@ fn zero_unviewed(plan: &mut Commands, attention: &Attention, call: &Call) {
     }
 }
 
-fn plan_ours(plan: &mut Commands, call: &Call) -> Result<()> {
-    let (attention, problem, passes): (_, _, &[Pass]) = match &call.kernel {
-        Kernel::Attention(attention) => (
-            attention,
-            Problem::forward(attention, call)?,
-            &[Pass::Forward],
-        ),
+pub(super) fn plan_ours(plan: &mut Commands, call: &Call) {
+    let (out, mut notes) = (call.outputs[0], 0);
+    let (attention, passes): (_, &[Pass]) = match &call.kernel {
+        Kernel::Attention(attention) => (attention, &[Pass::Forward]),
         Kernel::AttentionGrad(attention) => {
-            let delta = plan.scratch(delta_bytes(attention, call));
-            let problem = Problem::backward(attention, call, delta)?;
-            (attention, problem, &[Pass::QueryGrad, Pass::KeyGrad])
+            notes = plan.scratch(
+                attention.batch * attention.heads * attention.queries * tiling::NOTE_BYTES,
+            );
+            (attention, &[Pass::QueryGrad, Pass::KeyGrad])
         }
-        Kernel::AttentionKeep(attention) => {
-            let problem = Problem::keep(attention, call)?;
-            let (entry, grid) = tiling::keep(&plan.card, attention);
-            plan.launch(entry, grid, &[&problem, &call.outputs[0].address]);
-            return Ok(());
+        Kernel::AttentionBiasGrad(attention, _) => {
+            plan.zero(out.address, out.shape.numel() * out.dtype.size());
+            (attention, &[Pass::BiasGrad])
         }
+        Kernel::AttentionKeep(attention) => return keep(plan, attention, call),
+        Kernel::AttentionSpans(spec) => return spans(plan, spec, call),
         other => unreachable!("{} is not attention", other.name()),
     };
+    let bias =
+        (attention.bias.as_ref()).map(|bias| bias.prepared.for_cuda(|| BiasCode::new(&bias.map)));
+    let operands = &call.inputs[attention.bias_operands()];
+    let bias_bytes = Bytes(bias.map_or(vec![0; 8], |bias| bias.bytes(operands)));
+    let mut problem = Problem::new(attention, call);
+    (problem.notes, problem.tickets, problem.signals) = (notes, plan.tickets, plan.signals);
     for &pass in passes {
-        let (entry, grid) = tiling::choose(&plan.card, attention, call.inputs[0].dtype, pass);
-        plan.launch(entry, grid, &[&problem]);
+        let (entry, grid) =
+            tiling::choose(plan, attention, call.inputs[0].dtype, pass, &mut problem);
+        plan.launch(entry.with_bias(bias), grid, &[&problem, &bias_bytes]);
     }
-    Ok(())
+}
+
+fn keep(plan: &mut Commands, attention: &Attention, call: &Call) {
+    let blocks = attention.scores().numel().div_ceil(THREADS);
+    let grid = Grid::new(blocks.min(32 * plan.card.multiprocessors), THREADS);
+    let problem = Problem::new(attention, call);
+    plan.launch(
+        entry!(KEEP, attention_keep<ANY_TYPE>),
+        grid,
+        &[&problem, &call.outputs[0].address],
+    );
+}
+
+fn spans(plan: &mut Commands, spec: &Spans, call: &Call) {
+    let each = if spec.documents {
+        spec.keys.div_ceil(THREADS)
+    } else {
+        1
+    };
+    let [padding, documents] =
+        [Role::Padding, Role::Documents].map(|role| address(call.input(role)));
+    plan.launch(
+        entry!(SPANS, attention_spans<ANY_TYPE>),
+        Grid::new(spec.batch * each, THREADS),
+        &[
+            &padding,
+            &documents,
+            &call.outputs[0].address,
+            &(spec.keys as u32),
+        ],
+    );
 }

@@ -4,12 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     backend::{Arg, Call, cuda::commands::address},
-    error::{Error, ErrorKind, Result},
-    kernel::{Attention, HeadLayout, Role},
+    kernel::{Attention, HeadLayout, Kernel, Role},
 };
-
-/// The kernels count rows in 32 bits, and add two such counts.
-const MAX_SIZE: usize = (1 << 30) - 1024;
 
 /// Mirrors `Problem` in problem.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,75 +15,43 @@ pub(super) struct Problem {
     out: u64,
     source_grads: [u64; 3],
     dout: u64,
-    log_sum_exp: u64,
-    delta: u64,
-    padding: u64,
+    statistics: [u64; 2],
+    pub notes: u64,
+    dbias: u64,
+    /// The padding, the documents and their spans.
+    masks: [u64; 3],
     random_key: u64,
+    pub partials: u64,
+    pub tickets: u64,
+    pub signals: u64,
     strides: [[u64; 3]; 4],
     scale: f64,
     keep_scale: f64,
-    /// Batch, heads, key and value heads, queries, keys and head size.
-    sizes: [u32; 6],
+    soft_cap: f64,
+    pub batch: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    queries: u32,
+    pub keys: u32,
+    head_size: u32,
+    query_step: u32,
     offset: u32,
+    window: u32,
+    shift: u32,
+    pub first_query: u32,
+    pub query_end: u32,
     drop_threshold: u32,
+    pub section: u32,
 }
 
 impl Problem {
-    pub fn forward(attention: &Attention, call: &Call) -> Result<Self> {
-        Ok(Problem {
-            out: call.outputs[0].address,
-            log_sum_exp: call.outputs[1].address,
-            ..Self::reading(attention, call)?
-        })
-    }
-
-    pub fn backward(attention: &Attention, call: &Call, delta: u64) -> Result<Self> {
-        Ok(Problem {
-            out: call[Role::Forward].address,
-            log_sum_exp: call[Role::Statistics].address,
-            dout: call[Role::Upstream].address,
-            source_grads: views(attention, &call.outputs),
-            delta,
-            ..Self::reading(attention, call)?
-        })
-    }
-
-    pub fn keep(attention: &Attention, call: &Call) -> Result<Self> {
-        Ok(Problem {
-            random_key: call.inputs[0].address,
-            ..Self::geometry(attention)?
-        })
-    }
-
-    fn reading(attention: &Attention, call: &Call) -> Result<Self> {
-        Ok(Problem {
-            sources: views(attention, &call.inputs),
-            padding: address(call.input(Role::Padding)),
-            random_key: address(call.input(Role::RandomKey)),
-            ..Self::geometry(attention)?
-        })
-    }
-
-    fn geometry(attention: &Attention) -> Result<Self> {
-        let Attention {
-            batch,
-            heads,
-            kv_heads,
-            queries,
-            keys,
-            head_size,
-            ..
-        } = *attention;
-        let sizes = [batch, heads, kv_heads, queries, keys, head_size];
-        if let Some(size) = sizes.into_iter().find(|&size| size > MAX_SIZE) {
-            let message = format!(
-                "attention on a GPU takes no dimension above {MAX_SIZE}, but one here is {size}"
-            );
-            return Err(Error::new(ErrorKind::Usage, message));
-        }
+    pub fn new(attention: &Attention, call: &Call) -> Self {
+        let Attention { queries, keys, .. } = *attention;
         let drop_threshold = attention.drop_threshold();
         let keeps_some = drop_threshold <= u16::MAX.into();
-        Ok(Problem {
+        let offset = attention.causal.map_or(keys, |offset| offset.min(keys));
+        let mut problem = Problem {
+            random_key: address(call.input(Role::RandomKey)),
             strides: layouts(attention).map(|layout| strides(layout).map(|stride| stride as u64)),
             scale: attention.scale.get(),
             keep_scale: if keeps_some {
@@ -95,11 +59,58 @@ impl Problem {
             } else {
                 0.0
             },
-            sizes: sizes.map(|size| size as u32),
-            offset: attention.causal.map_or(keys, |offset| offset.min(keys)) as u32,
+            soft_cap: attention.soft_cap.get(),
+            batch: attention.batch as u32,
+            heads: attention.heads as u32,
+            kv_heads: attention.kv_heads as u32,
+            queries: queries as u32,
+            keys: keys as u32,
+            head_size: attention.head_size as u32,
+            query_step: 1,
+            offset: offset as u32,
+            window: attention.window.unwrap_or(usize::MAX).min(offset + queries) as u32,
+            shift: keys.saturating_sub(queries) as u32,
+            query_end: queries as u32,
             drop_threshold,
             ..Zeroable::zeroed()
-        })
+        };
+        let (out, statistics) = match &call.kernel {
+            Kernel::AttentionKeep(_) => return problem,
+            Kernel::Attention(_) => (call.outputs[0], call.outputs[1]),
+            _ => (call[Role::Forward], call[Role::Statistics]),
+        };
+        let half = (attention.statistics() / 2 * statistics.dtype.size()) as u64;
+        let rests = if attention.is_plain() {
+            0
+        } else {
+            statistics.address + half
+        };
+        (problem.out, problem.statistics) = (out.address, [statistics.address, rests]);
+        problem.sources = views(attention, &call.inputs);
+        problem.masks =
+            [Role::Padding, Role::Documents, Role::Spans].map(|role| address(call.input(role)));
+        problem.dout = address(call.input(Role::Upstream));
+        match &call.kernel {
+            Kernel::AttentionGrad(_) => problem.source_grads = views(attention, &call.outputs),
+            Kernel::AttentionBiasGrad(_, rows) => {
+                problem.dbias = call.outputs[0].address;
+                (problem.first_query, problem.query_end) = (rows.start as u32, rows.end as u32);
+            }
+            _ => {}
+        }
+        problem
+    }
+
+    /// For one query in each head: makes rows of the heads that share their keys, which are then
+    /// read once.
+    pub fn stack_heads(&mut self) {
+        let group = self.heads / self.kv_heads;
+        for view in [0, 3] {
+            let [batch, head, _] = self.strides[view];
+            self.strides[view] = [batch, head * u64::from(group), head];
+        }
+        (self.heads, self.queries, self.query_end, self.query_step) =
+            (self.kv_heads, group, group, 0);
     }
 }
 
@@ -119,13 +130,11 @@ fn views(attention: &Attention, sources: &[Arg]) -> [u64; 3] {
     })
 }
 
-/// Whether every row starts at a multiple of 16 bytes, if the elements are bf16.
-pub(super) fn rows_are_aligned(attention: &Attention) -> bool {
+/// Whether every row starts and ends at a multiple of so many elements.
+pub(super) fn rows_are_aligned(attention: &Attention, unit: usize) -> bool {
     let steps = |layout: &HeadLayout| strides(layout).into_iter().chain([layout.offset]);
-    layouts(attention)
-        .into_iter()
-        .flat_map(steps)
-        .all(|elements| elements % 8 == 0)
+    let mut all = (layouts(attention).into_iter().flat_map(steps)).chain([attention.head_size]);
+    all.all(|elements| elements % unit == 0)
 }
 
 /// How many elements of a source the views reach.

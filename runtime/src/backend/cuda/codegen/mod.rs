@@ -1,11 +1,13 @@
 //! Maps as CUDA C++, built from the headers of `kernels/map`.
 
+mod bias;
 mod text;
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
+pub(super) use self::bias::{BIAS, BiasCode};
 use crate::{
     dtype::DType,
     kernel::{Map, Op, Register, Selection, Stages, When},

@@ -284,10 +284,10 @@ impl Writer<'_> {
         line!(self, "Wide<{stored}> r{r}[{}];", lanes(step));
         let Some(reach) = step.reach else {
             let value = match step.op {
-                Op::Scalar(scalar) if needs_rounding(scalar, step, steps) => {
-                    format!("cast<bf16>({})", scalar_value(scalar, step.dtype, &args))
+                Op::Scalar(scalar) => {
+                    let types = step.args.iter().map(|arg| steps[usize::from(*arg)].dtype);
+                    rounded_value(scalar, step.dtype, &args, types)
                 }
-                Op::Scalar(scalar) => scalar_value(scalar, step.dtype, &args),
                 // A thread with no row has reduced nothing, so its index means nothing.
                 _ => format!(
                     "!at.exists ? 0 : checked({}, m.words[{word}], signals, m.words[{}])",
@@ -342,17 +342,25 @@ impl Writer<'_> {
 }
 
 /// bf16 is computed in f32. What only picks among bf16 values, or changes a sign, is exact.
-fn needs_rounding(scalar: Scalar, step: &Step, steps: &[Step]) -> bool {
-    let is_narrow =
-        |arg: &Register| matches!(steps[usize::from(*arg)].dtype, DType::Bf16 | DType::Bool);
+pub(super) fn rounded_value(
+    scalar: Scalar,
+    dtype: DType,
+    args: &[String],
+    mut types: impl Iterator<Item = DType>,
+) -> String {
     let is_exact = match scalar {
         Scalar::Zero | Scalar::Cast => true,
         Scalar::Select
         | Scalar::Unary(Unary::Neg | Unary::Abs | Unary::Relu)
-        | Scalar::Binary(Binary::Max | Binary::Min) => step.args.iter().all(is_narrow),
+        | Scalar::Binary(Binary::Max | Binary::Min) => {
+            types.all(|dtype| matches!(dtype, DType::Bf16 | DType::Bool))
+        }
         Scalar::Unary(_) | Scalar::Binary(_) => false,
     };
-    step.dtype == DType::Bf16 && !is_exact
+    match scalar_value(scalar, dtype, args) {
+        value if dtype == DType::Bf16 && !is_exact => format!("cast<bf16>({value})"),
+        value => value,
+    }
 }
 
 fn scalar_value(scalar: Scalar, dtype: DType, args: &[String]) -> String {

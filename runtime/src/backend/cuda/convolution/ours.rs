@@ -18,8 +18,9 @@ use crate::{
 };
 
 static SOURCE: SourceFile = source!(
+    "../kernels/tensor_cores.cuh",
+    "../kernels/tiles.cuh",
     "kernels/problem.cuh",
-    "kernels/tiles.cuh",
     "kernels/tiled.cu",
     "kernels/direct.cu"
 );
@@ -33,8 +34,6 @@ const STAGE_BYTES: usize = 64;
 const NARROW: usize = 8;
 /// A piece of a weight's gradient sums at least so many pixels.
 const FEWEST_PIXELS: usize = 256;
-/// The first architecture with tensor cores for bf16 and TF32.
-const AMPERE: u32 = 80;
 
 /// `Problem` of `problem.cuh`.
 #[derive(Clone, Copy, bytemuck::NoUninit)]
@@ -115,7 +114,7 @@ impl Method {
                 shared: 0,
             };
         }
-        let on_tensor_cores = card.arch >= AMPERE && (spec.tf32 || dtype == DType::Bf16);
+        let on_tensor_cores = card.has_tensor_cores() && (spec.tf32 || dtype == DType::Bf16);
         let is_wide = on_tensor_cores && width.next_multiple_of(64) % 128 == 0;
         let columns: usize = if is_wide { 128 } else { 64 };
         let is_packed = depth % pack(dtype) == 0 && width % pack(dtype) == 0;

@@ -9,7 +9,7 @@ pub(super) const THREADS: usize = 256;
 macro_rules! source {
     ($file:literal $(, $more:literal)*) => {
         $crate::backend::cuda::entry::SourceFile {
-            name: $file,
+            name: concat!($file $(, "+", $more)*),
             text: concat!(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/backend/cuda/kernels/common.cuh")), include_str!($file) $(, include_str!($more))*),
         }
     };

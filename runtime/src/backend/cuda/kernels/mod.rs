@@ -1,4 +1,4 @@
-//! Our own kernels, other than attention. Each `.rs` file launches the CUDA file of its name.
+//! Our own kernels, and the way to attention's and convolution's. Each `.rs` file launches the CUDA file of its name.
 
 /// `launch!(plan, entry, grid; parameters..)`, where the parameters may be read from the plan.
 macro_rules! launch {
@@ -11,17 +11,20 @@ pub(super) mod cancel;
 pub(super) mod delay;
 mod foreign;
 pub(super) mod geometry;
+mod grouped;
 mod lookup;
 mod loss;
 mod map;
 pub(super) mod matmul;
 mod measure;
 mod norm;
+mod quantize;
 mod resample;
+mod running_sum;
 mod sort;
 mod square_sum;
 
-use super::{commands::Commands, context::Card, convolution};
+use super::{attention, commands::Commands, context::Card, convolution};
 use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
@@ -40,7 +43,10 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::ScatterAdd(lookup) => lookup::scatter_add(plan, lookup, call),
         Kernel::ScatterReduce(how, lookup) => lookup::scatter_reduce(plan, *how, lookup, call),
         Kernel::Sort(sort) => sort::plan(plan, sort, call),
+        &Kernel::RunningSum { rows, width } => running_sum::plan(plan, [rows, width], call),
         Kernel::Matmul(product) => matmul::plan(plan, product, call),
+        Kernel::Grouped(spec) => grouped::plan(plan, spec, call),
+        Kernel::Quantize(spec) => quantize::plan(plan, spec, call),
         Kernel::Convolution(spec) => convolution::plan(plan, spec, call),
         Kernel::Resample(spec) => resample::plan(plan, spec, call),
         Kernel::CrossEntropy(loss) | Kernel::CrossEntropyWithGrad(loss) => {
@@ -55,8 +61,10 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::Check(check) => cancel::check(plan, *check, call),
         Kernel::Cancellation => cancel::cancellation(plan, call),
         Kernel::Foreign(kernel) => foreign::plan(plan, kernel, call),
-        Kernel::Attention(_) | Kernel::AttentionGrad(_) | Kernel::AttentionKeep(_) => {
-            unreachable!("attention plans its own calls")
-        }
+        Kernel::Attention(_)
+        | Kernel::AttentionGrad(_)
+        | Kernel::AttentionBiasGrad(..)
+        | Kernel::AttentionSpans(_)
+        | Kernel::AttentionKeep(_) => attention::plan_ours(plan, call),
     }
 }

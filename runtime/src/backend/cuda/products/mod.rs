@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     backend::Call,
-    error::Result,
-    kernel::{Matmul, Role},
+    error::{Error, ErrorKind, Result},
+    kernel::{Matmul, Role, Rounding},
 };
 
 /// Past this many entries, a table starts again.
@@ -43,6 +43,10 @@ pub(super) struct Products {
 fn problem(product: &Matmul, call: &Call) -> Problem {
     let mut product = *product;
     (product.a.offset, product.b.offset) = (0, 0);
+    // Only op by op are such factors left in bf16.
+    if product.takes_fp8() && call.inputs[0].dtype.is_float() {
+        product.rounding = Rounding::None;
+    }
     Problem {
         product,
         factors: call.inputs[0].dtype,
@@ -124,6 +128,12 @@ impl Products {
             return Ok(());
         }
         let mut prepared = self.prepare(problem, workspace_bytes)?;
+        if prepared.is_none() && problem.product.takes_fp8() {
+            let message = format!(
+                "cuBLASLt has no fp8 product for {problem:?}. Use `Precision::Bf16`, or a later cuBLASLt"
+            );
+            return Err(Error::new(ErrorKind::Device, message));
+        }
         if prepared.is_none() && product.bias {
             (problem.product.bias, problem.product.addend) = (false, true);
             prepared = self.prepare(problem, workspace_bytes)?;

@@ -26,6 +26,7 @@ impl Split {
         let tiles = m.div_ceil(TILE) * n.div_ceil(TILE);
         // The library splits products with wider results by itself.
         let thin = m.min(n) <= TILE / 2 || tiles == 1;
+        let thin = thin && !problem.product.takes_fp8();
         if batch != 1 || k < LONG || !thin || !(1..=card.multiprocessors / 2).contains(&tiles) {
             return None;
         }

@@ -115,13 +115,12 @@ fn long_attention() -> Case {
         head_size: 64,
         scale: Real::new(0.125),
         causal: Some(0),
-        padded: false,
-        dropout: Real::new(0.0),
         sources: 3,
         q: view(0),
         k: view(1),
         v: view(2),
         out: view(0),
+        ..Attention::default()
     };
     let x = Random(3).value(Bf16, &[512, 64]);
     let outputs = vec![x.arg(), arg(F32, &[512])];

@@ -2,6 +2,8 @@
 
 mod cancel;
 mod device;
+mod experts;
+mod fp8;
 mod images;
 mod indexing;
 pub(super) mod machine;
@@ -39,7 +41,7 @@ pub(super) fn card(arch: u32) -> Card {
     Card {
         arch,
         multiprocessors: 100,
-        shared_memory: 99 << 10,
+        shared_memory: if arch == 90 { 227 << 10 } else { 99 << 10 },
         parameter_bytes: 4096,
         launches_early: false,
     }
@@ -247,6 +249,7 @@ suites! {
     gpu_maps_that_share_a_launch_match: map::shared_launches,
     gpu_reductions_match: rows::reductions,
     gpu_cross_entropies_match: rows::cross_entropies,
+    gpu_running_sums_match: rows::running_sums,
     gpu_norms_match: rows::norms,
     gpu_windows_match: indexing::windows,
     gpu_gathers_match: indexing::gathers,
@@ -255,6 +258,8 @@ suites! {
     gpu_products_match: matmul::products,
     gpu_products_of_views_match: matmul::views,
     gpu_long_thin_products_match: matmul::long_and_thin,
+    gpu_grouped_products_match: experts::grouped_products,
+    gpu_fp8_roundings_match: fp8::roundings,
     gpu_convolutions_match: images::convolutions,
     gpu_checks_match: cancel::checks,
     gpu_measures_match: summaries::measures,

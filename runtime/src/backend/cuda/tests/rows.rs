@@ -187,3 +187,19 @@ pub fn norms() -> Vec<Case> {
     }
     cases
 }
+
+pub fn running_sums() -> Vec<Case> {
+    let (mut cases, mut random) = (Vec::new(), Random(24));
+    for dtype in [F32, F64, I64] {
+        for (rows, width) in [(0, 70), (5, 65), (3, 513), (2, 40_001)] {
+            let x = random.value(dtype, &[rows, width]);
+            let case = Case::exact(
+                Kernel::RunningSum { rows, width },
+                vec![x.clone()],
+                vec![x.arg()],
+            );
+            cases.push(case.within(1.0).summing(width));
+        }
+    }
+    cases
+}

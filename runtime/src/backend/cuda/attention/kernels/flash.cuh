@@ -1,32 +1,19 @@
-// Building blocks of flash attention on tensor cores, for bf16 on Ampere and later.
+// The products of flash attention on tensor cores, in bf16 or TF32.
 //
-// A block owns some rows (queries, or keys for their gradient), of which each warp holds BANDS
-// bands of 16 in registers. It streams the other side through shared memory, STEP rows at a time. A
-// warp takes a step in chunks of CHUNK rows, and skips the chunks that it cannot see.
+// Each group of a block owns 64 rows: queries, or keys for their gradient. The block streams the other
+// side through two stages of shared memory, STEP rows at a time. A group takes a step in chunks of
+// CHUNK rows, and skips the chunks that it cannot see. Heads are padded with zeros to HEAD.
 
-constexpr int WARPS = 4;
-constexpr int THREADS = WARPS * WARP;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// The bytes from one row of a tile to the next. The spare 16 spread the eight rows of an `ldmatrix`
-// over all banks.
-constexpr int pitch(int head_size) { return head_size * 2 + 16; }
-
-// RESIDENT is how many blocks a multiprocessor must have registers for.
+// A block has up to GROUPS, and a multiprocessor must have registers for RESIDENT blocks. If HELD,
+// the owned rows stay in registers.
 #define FLASH_KERNEL                                                                               \
-    template <int HEAD_SIZE, bool DROPOUT, int BANDS, int STEP, int CHUNK, int RESIDENT>           \
-    __global__ __launch_bounds__(THREADS, RESIDENT) void
+    template <class T, int HEAD, int GROUPS, int RESIDENT, int STEP, int CHUNK, bool HELD,         \
+              bool ALIGNED, bool DROPOUT, bool PLAIN, bool TO_BIAS, class Bias = NoBias>           \
+    __global__ __launch_bounds__(GROUPS * GROUP_THREADS, RESIDENT) void
 
-extern __shared__ uint4 shared_memory[];
-
-INLINE u32 shared_base() { return (u32)__cvta_generic_to_shared(shared_memory); }
-
-INLINE int lane() { return threadIdx.x & 31; }
-
-// The first of the block's rows that this warp owns.
-INLINE int warp_row(int bands) {
-    return threadIdx.x / WARP * bands * 16;
-}
+template <class T> constexpr bool IS_ASYNC = HAS_WGMMA && same<T, bf16>;
 
 INLINE float power_of_two(float x) {
     float y;
@@ -34,7 +21,7 @@ INLINE float power_of_two(float x) {
     return y;
 }
 
-// Four neighbouring lanes share each row of a fragment.
+// Four neighbouring lanes share each row of a product.
 INLINE float row_sum(float x) {
     x += __shfl_xor_sync(ALL_LANES, x, 1);
     return x + __shfl_xor_sync(ALL_LANES, x, 2);
@@ -45,142 +32,108 @@ INLINE float row_max(float x) {
     return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
 
-// Starts copying rows `first..first + COUNT` into a tile. Rows from `end` on become zeros.
-template <int COUNT, int HEAD_SIZE>
-INLINE void fetch_rows(u32 tile, const bf16* head, i64 stride, int first, int end) {
-    constexpr int PIECES = HEAD_SIZE / 8, PASS = THREADS / PIECES;
-    static_assert(COUNT % PASS == 0, "every pass is whole");
-    int row = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
-    const bf16* from = head + (first + row) * stride + piece * 8;
-    u32 to = tile + row * pitch(HEAD_SIZE) + piece * 16;
-    UNROLLED(pass, COUNT / PASS) {
-        int bytes = first + row + pass * PASS < end ? 16 : 0;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :
-                     : "r"(to + pass * PASS * pitch(HEAD_SIZE)), "l"(from + pass * PASS * stride),
-                       "r"(bytes)
-                     : "memory");
+template <class T> INLINE void load_rounded(u32 (&words)[4], u32 address) {
+    load_matrices(words, address);
+    if constexpr (same<T, float>) UNROLLED(i, 4) words[i] = to_tf32(__uint_as_float(words[i]));
+}
+
+// A group's owned rows, as a left operand.
+template <class T, int HEAD, bool HELD> struct Factor {
+    using Tile = SwizzledTile<T, GROUP_ROWS, HEAD>;
+    static constexpr int DEPTHS = Tile::PIECES / 2;
+    Tile tile;
+    u32 words[HELD ? DEPTHS : 1][4];
+
+    INLINE void load(u32 (&to)[4], int depth) const {
+        int row = threadIdx.x % GROUP_THREADS / WARP * 16 + lane() % 16;
+        load_rounded<T>(to, tile.piece(row, 2 * depth + lane() / 16));
     }
-}
 
-INLINE void await_fetches() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-}
-
-INLINE void load_matrices(u32 (&x)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address)
-                 : "memory");
-}
-
-INLINE void load_transposed_matrices(u32 (&x)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address)
-                 : "memory");
-}
-
-INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// A warp's rows of a head, as left operands. Words 0 and 2 lie in `row_of(band, 0)`, and words 1
-// and 3 in `row_of(band, 1)`.
-template <int BANDS, int HEAD_SIZE> struct Factor {
-    u32 words[BANDS][HEAD_SIZE / 16][4];
-
-    INLINE auto& operator[](int band) { return words[band]; }
-    INLINE auto& operator[](int band) const { return words[band]; }
+    // Once the tile has arrived.
+    INLINE void hold() {
+        if constexpr (HELD) UNROLLED(depth, DEPTHS) load(words[depth], depth);
+    }
 };
 
-// A warp's rows of a product: [band][n][e] is at `row_of(band, e / 2)` and `column_of(n, e)`.
-template <int BANDS, int WIDTH> struct Product {
-    float values[BANDS][WIDTH / 8][4] = {};
-
-    INLINE auto& operator[](int band) { return values[band]; }
-    INLINE auto& operator[](int band) const { return values[band]; }
-};
-
-INLINE int row_of(int band, int half) { return band * 16 + half * 8 + (lane() >> 2); }
-
-INLINE int column_of(int n, int e) { return n * 8 + (lane() & 3) * 2 + (e & 1); }
-
-template <int BANDS, int HEAD_SIZE>
-INLINE void load_factor(Factor<BANDS, HEAD_SIZE>& x, u32 tile) {
-    u32 address = tile + (warp_row(BANDS) + (lane() & 15)) * pitch(HEAD_SIZE) + (lane() >> 4) * 16;
-    UNROLLED(band, BANDS)
-        UNROLLED(d, HEAD_SIZE / 16) {
-            load_matrices(x[band][d], address + band * 16 * pitch(HEAD_SIZE) + d * 32);
+// Starts on the dot products of the owned rows with a chunk of `tile`, from row `first`.
+template <class T, int HEAD, bool HELD, int STEP, int EIGHTS>
+INLINE void start_dots(float (&dots)[EIGHTS][4], Factor<T, HEAD, HELD>& x, SwizzledTile<T, STEP, HEAD> tile, int first) {
+    if constexpr (IS_ASYNC<T>) {
+        static_assert(!HELD, "ptxas 12.9 and 13.0 give away a `wgmma` operand's registers while a loop still needs them");
+        begin_products();
+        wgmma<8 * EIGHTS, 0, false, false, false>(dots, x.tile.descriptor(0, 0), tile.descriptor(first, 0));
+        UNROLL for (int depth = 1; depth < x.DEPTHS; depth++) {
+            wgmma<8 * EIGHTS, 0, true, false, false>(dots, x.tile.descriptor(0, 2 * depth), tile.descriptor(first, 2 * depth));
         }
-}
-
-// Adds the dot products of the warp's rows with the CHUNK rows at `chunk`.
-template <int BANDS, int CHUNK, int HEAD_SIZE>
-INLINE void add_dots(Product<BANDS, CHUNK>& scores, const Factor<BANDS, HEAD_SIZE>& x, u32 chunk) {
-    u32 address =
-        chunk + ((lane() & 7) + (lane() >> 4) * 8) * pitch(HEAD_SIZE) + (lane() >> 3 & 1) * 16;
-    UNROLLED(d, HEAD_SIZE / 16)
-        UNROLLED(n, CHUNK / 16) {
-            u32 y[4];
-            load_matrices(y, address + n * 16 * pitch(HEAD_SIZE) + d * 32);
-            UNROLLED(band, BANDS) {
-                mma(scores[band][2 * n], x[band][d], y[0], y[1]);
-                mma(scores[band][2 * n + 1], x[band][d], y[2], y[3]);
-            }
-        }
-}
-
-// Adds the CHUNK rows at `chunk`, weighted by `weights` rounded to bf16.
-template <int BANDS, int CHUNK, int HEAD_SIZE>
-INLINE void add_weighted(Product<BANDS, HEAD_SIZE>& sums, const Product<BANDS, CHUNK>& weights,
-                         u32 chunk) {
-    u32 address = chunk + (lane() & 15) * pitch(HEAD_SIZE) + (lane() >> 4) * 16;
-    UNROLLED(n, CHUNK / 16) {
-        u32 x[BANDS][4];
-        UNROLLED(band, BANDS)
-            UNROLLED(word, 4) {
-                const float (&from)[4] = weights[band][2 * n + word / 2];
-                x[band][word] = pack_bf16(from[word % 2 * 2], from[word % 2 * 2 + 1]);
-            }
-        UNROLLED(d, HEAD_SIZE / 16) {
-            u32 y[4];
-            load_transposed_matrices(y, address + n * 16 * pitch(HEAD_SIZE) + d * 32);
-            UNROLLED(band, BANDS) {
-                mma(sums[band][2 * d], x[band], y[0], y[1]);
-                mma(sums[band][2 * d + 1], x[band], y[2], y[3]);
+        end_products();
+    } else {
+        UNROLLED(n, EIGHTS) UNROLLED(e, 4) dots[n][e] = 0;
+        UNROLLED(depth, x.DEPTHS) {
+            u32 (&left)[4] = x.words[HELD ? depth : 0];
+            if constexpr (!HELD) x.load(left, depth);
+            UNROLLED(n, EIGHTS / 2) {
+                u32 right[4];
+                int row = n * 16 + lane() % 8 + lane() / 16 * 8;
+                load_rounded<T>(right, tile.piece(row, 2 * depth + lane() / 8 % 2) + first * 128);
+                mma<T>(dots[2 * n], left, right[0], right[1]);
+                mma<T>(dots[2 * n + 1], left, right[2], right[3]);
             }
         }
     }
 }
 
-// Writes the warp's rows, the first of which is `first`. They pass through its part of an owned
-// tile, so that each lane stores 16 bytes at a time.
-template <int BANDS, int HEAD_SIZE>
-INLINE void store_rows(const Product<BANDS, HEAD_SIZE>& sums, float factor, u32 tile, bf16* head,
-                       i64 stride, int first, int end) {
-    char* staged =
-        (char*)shared_memory + (tile - shared_base()) + warp_row(BANDS) * pitch(HEAD_SIZE);
-    __syncwarp();
-    UNROLLED(band, BANDS)
-        UNROLLED(n, HEAD_SIZE / 8)
-            UNROLLED(half, 2) {
-                *(u32*)(staged + row_of(band, half) * pitch(HEAD_SIZE) + column_of(n, 0) * 2) =
-                    pack_bf16(sums[band][n][half * 2] * factor,
-                              sums[band][n][half * 2 + 1] * factor);
+// `wgmma` takes the columns from FIRST on in parts whose widths are powers of two.
+template <int FIRST, int EIGHTS, class Tile>
+INLINE void wgmma_weighted(float (&sums)[EIGHTS][4], const u32 (&weights)[4], Tile tile, int row) {
+    constexpr int REST = 8 * EIGHTS - FIRST;
+    constexpr int WIDTH = REST >= 256 ? 256 : REST >= 128 ? 128 : REST >= 64 ? 64 : REST;
+    wgmma<WIDTH, FIRST, true, false, true>(sums, weights, tile.descriptor(row, FIRST / 8));
+    if constexpr (WIDTH < REST) wgmma_weighted<FIRST + WIDTH>(sums, weights, tile, row);
+}
+
+// Starts adding a chunk of `tile`, from row `first`, weighted by `weights` rounded to its type.
+template <class T, int HEAD, int STEP, int EIGHTS, int CHUNK_EIGHTS>
+INLINE void start_weighted(float (&sums)[EIGHTS][4], const float (&weights)[CHUNK_EIGHTS][4],
+                           SwizzledTile<T, STEP, HEAD> tile, int first) {
+    if constexpr (same<T, float>) {
+        // The terms are taken in the order in which a thread holds their weights.
+        UNROLLED(n, CHUNK_EIGHTS) {
+            u32 left[] = {to_tf32(weights[n][0]), to_tf32(weights[n][2]), to_tf32(weights[n][1]), to_tf32(weights[n][3])};
+            UNROLLED(d, EIGHTS) {
+                u32 right[2];
+                UNROLLED(e, 2) {
+                    u32 piece = tile.piece(column_of(n, e), 2 * d + lane() / 16) + first * 128;
+                    right[e] = to_tf32(in_shared<float>(piece + lane() / 4 % 4 * 4));
+                }
+                mma<T>(sums[d], left, right[0], right[1]);
             }
-    __syncwarp();
-    constexpr int PIECES = HEAD_SIZE / 8, PASS = 32 / PIECES;
-    int piece = lane() % PIECES;
-    UNROLLED(pass, BANDS * 16 / PASS) {
-        int row = pass * PASS + lane() / PIECES;
-        if (first + row < end) {
-            *(uint4*)(head + (first + row) * stride + piece * 8) =
-                *(const uint4*)(staged + row * pitch(HEAD_SIZE) + piece * 16);
         }
+    } else {
+        u32 left[CHUNK_EIGHTS / 2][4];
+        UNROLLED(n, CHUNK_EIGHTS) UNROLLED(half, 2) {
+            left[n / 2][n % 2 * 2 + half] = pack_bf16(weights[n][2 * half], weights[n][2 * half + 1]);
+        }
+        if constexpr (IS_ASYNC<T>) {
+            UNROLLED(n, CHUNK_EIGHTS / 2) UNROLLED(i, 4) asm volatile("" : "+r"(left[n][i])::"memory");
+            pin(sums);
+            begin_products();
+            UNROLLED(n, CHUNK_EIGHTS / 2) wgmma_weighted<0>(sums, left[n], tile, first + 16 * n);
+            end_products();
+        } else {
+            UNROLLED(n, CHUNK_EIGHTS / 2) UNROLLED(d, EIGHTS / 2) {
+                u32 right[4];
+                load_transposed_matrices(right, tile.piece(n * 16 + lane() % 16, 2 * d + lane() / 16) + first * 128);
+                mma<T>(sums[2 * d], left[n], right[0], right[1]);
+                mma<T>(sums[2 * d + 1], left[n], right[2], right[3]);
+            }
+        }
+    }
+}
+
+// Waits for these products, and leaves the LATER last that were started to go on.
+template <class T, int LATER, class... Products> INLINE void await_products(Products&... products) {
+    if constexpr (IS_ASYNC<T>) {
+        await_wgmma<LATER>();
+        (pin(products), ...);
     }
 }

@@ -1,92 +1,110 @@
-// Attention with a running softmax, in base 2. Shared memory holds the queries, then two stages of
-// keys and values.
+// Attention with a running softmax. Shared memory holds the stages of keys and values, then each
+// group's queries.
 
-// Turns scores into weights relative to the running maximum, and rescales what came before.
-template <int BANDS, int CHUNK, int HEAD_SIZE>
-INLINE void advance_softmax(Product<BANDS, CHUNK>& scores, Product<BANDS, HEAD_SIZE>& sums,
-                            float (&peak)[BANDS][2], float (&total)[BANDS][2]) {
-    UNROLLED(band, BANDS)
+// A thread's two rows. Their totals lack the other lanes' terms.
+template <int HEAD> struct RunningSoftmax {
+    Product<HEAD> sums = {};
+    float peak[2] = {-infinity(), -infinity()}, total[2] = {};
+
+    // Makes `highest` a row's peak, and gives what to take from its scores. A score times `unit`
+    // is in base 2.
+    INLINE float raise(int half, float highest, float unit) {
+        highest = fmaxf(highest, peak[half]);
+        float shift = highest == -infinity() ? 0.0f : highest;
+        float decay = power_of_two((peak[half] - shift) * unit);
+        peak[half] = highest;
+        total[half] *= decay;
+        UNROLLED(n, HEAD / 8) UNROLLED(e, 2) sums[n][2 * half + e] *= decay;
+        return shift;
+    }
+
+    // Turns scores into weights. Only a PLAIN score is small enough to be scaled before it is shifted.
+    template <bool PLAIN, int EIGHTS> INLINE void absorb(float (&scores)[EIGHTS][4], float unit) {
         UNROLLED(half, 2) {
-            float highest = peak[band][half];
-            UNROLLED(n, CHUNK / 8)
-                UNROLLED(e, 2) {
-                    highest = fmaxf(highest, scores[band][n][half * 2 + e]);
-                }
-            highest = row_max(highest);
-            float shift = highest == -infinity() ? 0.0f : highest;
-            float decay = power_of_two(peak[band][half] - shift);
-            peak[band][half] = highest;
-            total[band][half] *= decay;
-            UNROLLED(n, HEAD_SIZE / 8)
-                UNROLLED(e, 2) sums[band][n][half * 2 + e] *= decay;
-            UNROLLED(n, CHUNK / 8)
-                UNROLLED(e, 2) {
-                    float& score = scores[band][n][half * 2 + e];
-                    score = power_of_two(score - shift);
-                    total[band][half] += score;
-                }
-        }
-}
-
-FLASH_KERNEL flash_forward(const Problem<bf16> p) {
-    await_previous_kernel();
-    constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
-    constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
-    QueryBlock<HEAD_SIZE, BANDS, STEP> block(p);
-    u32 q_tile = shared_base(), stages = q_tile + OWNED_BYTES;
-    fetch_rows<ROWS, HEAD_SIZE>(q_tile, p.q + p.q_strides.start(block.b, block.h), p.q_strides.row,
-                                block.first, p.queries);
-    block.find_keys(p);
-    block.fetch_step(p, stages, 0);
-    u64 random_key = DROPOUT ? *p.random_key : 0;
-    float scale = (float)p.scale * LOG2_E;
-    await_fetches();
-
-    Factor<BANDS, HEAD_SIZE> q;
-    load_factor(q, q_tile);
-    Product<BANDS, HEAD_SIZE> sums;
-    float peak[BANDS][2], total[BANDS][2] = {};
-    UNROLLED(band, BANDS)
-        UNROLLED(half, 2) peak[band][half] = -infinity();
-
-    for (int step = 0, stage = 0; step < block.key_end; step += STEP, stage ^= 1) {
-        await_fetches();
-        if (step + STEP < block.key_end) {
-            block.fetch_step(p, stages + (stage ^ 1) * 2 * STEP_BYTES, step + STEP);
-        }
-#pragma unroll 1
-        for (int key = step; key < min(step + STEP, block.warp_key_end); key += CHUNK) {
-            u32 k_chunk = stages + stage * 2 * STEP_BYTES + (key - step) * PITCH;
-            Product<BANDS, CHUNK> scores;
-            add_dots(scores, q, k_chunk);
-            UNROLLED(band, BANDS)
-                UNROLLED(n, CHUNK / 8)
-                    UNROLLED(e, 4) scores[band][n][e] *= scale;
-            block.hide(p, scores, key, -infinity());
-            advance_softmax(scores, sums, peak, total);
-            if (DROPOUT) {
-                visit_dropout<false, BANDS, CHUNK>(p, random_key, block.head, block.warp_first, key,
-                                                   [&](int band, int n, int e, bool kept) {
-                                                       if (!kept) scores[band][n][e] = 0.0f;
-                                                   });
+            float highest = -infinity();
+            UNROLLED(n, EIGHTS) highest = fmaxf(highest, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+            float shift = raise(half, row_max(highest), unit), scaled = shift * unit, added[2] = {};
+            UNROLLED(n, EIGHTS) UNROLLED(e, 2) {
+                float& score = scores[n][2 * half + e];
+                score = power_of_two(PLAIN ? fmaf(score, unit, -scaled) : (score - shift) * unit);
+                added[e] += score;
             }
-            add_weighted(sums, scores, k_chunk + STEP_BYTES);
+            total[half] += added[0] + added[1];
         }
     }
 
-    UNROLLED(band, BANDS)
-        UNROLLED(half, 2) {
-            float sum = row_sum(total[band][half]);
-            float inverse = sum == 0.0f ? 0.0f : __fdividef(1.0f, sum);
-            UNROLLED(n, HEAD_SIZE / 8)
-                UNROLLED(e, 2) sums[band][n][half * 2 + e] *= inverse;
-            int query = block.warp_first + row_of(band, half);
-            if (query < p.queries && lane() % 4 == 0) {
-                p.log_sum_exp[(i64)block.head * p.queries + query] =
-                    sum == 0.0f ? infinity() : (peak[band][half] + __log2f(sum)) * (1.0f / LOG2_E);
+    // Of the blocks that share their rows, the last to finish takes in all their results, in order.
+    // Says whether this is that one.
+    INLINE bool gather(float* partials, u32* tickets, bool has_rows, float unit) {
+        constexpr int VALUES = HEAD / 2 + 4;
+        auto place = [&](u32 split, int value) {
+            return partials + ((blockIdx.x * gridDim.y + split) * VALUES + value) * blockDim.x + threadIdx.x;
+        };
+        if (has_rows) {
+            UNROLLED(half, 2) *place(blockIdx.y, half) = peak[half], *place(blockIdx.y, 2 + half) = total[half];
+            UNROLLED(i, HEAD / 2) *place(blockIdx.y, 4 + i) = sums[i / 4][i % 4];
+        }
+        if (!last_to_finish(tickets + blockIdx.x, gridDim.y)) return false;
+        *this = {};
+        _Pragma("unroll 1") for (u32 split = 0; has_rows && split < gridDim.y; split++) {
+            UNROLLED(half, 2) {
+                float highest = __ldcg(place(split, half));
+                float weight = power_of_two((highest - raise(half, highest, unit)) * unit);
+                total[half] = fmaf(weight, __ldcg(place(split, 2 + half)), total[half]);
+                UNROLLED(n, HEAD / 8) UNROLLED(e, 2) {
+                    float& sum = sums[n][2 * half + e];
+                    sum = fmaf(weight, __ldcg(place(split, 4 + 4 * n + 2 * half + e)), sum);
+                }
             }
         }
-    store_rows(sums, DROPOUT ? (float)p.keep_scale : 1.0f, q_tile,
-               p.out + p.out_strides.start(block.b, block.h), p.out_strides.row, block.warp_first,
-               p.queries);
+        return true;
+    }
+};
+
+FLASH_KERNEL flash_forward(const __grid_constant__ Problem<T> p, const __grid_constant__ Bias bias) {
+    await_previous_kernel();
+    Block<false> block(p);
+    Stages<T, STEP, HEAD> stages{first_tile_address()};
+    Factor<T, HEAD, HELD> q;
+    q.tile = {stages.address + stages.BYTES + block.group * q.tile.BYTES};
+    int rows = block.row_end - block.group_row;
+    i64 q_start = p.q_strides.start(block.b, block.h) + block.group_row * p.q_strides.row;
+    q.tile.template fetch<ALIGNED>(p.q + q_start, p.q_strides.row, rows, p.head_size);
+    block.look(p);
+    if (gridDim.y > 1) block.template share<STEP>();
+    u64 random_key = DROPOUT ? *p.random_key : 0;
+    float natural = PLAIN ? p.scale : 1, unit = natural * LOG2_E;
+
+    RunningSoftmax<HEAD> softmax;
+    stream_keys<CHUNK, ALIGNED>(p, block, stages, [&] { q.hold(); }, [&](auto keys, auto values, int row, int key) {
+        Product<CHUNK> scores;
+        start_dots(scores, q, keys, row);
+        await_products<T, 0>(scores);
+        if constexpr (!PLAIN) block.template score<true>(p, bias, scores, block.h, key, [](int, int, float) {});
+        block.hide(p, scores, key, -infinity());
+        softmax.template absorb<PLAIN>(scores, unit);
+        if constexpr (DROPOUT) {
+            block.template visit_dropout<CHUNK>(p, random_key, block.head, key, [&](int n, int e, bool kept) {
+                if (!kept) scores[n][e] = 0.0f;
+            });
+        }
+        start_weighted(softmax.sums, scores, values, row);
+        await_products<T, 0>(softmax.sums);
+    });
+    if (gridDim.y > 1 && !softmax.gather(p.partials, p.tickets, block.warp_row < block.row_end, unit)) return;
+
+    UNROLLED(half, 2) {
+        float total = row_sum(softmax.total[half]), inverse = total == 0.0f ? 0.0f : __fdividef(1.0f, total);
+        UNROLLED(n, HEAD / 8) UNROLLED(e, 2) {
+            float& sum = softmax.sums[n][2 * half + e];
+            sum = total == 0.0f ? 0.0f : sum * inverse;
+        }
+        if (block.row(half) >= block.row_end || lane() % 4 > 0) continue;
+        i64 at = i64(block.head) * p.queries + block.row(half);
+        float peak = total == 0.0f ? infinity() : softmax.peak[half] * natural, rest = total == 0.0f ? 0.0f : __logf(total);
+        p.log_sums[at] = PLAIN ? peak + rest : peak;
+        if (!PLAIN) p.rests[at] = rest;
+    }
+    T* out = p.out + p.out_strides.start(block.b, block.h) + block.group_row * p.out_strides.row;
+    q.tile.template store<ALIGNED>(softmax.sums, DROPOUT ? float(p.keep_scale) : 1.0f, out, p.out_strides.row, rows, p.head_size);
 }

@@ -1,129 +1,87 @@
 // The keys' and values' gradients. Rows are keys here, and the block streams the queries of every
-// head in its group.
+// head that reads them. The widest heads' sums do not fit in registers, so two blocks take half each.
 //
-// Shared memory holds the keys and values, then two stages of queries, `dout`, `log_sum_exp` and
-// `delta`. Queries past the end are all zeros, so they add nothing and need no mask.
+// Shared memory holds the stages of queries and `dout`, each group's keys and values, and then two
+// stages of notes.
 
-template <int STEP, int HEAD_SIZE>
-INLINE void fetch_queries(const Problem<bf16>& p, u32 stage, int b, int h, int first) {
-    constexpr int STEP_BYTES = STEP * pitch(HEAD_SIZE);
-    fetch_rows<STEP, HEAD_SIZE>(stage, p.q + p.q_strides.start(b, h), p.q_strides.row, first,
-                                p.queries);
-    fetch_rows<STEP, HEAD_SIZE>(stage + STEP_BYTES, p.dout + p.out_strides.start(b, h),
-                                p.out_strides.row, first, p.queries);
-    static_assert(2 * STEP <= THREADS, "a thread fetches one statistic");
-    if (threadIdx.x < 2 * STEP) {
-        int query = first + threadIdx.x % STEP;
-        const float* from = threadIdx.x < STEP ? p.log_sum_exp : p.delta;
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                     :
-                     : "r"(stage + 2 * STEP_BYTES + threadIdx.x * 4),
-                       "l"(from + ((i64)b * p.heads + h) * p.queries + query),
-                       "r"(query < p.queries ? 4 : 0)
-                     : "memory");
-    }
-}
-
-FLASH_KERNEL flash_key_grad(const Problem<bf16> p) {
+FLASH_KERNEL flash_key_grad(const __grid_constant__ Problem<T> p, const __grid_constant__ Bias bias) {
     await_previous_kernel();
-    constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
-    constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
-    constexpr int STAGE_BYTES = 2 * STEP_BYTES + 2 * STEP * sizeof(float);
-    u32 blocks = (p.keys + ROWS - 1) / ROWS;
-    int b = blockIdx.x / blocks / p.kv_heads, kv_head = blockIdx.x / blocks % p.kv_heads;
-    int first = blockIdx.x % blocks * ROWS, warp_first = first + warp_row(BANDS);
-    const u8* padding = p.padding ? p.padding + (i64)b * p.keys : nullptr;
-    int key_end = end_of_keys(padding, p.keys);
-
-    u32 k_tile = shared_base(), v_tile = k_tile + OWNED_BYTES, stages = v_tile + OWNED_BYTES;
-    i64 k_start = p.k_strides.start(b, kv_head), v_start = p.v_strides.start(b, kv_head);
-    fetch_rows<ROWS, HEAD_SIZE>(k_tile, p.k + k_start, p.k_strides.row, first, key_end);
-    fetch_rows<ROWS, HEAD_SIZE>(v_tile, p.v + v_start, p.v_strides.row, first, key_end);
-    // Dropout's tiles start at multiples of 16.
-    int first_query = max(first - p.offset, 0) & ~15;
-    int group = p.heads / p.kv_heads, h = kv_head * group;
-    int head_end = first < key_end && first_query < p.queries ? h + group : h;
-    if (h < head_end) fetch_queries<STEP, HEAD_SIZE>(p, stages, b, h, first_query);
+    constexpr int WIDTH = HEAD == 256 ? 128 : HEAD;
+    using Note = ::Note<PLAIN>;
+    Block<true> block(p);
+    Stages<T, STEP, HEAD> stages{first_tile_address()};
+    Factor<T, HEAD, HELD> k, v;
+    k.tile = {stages.address + stages.BYTES + 2 * block.group * k.tile.BYTES};
+    v.tile = {k.tile.address + k.tile.BYTES};
+    u32 notes = stages.address + stages.BYTES + 2 * block.groups * k.tile.BYTES;
+    int rows = block.row_end - block.group_row;
+    i64 k_start = p.k_strides.start(block.b, block.h) + block.group_row * p.k_strides.row;
+    i64 v_start = p.v_strides.start(block.b, block.h) + block.group_row * p.v_strides.row;
+    // Whatever lies in the padding at the end stays out of the products.
+    int shown = p.padding && !p.documents ? p.spans[block.b].end - block.group_row : rows;
+    k.tile.template fetch<ALIGNED>(p.k + k_start, p.k_strides.row, shown, p.head_size);
+    v.tile.template fetch<ALIGNED>(p.v + v_start, p.v_strides.row, shown, p.head_size);
+    block.look(p);
     u64 random_key = DROPOUT ? *p.random_key : 0;
-    float scale = (float)p.scale * LOG2_E, keep_scale = p.keep_scale;
-    await_fetches();
 
-    Factor<BANDS, HEAD_SIZE> k, v;
-    load_factor(k, k_tile);
-    load_factor(v, v_tile);
-    Product<BANDS, HEAD_SIZE> dk, dv;
-    int warp_query_end = warp_first < key_end ? p.queries : 0;
-
-    for (int step = first_query, stage = 0; h < head_end; stage ^= 1) {
-        await_fetches();
-        bool last = step + STEP >= p.queries;
-        int next_h = h + last, next_step = last ? first_query : step + STEP;
-        if (next_h < head_end) {
-            fetch_queries<STEP, HEAD_SIZE>(p, stages + (stage ^ 1) * STAGE_BYTES, b, next_h,
-                                           next_step);
+    int readers = p.heads / p.kv_heads, h = block.h * readers, first = block.by_block.first, end = block.by_block.end;
+    int head_end = first < end ? h + readers : h;
+    auto fetch = [&](int stage, int h, int query) {
+        if (h < head_end) {
+            stages.template fetch<ALIGNED>(block, stage, query, p.head_size, p.q + p.q_strides.start(block.b, h), p.q_strides.row,
+                                           p.dout + p.out_strides.start(block.b, h), p.out_strides.row);
+            static_assert(STEP <= GROUP_THREADS, "a thread fetches one note");
+            if (threadIdx.x < STEP) {
+                auto from = reinterpret_cast<const Note*>(p.notes) + (i64(block.b) * p.heads + h) * p.queries + query + threadIdx.x;
+                u32 to = notes + (stage * STEP + threadIdx.x) * sizeof(Note), bytes = query + threadIdx.x < end ? sizeof(Note) : 0;
+                asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(sizeof(Note)), "r"(bytes) : "memory");
+            }
         }
-#pragma unroll 1
-        for (int query = step; query < min(step + STEP, warp_query_end); query += CHUNK) {
-            if (query + CHUNK + p.offset <= warp_first) continue;
-            u32 q_chunk = stages + stage * STAGE_BYTES + (query - step) * PITCH;
-            const float* log_sum_exp = (const float*)shared_memory + (query - step) +
-                                       (2 * OWNED_BYTES + stage * STAGE_BYTES + 2 * STEP_BYTES) / 4;
-            Product<BANDS, CHUNK> weights, grads;
-            add_dots(weights, k, q_chunk);
-            add_dots(grads, v, q_chunk + STEP_BYTES);
-            UNROLLED(n, CHUNK / 8) {
-                float2 pair = *(const float2*)(log_sum_exp + column_of(n, 0));
-                UNROLLED(band, BANDS)
-                    UNROLLED(e, 4) {
-                        float shift = (e & 1 ? pair.y : pair.x) * LOG2_E;
-                        weights[band][n][e] =
-                            power_of_two(fmaf(weights[band][n][e], scale, -shift));
-                    }
-            }
-            if (query + p.offset < warp_first + BANDS * 16 - 1) {
-                UNROLLED(band, BANDS)
-                    UNROLLED(n, CHUNK / 8)
-                        UNROLLED(e, 4) {
-                            if (query + column_of(n, e) + p.offset <
-                                warp_first + row_of(band, e / 2)) {
-                                weights[band][n][e] = 0.0f;
-                            }
-                        }
-            }
-            auto finish = [&](int band, int n, int e, bool kept) {
-                float2 pair = *(const float2*)(log_sum_exp + STEP + column_of(n, 0));
-                float &weight = weights[band][n][e], &grad = grads[band][n][e];
-                if (DROPOUT) grad *= kept ? keep_scale : 0.0f;
-                grad = weight * (grad - (e & 1 ? pair.y : pair.x));
-                if (!kept) weight = 0.0f;
+        end_fetches();
+    };
+    fetch(0, h, first);
+    await_fetches();
+    k.hold();
+    v.hold();
+
+    int slab = WIDTH < HEAD ? blockIdx.y * WIDTH : 0;
+    auto in_slab = [&](auto tile) { return decltype(tile){tile.piece(0, slab / PACK<T>)}; };
+    Product<WIDTH> dk = {}, dv = {};
+    for (int step = first, stage = 0; h < head_end; stage ^= 1) {
+        bool is_last = step + STEP >= end;
+        int next_h = h + is_last, next_step = is_last ? first : step + STEP;
+        fetch(stage ^ 1, next_h, next_step);
+        _Pragma("unroll 1") for (int row = 0; row < STEP; row += CHUNK) {
+            if (!block.template sees<CHUNK>(step + row)) continue;
+            Product<CHUNK> weights, grads;
+            start_dots(weights, k, stages.tile(stage, 0), row);
+            start_dots(grads, v, stages.tile(stage, 1), row);
+            struct alignas(16) Pair {
+                Note notes[2];
             };
-            if (DROPOUT) {
-                visit_dropout<true, BANDS, CHUNK>(p, random_key, (u32)b * p.heads + h, query,
-                                                  warp_first, finish);
-            } else {
-                UNROLLED(band, BANDS)
-                    UNROLLED(n, CHUNK / 8)
-                        UNROLLED(e, 4) finish(band, n, e, true);
+            auto pairs = &in_shared<const Pair>(notes + (stage * STEP + row + column_of(0, 0)) * sizeof(Note));
+            auto note = [&](int n, int e) { return Pair(pairs[4 * n]).notes[e % 2]; };
+            u64 dropped = 0;
+            differentiate<PLAIN, false>(p, block, bias, weights, grads, h, step + row, note, [&] {
+                if constexpr (DROPOUT) {
+                    block.template visit_dropout<CHUNK>(p, random_key, u32(block.b) * p.heads + h, step + row, [&](int n, int e, bool kept) {
+                        grads[n][e] *= kept ? float(p.keep_scale) : 0.0f;
+                        dropped |= u64(!kept) << 4 * n + e;
+                    });
+                }
+            });
+            UNROLLED(n, CHUNK / 8) UNROLLED(e, 4) {
+                if (dropped >> 4 * n + e & 1) weights[n][e] = 0.0f;
             }
-            add_weighted(dv, weights, q_chunk + STEP_BYTES);
-            add_weighted(dk, grads, q_chunk);
+            start_weighted(dv, weights, in_slab(stages.tile(stage, 1)), row);
+            start_weighted(dk, grads, in_slab(stages.tile(stage, 0)), row);
+            await_products<T, 0>(dv, dk);
         }
         h = next_h;
         step = next_step;
+        await_fetches();
     }
-
-    // Rows never mix, so padded keys need no mask until here.
-    UNROLLED(band, BANDS)
-        UNROLLED(half, 2) {
-            int key = warp_first + row_of(band, half);
-            if (padding && key < p.keys && padding[key]) {
-                UNROLLED(n, HEAD_SIZE / 8)
-                    UNROLLED(e, 2) {
-                        dk[band][n][half * 2 + e] = dv[band][n][half * 2 + e] = 0.0f;
-                    }
-            }
-        }
-    store_rows(dk, p.scale, k_tile, p.dk + k_start, p.k_strides.row, warp_first, p.keys);
-    store_rows(dv, DROPOUT ? keep_scale : 1.0f, v_tile, p.dv + v_start, p.v_strides.row, warp_first,
-               p.keys);
+    int columns = p.head_size - slab;
+    k.tile.template store<ALIGNED>(dk, p.scale, p.dk + k_start + slab, p.k_strides.row, rows, columns);
+    v.tile.template store<ALIGNED>(dv, DROPOUT ? float(p.keep_scale) : 1.0f, p.dv + v_start + slab, p.v_strides.row, rows, columns);
 }

@@ -1,88 +1,126 @@
-// The queries' gradient, and `delta`. The keys' gradient recomputes the weights in a kernel of its
-// own, so that no sum crosses blocks and the results are the same on every run.
+// The queries' gradient and their notes, or else the gradient of the bias. The keys' gradient
+// recomputes the weights in a kernel of its own, so that no sum crosses blocks and the results are
+// the same on every run.
 //
-// Shared memory holds the queries and `dout`, then two stages of keys and values.
+// Shared memory holds the stages of keys and values, then each group's queries and `dout`.
 
-INLINE float dot_of_pairs(u32 x, u32 y) {
-    return low_bf16(x) * low_bf16(y) + high_bf16(x) * high_bf16(y);
+// What a query's gradients need of it. `delta` is its `out . dout`.
+template <bool PLAIN> struct Note;
+
+template <> struct alignas(8) Note<true> {
+    float shift, delta;
+
+    static INLINE Note of(float log_sum, float, float delta) { return {log_sum * LOG2_E, delta}; }
+    INLINE float weight(float dot, float unit) const { return power_of_two(fmaf(dot, unit, -shift)); }
+};
+
+template <> struct alignas(16) Note<false> {
+    float peak, delta, rest;
+
+    static INLINE Note of(float peak, float rest, float delta) { return {peak, delta, rest * LOG2_E}; }
+    INLINE float weight(float score, float) const { return power_of_two(fmaf(score - peak, LOG2_E, -rest)); }
+};
+
+// Turns a chunk's dot products into weights, before dropout, and the weights' gradients into those of
+// the scaled dot products, or of the scores if TO_BIAS. Both products have been started, in that order.
+// `note(n, e)` is of that score's query, and `drop()` applies dropout to the gradients.
+template <bool PLAIN, bool TO_BIAS, class T, class Block, class Bias, int EIGHTS, class NoteOf, class Drop>
+INLINE void differentiate(const Problem<T>& p, const Block& block, const Bias& bias, float (&weights)[EIGHTS][4],
+                          float (&grads)[EIGHTS][4], int query_head, int chunk, NoteOf note, Drop drop) {
+    auto centre = [&] {
+        await_products<T, 0>(grads);
+        drop();
+        UNROLLED(n, EIGHTS) UNROLLED(e, 4) grads[n][e] -= note(n, e).delta;
+    };
+    await_products<T, 1>(weights);
+    if constexpr (!PLAIN) {
+        centre();
+        block.template score<false>(p, bias, weights, query_head, chunk, [&](int n, int e, float slope) {
+            if (!TO_BIAS) grads[n][e] *= slope;
+        });
+    }
+    float unit = float(p.scale) * LOG2_E;
+    UNROLLED(n, EIGHTS) UNROLLED(e, 4) weights[n][e] = note(n, e).weight(weights[n][e], unit);
+    if constexpr (PLAIN) {
+        if constexpr (IS_ASYNC<T>) pin(weights);
+        centre();
+    }
+    block.hide(p, weights, chunk, 0.0f);
+    UNROLLED(n, EIGHTS) UNROLLED(e, 4) grads[n][e] *= weights[n][e];
 }
 
-FLASH_KERNEL flash_query_grad(const Problem<bf16> p) {
+FLASH_KERNEL flash_query_grad(const __grid_constant__ Problem<T> p, const __grid_constant__ Bias bias) {
     await_previous_kernel();
-    constexpr int ROWS = WARPS * BANDS * 16, PITCH = pitch(HEAD_SIZE);
-    constexpr int OWNED_BYTES = ROWS * PITCH, STEP_BYTES = STEP * PITCH;
-    QueryBlock<HEAD_SIZE, BANDS, STEP> block(p);
-    u32 q_tile = shared_base(), dout_tile = q_tile + OWNED_BYTES, stages = dout_tile + OWNED_BYTES;
-    static_assert(ROWS <= 2 * STEP, "`out` borrows the second stage");
-    u32 out_tile = stages + 2 * STEP_BYTES;
-    i64 q_start = p.q_strides.start(block.b, block.h);
-    i64 out_start = p.out_strides.start(block.b, block.h);
-    fetch_rows<ROWS, HEAD_SIZE>(q_tile, p.q + q_start, p.q_strides.row, block.first, p.queries);
-    fetch_rows<ROWS, HEAD_SIZE>(dout_tile, p.dout + out_start, p.out_strides.row, block.first,
-                                p.queries);
-    fetch_rows<ROWS, HEAD_SIZE>(out_tile, p.out + out_start, p.out_strides.row, block.first,
-                                p.queries);
-    block.find_keys(p);
-    block.fetch_step(p, stages, 0);
+    Block<false> block(p);
+    Stages<T, STEP, HEAD> stages{first_tile_address()};
+    Factor<T, HEAD, HELD> q, dout;
+    q.tile = {stages.address + stages.BYTES + 2 * block.group * q.tile.BYTES};
+    dout.tile = {q.tile.address + q.tile.BYTES};
+    int rows = block.row_end - block.group_row;
+    i64 q_start = p.q_strides.start(block.b, block.h) + block.group_row * p.q_strides.row;
+    i64 out_start = p.out_strides.start(block.b, block.h), out_stride = p.out_strides.row;
+    q.tile.template fetch<ALIGNED>(p.q + q_start, p.q_strides.row, rows, p.head_size);
+    dout.tile.template fetch<ALIGNED>(p.dout + out_start + block.group_row * out_stride, out_stride, rows, p.head_size);
+    block.look(p);
+    if (TO_BIAS) block.template share<STEP>();
     u64 random_key = DROPOUT ? *p.random_key : 0;
-    float scale = (float)p.scale * LOG2_E, keep_scale = p.keep_scale;
-    i64 statistics = (i64)block.head * p.queries;
-    float shift[BANDS][2], delta[BANDS][2];
-    UNROLLED(band, BANDS)
-        UNROLLED(half, 2) {
-            int query = block.warp_first + row_of(band, half);
-            shift[band][half] =
-                query < p.queries ? p.log_sum_exp[statistics + query] * LOG2_E : 0.0f;
-        }
-    await_fetches();
 
-    Factor<BANDS, HEAD_SIZE> q, dout, out;
-    load_factor(dout, dout_tile);
-    load_factor(out, out_tile);
-    UNROLLED(band, BANDS)
-        UNROLLED(half, 2) {
-            float sum = 0.0f;
-            UNROLLED(d, HEAD_SIZE / 16)
-                UNROLLED(side, 2) {
-                    sum +=
-                        dot_of_pairs(out[band][d][side * 2 + half], dout[band][d][side * 2 + half]);
-                }
-            delta[band][half] = row_sum(sum);
-            int query = block.warp_first + row_of(band, half);
-            if (query < p.queries && lane() % 4 == 0)
-                p.delta[statistics + query] = delta[band][half];
+    // Each of a row's four lanes takes every fourth piece of it.
+    constexpr int PIECES = (HEAD / PACK<T> + 3) / 4;
+    Pack<T, PACK<T>> outs[2][PIECES];
+    float statistics[2][2] = {};
+    i64 first_note = i64(block.head) * p.queries;
+    UNROLLED(half, 2) {
+        int query = block.row(half), columns = query < block.row_end ? p.head_size : 0;
+        UNROLLED(i, PIECES) {
+            int column = (4 * i + lane() % 4) * PACK<T>;
+            outs[half][i] = load_piece<ALIGNED>(p.out + out_start + query * out_stride + column, columns - column);
         }
-    load_factor(q, q_tile);
-
-    Product<BANDS, HEAD_SIZE> dq;
-    for (int step = 0, stage = 0; step < block.key_end; step += STEP, stage ^= 1) {
-        await_fetches();
-        if (step + STEP < block.key_end) {
-            block.fetch_step(p, stages + (stage ^ 1) * 2 * STEP_BYTES, step + STEP);
-        }
-#pragma unroll 1
-        for (int key = step; key < min(step + STEP, block.warp_key_end); key += CHUNK) {
-            u32 k_chunk = stages + stage * 2 * STEP_BYTES + (key - step) * PITCH;
-            Product<BANDS, CHUNK> scores, grads;
-            add_dots(scores, q, k_chunk);
-            add_dots(grads, dout, k_chunk + STEP_BYTES);
-            if (DROPOUT) {
-                visit_dropout<false, BANDS, CHUNK>(p, random_key, block.head, block.warp_first, key,
-                                                   [&](int band, int n, int e, bool kept) {
-                                                       grads[band][n][e] *=
-                                                           kept ? keep_scale : 0.0f;
-                                                   });
-            }
-            UNROLLED(band, BANDS)
-                UNROLLED(n, CHUNK / 8)
-                    UNROLLED(e, 4) {
-                        float weight =
-                            power_of_two(fmaf(scores[band][n][e], scale, -shift[band][e / 2]));
-                        grads[band][n][e] = weight * (grads[band][n][e] - delta[band][e / 2]);
-                    }
-            block.hide(p, grads, key, 0.0f);
-            add_weighted(dq, grads, k_chunk);
-        }
+        if (query >= block.row_end) continue;
+        statistics[half][0] = p.log_sums[first_note + query];
+        if (!PLAIN) statistics[half][1] = p.rests[first_note + query];
     }
-    store_rows(dq, p.scale, q_tile, p.dq + q_start, p.q_strides.row, block.warp_first, p.queries);
+    Note<PLAIN> notes[2];
+    auto begin = [&] {
+        UNROLLED(half, 2) {
+            float delta = 0;
+            UNROLLED(i, PIECES) {
+                int number = 4 * i + lane() % 4, row = block.row(half) - block.group_row;
+                if (number >= dout.tile.PIECES) continue;
+                auto slopes = Pack<T, PACK<T>>::load(&in_shared<T>(dout.tile.piece(row, number)));
+                UNROLLED(j, PACK<T>) delta = fmaf(outs[half][i][j], slopes[j], delta);
+            }
+            notes[half] = Note<PLAIN>::of(statistics[half][0], statistics[half][1], row_sum(delta));
+            if (!TO_BIAS && block.row(half) < block.row_end && lane() % 4 == 0) {
+                reinterpret_cast<Note<PLAIN>*>(p.notes)[first_note + block.row(half)] = notes[half];
+            }
+        }
+        q.hold();
+        dout.hold();
+    };
+
+    Product<HEAD> dq = {};
+    stream_keys<CHUNK, ALIGNED>(p, block, stages, begin, [&](auto keys, auto values, int row, int key) {
+        Product<CHUNK> weights, grads;
+        start_dots(weights, q, keys, row);
+        start_dots(grads, dout, values, row);
+        differentiate<PLAIN, TO_BIAS>(p, block, bias, weights, grads, block.h, key, [&](int, int e) { return notes[e / 2]; }, [&] {
+            if constexpr (DROPOUT) {
+                block.template visit_dropout<CHUNK>(p, random_key, block.head, key, [&](int n, int e, bool kept) {
+                    grads[n][e] *= kept ? float(p.keep_scale) : 0.0f;
+                });
+            }
+        });
+        if constexpr (TO_BIAS) {
+            UNROLLED(n, CHUNK / 8) UNROLLED(e, 4) {
+                int query = block.row(e / 2), column = key + column_of(n, e);
+                i64 line = i64(block.head) * (p.query_end - p.first_query) + query - p.first_query;
+                if (query < block.row_end && column < p.keys) p.dbias[line * p.keys + column] = grads[n][e];
+            }
+        } else {
+            start_weighted(dq, grads, keys, row);
+            await_products<T, 0>(dq);
+        }
+    });
+    if (!TO_BIAS) q.tile.template store<ALIGNED>(dq, p.scale, p.dq + q_start, p.q_strides.row, rows, p.head_size);
 }

@@ -7,7 +7,8 @@ constexpr int THREADS = 256;
 constexpr int DEPTH = 32;
 
 #define PORTABLE_KERNEL                                                                            \
-    template <class Element, int SPAN, int COLUMNS> __global__ __launch_bounds__(THREADS) void
+    template <class Element, int SPAN, int COLUMNS, class Bias = NoBias>                           \
+    __global__ __launch_bounds__(THREADS) void
 
 template <class Real, int SPAN, int COLUMNS> struct Staging {
     union {
@@ -38,10 +39,10 @@ template <class Real> INLINE Real row_max(Real x) {
 template <int TILE, int SLAB> struct Place {
     int b, h, first, slab;
 
-    INLINE Place(int heads, int rows, int head_size) {
-        u32 slabs = max((head_size + SLAB - 1) / SLAB, 1), tiles = (rows + TILE - 1) / TILE;
+    INLINE Place(int heads, int first_row, int row_end, int head_size) {
+        u32 slabs = max((head_size + SLAB - 1) / SLAB, 1), tiles = (row_end - first_row + TILE - 1) / TILE;
         slab = blockIdx.x % slabs * SLAB;
-        first = blockIdx.x / slabs % tiles * TILE;
+        first = first_row + blockIdx.x / slabs % tiles * TILE;
         h = blockIdx.x / slabs / tiles % heads;
         b = blockIdx.x / slabs / tiles / heads;
     }
@@ -63,10 +64,50 @@ template <class Element> struct Rows {
     }
 };
 
-template <class Element> INLINE bool sees(const Problem<Element>& p, int b, int query, int key) {
-    return query < p.queries && key < p.keys && key <= query + p.offset &&
-           !(p.padding && p.padding[(i64)b * p.keys + key]);
+// What this thread's rows see of the other side, and from where to where any of the block's does.
+template <int SPAN> struct Sight {
+    Span own[SPAN];
+    int first, end;
+
+    // The whole block must call it.
+    template <class SpanOf> INLINE Sight(int first_row, int row_end, SpanOf span_of) {
+        int least[] = {1 << 30, 0};
+        UNROLLED(r, SPAN) {
+            own[r] = first_row + row_of(r) < row_end ? span_of(first_row + row_of(r)) : Span{};
+            if (own[r].first >= own[r].end) continue;
+            least[0] = min(least[0], own[r].first);
+            least[1] = min(least[1], -own[r].end);
+        }
+        Team{THREADS}.combine(least, [](int a, int b) { return min(a, b); });
+        first = least[0];
+        end = -least[1];
+    }
+};
+
+// The score for a dot product, or minus infinity, and the slope of any soft cap. `other` is the one of
+// the query and the key that `span` is a span of.
+template <class Element, class Bias, class Real>
+INLINE Real score_of(const Problem<Element>& p, const Bias& bias, Real dot, Span span, int other, int b, int h,
+                     int query, int key, Real& slope) {
+    slope = 0;
+    if (other < span.first || other >= span.end || (span.has_holes && !p.meets(b, query, key))) return -infinity();
+    Real score = dot * Real(p.scale);
+    slope = p.soft_cap > 0 ? p.cap(score) : 1;
+    bool is_bad = false;
+    return p.biased(score, bias, b, h, query, key, is_bad, true);
 }
+
+// A score's weight, from its query's statistics.
+template <class Element> struct Normaliser {
+    Wide<Element> log_sum, rest;
+
+    INLINE void load(const Problem<Element>& p, i64 at) {
+        log_sum = p.log_sums[at];
+        rest = p.rests ? p.rests[at] : 0;
+    }
+
+    INLINE Wide<Element> weight(Wide<Element> score) const { return exp(score - log_sum - rest); }
+};
 
 // What dropout multiplies a weight by.
 template <class Element>
@@ -93,7 +134,7 @@ INLINE void add_dots(Staging<Real, SPAN, COLUMNS>& staging, Real (&scores)[SPAN]
 #pragma unroll 4
         for (int d = 0; d < DEPTH; ++d) {
             UNROLLED(r, SPAN)
-                UNROLLED(c, SPAN) scores[r][c] += xs[row_of(r)][d] * ys[column_of(c)][d];
+                UNROLLED(c, SPAN) scores[r][c] = fma(xs[row_of(r)][d], ys[column_of(c)][d], scores[r][c]);
         }
     }
 }
@@ -116,7 +157,7 @@ INLINE void add_weighted(Staging<Real, SPAN, COLUMNS>& staging, Real (&sums)[SPA
         for (int row = 0; row < 16; ++row) {
             UNROLLED(r, SPAN)
                 UNROLLED(c, COLUMNS) {
-                    sums[r][c] += staging.weights[row_of(r)][start + row] * ys[row][column_of(c)];
+                    sums[r][c] = fma(staging.weights[row_of(r)][start + row], ys[row][column_of(c)], sums[r][c]);
                 }
         }
         __syncthreads();

@@ -1,12 +1,12 @@
 // Attention with a running softmax.
 
-PORTABLE_KERNEL portable_forward(const Problem<Element> p) {
+PORTABLE_KERNEL portable_forward(const __grid_constant__ Problem<Element> p, const __grid_constant__ Bias bias) {
     await_previous_kernel();
     using Real = Wide<Element>;
     using Rows = ::Rows<Element>;
     constexpr int TILE = 16 * SPAN;
     __shared__ Staging<Real, SPAN, COLUMNS> staging;
-    Place<TILE, 16 * COLUMNS> place(p.heads, p.queries, p.head_size);
+    Place<TILE, 16 * COLUMNS> place(p.heads, 0, p.queries, p.head_size);
     int b = place.b, kv_head = place.h / (p.heads / p.kv_heads);
     u32 head = (u32)b * p.heads + place.h;
     Rows q(p, p.q, p.q_strides, b, place.h, place.first, p.queries);
@@ -14,16 +14,17 @@ PORTABLE_KERNEL portable_forward(const Problem<Element> p) {
     Real peak[SPAN], total[SPAN] = {};
     UNROLLED(r, SPAN) peak[r] = -infinity();
 
-    int key_end = min(p.keys, place.first + TILE + p.offset);
-    for (int key = 0; key < key_end; key += TILE) {
+    Sight<SPAN> sight(place.first, p.queries, [&](int query) { return p.keys_of(b, query); });
+    for (int key = sight.first, key_end = sight.end; key < key_end; key += TILE) {
         Real scores[SPAN][SPAN] = {};
         add_dots(staging, scores, q, Rows(p, p.k, p.k_strides, b, kv_head, key, key_end));
         UNROLLED(r, SPAN) {
             int query = place.first + row_of(r);
             Real highest = peak[r];
             UNROLLED(c, SPAN) {
-                bool seen = sees(p, b, query, key + column_of(c));
-                scores[r][c] = seen ? scores[r][c] * (Real)p.scale : -infinity();
+                Real slope;
+                int own = key + column_of(c);
+                scores[r][c] = score_of(p, bias, scores[r][c], sight.own[r], own, b, place.h, query, own, slope);
                 highest = fmax(highest, scores[r][c]);
             }
             highest = row_max(highest);
@@ -47,8 +48,10 @@ PORTABLE_KERNEL portable_forward(const Problem<Element> p) {
         UNROLLED(c, COLUMNS) sums[r][c] = sum == 0 ? 0 : sums[r][c] * inverse;
         int query = place.first + row_of(r);
         if (query < p.queries && place.slab + column_of(0) == 0) {
-            p.log_sum_exp[(i64)head * p.queries + query] =
-                sum == 0 ? infinity() : peak[r] + log(sum);
+            i64 at = (i64)head * p.queries + query;
+            Real greatest = sum == 0 ? infinity() : peak[r], rest = sum == 0 ? 0 : log(sum);
+            p.log_sums[at] = p.rests ? greatest : greatest + rest;
+            if (p.rests) p.rests[at] = rest;
         }
     }
     store_rows(p, sums, p.out, p.out_strides, place, p.queries);

@@ -7,8 +7,8 @@ use half::bf16;
 use crate::{
     backend::{Arg, Call, cuda::tests::value::Value},
     dtype::DType,
-    kernel::{Attention, HeadLayout, Kernel, Real},
-    shape::Shape,
+    kernel::{Attention, Bias, HeadLayout, Kernel, Real, Role},
+    shape::{Meta, Shape},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +35,13 @@ pub struct Case {
     pub head_size: usize,
     pub scale: f64,
     pub causal: Option<usize>,
+    pub window: Option<usize>,
     pub padded: bool,
+    pub documents: bool,
+    pub soft_cap: f64,
+    /// One for each head, which the batch shares.
+    pub biased: bool,
+    pub tf32: bool,
     pub dropout: f64,
     pub layout: Layout,
 }
@@ -52,7 +58,12 @@ impl Case {
             head_size,
             scale: 1.0 / (head_size.max(1) as f64).sqrt(),
             causal: None,
+            window: None,
             padded: false,
+            documents: false,
+            soft_cap: 0.0,
+            biased: false,
+            tf32: false,
             dropout: 0.0,
             layout: Layout::Packed,
         }
@@ -87,6 +98,7 @@ impl Case {
                 (view.head_stride, view.row_stride) = (rows * self.head_size, self.head_size);
             }
         }
+        let scores = Shape::new(&[self.batch, self.heads, self.queries, self.keys]);
         let attention = Attention {
             batch: self.batch,
             heads: self.heads,
@@ -96,7 +108,14 @@ impl Case {
             head_size: self.head_size,
             scale: Real::new(self.scale),
             causal: self.causal,
+            window: self.window,
             padded: self.padded,
+            documents: self.documents,
+            soft_cap: Real::new(self.soft_cap),
+            bias: self
+                .biased
+                .then(|| Bias::stored(self.bias(), scores).into()),
+            tf32: self.tf32,
             dropout: Real::new(self.dropout),
             sources: sources.len(),
             q: views[0],
@@ -121,28 +140,87 @@ impl Case {
         }
     }
 
-    /// The forward and backward calls, with no addresses yet.
-    pub fn calls(&self) -> [Call; 2] {
-        let (attention, counts) = self.attention();
+    fn bias(&self) -> Meta {
+        Meta::new(
+            &[self.heads, self.queries, self.keys],
+            self.dtype.accumulator(),
+        )
+    }
+
+    pub fn spans_call(&self) -> Option<Call> {
+        let spans = self.attention().0.spans()?;
+        let masks = [(self.padded, DType::Bool), (self.documents, DType::I64)].into_iter();
+        let masks = masks.filter(|(is_there, _)| *is_there);
+        let masks = masks.map(|(_, dtype)| arg(dtype, self.batch * self.keys));
+        let result = arg(DType::I32, 3 * spans.count());
+        Some(call(
+            Kernel::AttentionSpans(spans),
+            masks.collect(),
+            vec![result],
+        ))
+    }
+
+    /// The forward call and the backward ones, with no addresses yet.
+    pub fn calls(&self) -> Vec<Call> {
+        let ((attention, counts), wide) = (self.attention(), self.dtype.accumulator());
         let sources: Vec<_> = counts.iter().map(|&count| arg(self.dtype, count)).collect();
         let mut inputs = sources.clone();
         inputs.extend(
-            self.padded
-                .then(|| arg(DType::Bool, self.batch * self.keys)),
+            self.spans_call()
+                .into_iter()
+                .flat_map(|call| [call.inputs, call.outputs].concat()),
         );
         inputs.extend(attention.drops().then(|| arg(DType::I64, 1)));
-        let rows = self.batch * self.heads * self.queries;
-        let out = arg(self.dtype, rows * self.head_size);
-        let log_sum_exp = arg(self.dtype.accumulator(), rows);
-        let saved = [&inputs[..], &[out, log_sum_exp, out]].concat();
-        [
+        inputs.extend(self.biased.then(|| arg(wide, self.bias().shape.numel())));
+        let out = arg(
+            self.dtype,
+            self.batch * self.heads * self.queries * self.head_size,
+        );
+        let statistics = arg(wide, attention.statistics());
+        let saved = [&inputs[..], &[out, statistics, out]].concat();
+        let mut calls = vec![
             call(
                 Kernel::Attention(attention.clone()),
                 inputs,
-                vec![out, log_sum_exp],
+                vec![out, statistics],
             ),
-            call(Kernel::AttentionGrad(attention), saved, sources),
-        ]
+            call(
+                Kernel::AttentionGrad(attention.clone()),
+                saved.clone(),
+                sources,
+            ),
+        ];
+        if self.biased {
+            let rows = self.queries / 128 * 64..self.queries;
+            let result = arg(wide, self.batch * self.heads * rows.len() * self.keys);
+            calls.push(call(
+                Kernel::AttentionBiasGrad(attention, rows),
+                saved,
+                vec![result],
+            ));
+        }
+        calls
+    }
+
+    /// All but the spans, which are left arbitrary.
+    pub fn inputs(&self, forward: &Call) -> Vec<Value> {
+        let mut inputs = Vec::from_iter(
+            forward
+                .inputs
+                .iter()
+                .zip(1..)
+                .map(|(arg, seed)| self.fill(arg, seed)),
+        );
+        if let Some(at) = forward.kernel.input(Role::Documents) {
+            // In turn they are long, short, and in several pieces.
+            let id = |at: usize| [at / 90, at / 7, at / 20 % 3][at / self.keys % 3] as f64;
+            let ids = Vec::from_iter((0..self.batch * self.keys).map(id));
+            inputs[at] = Value::new(DType::I64, &[ids.len()], &ids);
+        }
+        if let Some(at) = forward.kernel.input(Role::OfBias(0)) {
+            inputs[at] = inputs[at].with(3, 5, f64::NEG_INFINITY);
+        }
+        inputs
     }
 
     pub fn keep_call(&self) -> Call {
@@ -173,6 +251,7 @@ impl Case {
                 DType::Bf16 => bytes.extend(bf16::from_f64(number).to_ne_bytes()),
                 DType::F32 => bytes.extend((number as f32).to_ne_bytes()),
                 DType::Bool => bytes.push(self.is_padding(at, number > 0.5).into()),
+                DType::I32 => bytes.extend([0; 4]),
                 // For an i64, these bits are the random key.
                 _ => bytes.extend(number.to_ne_bytes()),
             }

@@ -5,19 +5,20 @@ use crate::{
     backend::cuda::tests::{
         cudnn_runs, in_process_with,
         machine::{Machine, Mode},
-        value::Value,
+        value::{Random, Value},
     },
-    dtype::DType::{self, Bf16, F32, F64},
+    dtype::DType::{Bf16, F32, F64},
+    kernel::Role,
 };
 
 /// Whether the error is small both overall and in each element. Infinities must match, and a NaN
-/// never does.
-fn agree(actual: &[f64], expected: &[f64], tolerance: f64) -> bool {
+/// never does. No element counts as having a square below `floor`.
+fn agree(actual: &[f64], expected: &[f64], tolerance: f64, floor: f64) -> bool {
     let pairs = actual.iter().zip(expected).filter(|(a, e)| a != e);
     let errors: Vec<_> = pairs.map(|(a, e)| (a - e).abs()).collect();
     let finite = || expected.iter().copied().filter(|e| e.is_finite());
-    let largest = finite().fold(1.0, |largest, e| e.abs().max(largest));
-    let energy: f64 = finite().map(|e| e * e + 1e-3).sum();
+    let largest = finite().fold(floor.sqrt().max(1.0), |largest, e| e.abs().max(largest));
+    let energy: f64 = finite().map(|e| e * e + floor).sum();
     errors
         .iter()
         .all(|&error| error <= 2.0 * tolerance * largest)
@@ -27,9 +28,9 @@ fn agree(actual: &[f64], expected: &[f64], tolerance: f64) -> bool {
 #[test]
 fn the_comparison_rejects_what_it_should() {
     let expected = [1.0, f64::INFINITY];
-    assert!(agree(&[1.001, f64::INFINITY], &expected, 0.01));
+    assert!(agree(&[1.001, f64::INFINITY], &expected, 0.01, 1e-3));
     for wrong in [[1.1, f64::INFINITY], [f64::NAN, f64::INFINITY], [1.0, 0.0]] {
-        assert!(!agree(&wrong, &expected, 0.01));
+        assert!(!agree(&wrong, &expected, 0.01, 1e-3));
     }
 }
 
@@ -53,27 +54,42 @@ impl Pair {
 
     /// Checks the forward pass, then the backward pass from the GPU's results, and gives them all.
     fn check_modes(&mut self, case: Case, modes: [Mode; 2]) -> Vec<Value> {
-        let [forward, backward] = case.calls();
-        let filled = forward
-            .inputs
-            .iter()
-            .zip(1..)
-            .map(|(arg, seed)| case.fill(arg, seed));
-        let mut inputs: Vec<_> = filled.collect();
-        let mut actual = self.gpu.run(&forward, &inputs, modes[0]);
-        let mut expected = self.cpu.run(&forward, &inputs, Mode::Launch);
+        let calls = case.calls();
+        let (forward, mut inputs) = (&calls[0], case.inputs(&calls[0]));
+        if let (Some(call), Some(at)) = (case.spans_call(), forward.kernel.input(Role::Spans)) {
+            let masks = &inputs[at - call.inputs.len()..at];
+            let spans = self.cpu.run(&call, masks, Mode::Launch);
+            if self.gpu.run(&call, masks, Mode::Launch) != spans {
+                self.failures.push(format!("the spans differ for {case:?}"));
+            }
+            inputs[at] = spans[0].clone();
+        }
+        let mut actual = self.gpu.run(forward, &inputs, modes[0]);
+        let mut expected = self.cpu.run(forward, &inputs, Mode::Launch);
         inputs.extend(actual.iter().cloned());
         inputs.push(case.fill(&forward.outputs[0], 0));
-        actual.extend(self.gpu.run(&backward, &inputs, modes[1]));
-        expected.extend(self.cpu.run(&backward, &inputs, Mode::Launch));
+        for backward in &calls[1..] {
+            actual.extend(self.gpu.run(backward, &inputs, modes[1]));
+            expected.extend(self.cpu.run(backward, &inputs, Mode::Launch));
+        }
 
         for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             let tolerance = match actual.dtype {
                 Bf16 => 6e-3,
+                F32 if case.tf32 => 2e-3,
                 F32 => 3e-5,
                 _ => 1e-12,
             };
-            if !agree(&actual.numbers(), &expected.numbers(), tolerance) {
+            // With one key, a gradient is only what rounding leaves of two sums that cancel.
+            let has_one_key = case.keys == 1
+                || case.window == Some(1)
+                || (case.queries, case.causal) == (1, Some(0));
+            let floor = if has_one_key && index >= 2 {
+                25.0
+            } else {
+                1e-3
+            };
+            if !agree(&actual.numbers(), &expected.numbers(), tolerance, floor) {
                 self.failures
                     .push(format!("result {index} differs for {modes:?} {case:?}"));
             }
@@ -85,69 +101,113 @@ impl Pair {
         self.check_modes(case, [Mode::Launch; 2])
     }
 
-    /// Every combination of options, at lengths on both sides of the tiles' edges.
-    fn sweep(&mut self, dtype: DType, head_size: usize, gap: usize) {
-        let layouts = [Layout::Packed, Layout::HeadsFirst, Layout::Gapped(gap)];
-        let mut layouts = layouts.into_iter().cycle();
-        for (queries, keys) in [
-            (1, 1),
-            (1, 70),
+    /// Seeded masks for each kind, at lengths on both sides of the tiles' edges.
+    fn sweep(&mut self, kinds: &[Case], count: usize) {
+        // Capturing compiles them all at once, and runs nothing.
+        let calls = Vec::from_iter(kinds.iter().flat_map(Case::calls));
+        // SAFETY: the capture is never replayed.
+        drop(unsafe { self.gpu.backend.capture(&calls) }.unwrap());
+        let lengths = [
             (17, 17),
+            (1, 70),
             (64, 64),
-            (65, 31),
-            (37, 150),
             (197, 197),
-        ] {
-            for causal in [None, Some(0), Some(usize::abs_diff(keys, queries) + 5)] {
-                // Eight at a time, so that the three layouts meet each of them.
-                for options in 0..8 {
-                    self.check(Case {
-                        causal,
-                        padded: options & 1 != 0,
-                        dropout: if options & 2 != 0 { 0.3 } else { 0.0 },
-                        heads: if options & 4 != 0 { 4 } else { 2 },
-                        layout: layouts.next().unwrap(),
-                        ..Case::new(dtype, queries, keys, head_size)
-                    });
-                }
+            (65, 31),
+            (1, 1100),
+            (37, 650),
+            (300, 300),
+            (1, 1),
+        ];
+        let mut random = Random(5);
+        for kind in kinds {
+            for (queries, keys) in lengths.into_iter().cycle().take(count) {
+                let causal =
+                    [None, Some(0), Some(keys - queries.min(keys)), Some(9)][random.below(4)];
+                self.check(Case {
+                    queries,
+                    keys,
+                    causal,
+                    window: causal.and([None, None, Some(1), Some(70)][random.below(4)]),
+                    padded: random.below(3) == 0,
+                    documents: queries <= keys && random.below(3) == 0,
+                    heads: [2, 6][random.below(2)],
+                    layout: [kind.layout, Layout::HeadsFirst]
+                        [random.below(2) * usize::from(kind.layout == Layout::Packed)],
+                    ..*kind
+                });
             }
         }
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_flash_matches_with_heads_of_32() {
-    Pair::with(|pair| pair.sweep(Bf16, 32, 8));
+/// The plain kind of kernel, and the one with every extra.
+fn plain_and_full(case: Case) -> [Case; 2] {
+    [
+        case,
+        Case {
+            dropout: 0.3,
+            soft_cap: 1.5,
+            biased: true,
+            ..case
+        },
+    ]
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_flash_matches_with_heads_of_64() {
-    Pair::with(|pair| pair.sweep(Bf16, 64, 8));
+fn gpu_flash_matches_with_each_extra() {
+    let case = Case::new(Bf16, 9, 9, 64);
+    let kinds = [
+        case,
+        Case {
+            dropout: 0.3,
+            ..case
+        },
+        Case {
+            soft_cap: 1.5,
+            ..case
+        },
+        Case {
+            biased: true,
+            ..case
+        },
+    ];
+    Pair::with(|pair| pair.sweep(&kinds, 45));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_flash_matches_with_heads_of_128() {
-    Pair::with(|pair| pair.sweep(Bf16, 128, 8));
+fn gpu_flash_matches_at_each_head_size() {
+    let sizes = [24, 80, 96, 100, 128, 160, 256];
+    let kinds = sizes.map(|size| plain_and_full(Case::new(Bf16, 9, 9, size)));
+    Pair::with(|pair| pair.sweep(kinds.as_flattened(), 9));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_portable_matches_in_f32() {
-    Pair::with(|pair| pair.sweep(F32, 40, 3));
+fn gpu_flash_matches_in_tf32() {
+    let kind = |size| Case {
+        tf32: true,
+        ..Case::new(F32, 9, 9, size)
+    };
+    let kinds = [&plain_and_full(kind(64))[..], &[30, 80, 256].map(kind)].concat();
+    Pair::with(|pair| pair.sweep(&kinds, 9));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_portable_matches_in_f64() {
-    Pair::with(|pair| pair.sweep(F64, 7, 1));
+fn gpu_portable_matches() {
+    let kind = |(dtype, size)| Case {
+        layout: Layout::Gapped(3),
+        ..Case::new(dtype, 9, 9, size)
+    };
+    let kinds = [(F32, 40), (F64, 7)].map(kind).map(plain_and_full);
+    Pair::with(|pair| pair.sweep(kinds.as_flattened(), 27));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_portable_takes_any_head_size_and_alignment() {
+fn gpu_takes_any_head_size_and_alignment() {
     Pair::with(|pair| {
         for (dtype, head_size) in [(Bf16, 1), (Bf16, 64), (F32, 100), (F32, 300), (F64, 257)] {
             pair.check(Case {
@@ -277,7 +337,7 @@ fn gpu_gives_the_same_bits_launched_or_replayed() {
 fn long_case() -> Case {
     Case {
         causal: Some(0),
-        ..Case::new(Bf16, 512, 512, 64)
+        ..Case::new(Bf16, 512, 512, 128)
     }
 }
 

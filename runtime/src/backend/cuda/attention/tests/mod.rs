@@ -17,25 +17,25 @@ use crate::{
         },
     },
     dtype::DType,
-    error::{ErrorKind, Result},
 };
 
 /// The kernels that a call launches, having checked that the card and the workspace hold them.
-fn entries(card: Card, call: &Call) -> Result<Vec<Entry>> {
+fn entries(card: Card, call: &Call) -> Vec<Entry> {
     let mut plan = Commands::new(card);
-    assert!(plan.call(0, |plan| plan_ours(plan, call))? <= workspace(&card, call));
+    plan_ours(&mut plan, call);
+    assert!(plan.scratch_used() <= workspace(&card, call));
     assert!(
         plan.launches()
             .all(|(_, shared)| shared <= card.shared_memory)
     );
-    Ok(plan.launches().map(|(entry, _)| entry.clone()).collect())
+    plan.launches().map(|(entry, _)| entry.clone()).collect()
 }
 
 fn kernels(arch: u32, case: Case) -> Vec<Entry> {
     let calls = case.calls();
     calls
         .iter()
-        .flat_map(|call| entries(card(arch), call).unwrap())
+        .flat_map(|call| entries(card(arch), call))
         .collect()
 }
 
@@ -44,7 +44,9 @@ fn lengths_and_masks_do_not_choose_the_kernels() {
     for dtype in [DType::Bf16, DType::F32] {
         let other = Case {
             causal: Some(3),
+            window: Some(100),
             padded: true,
+            documents: true,
             kv_heads: 1,
             ..Case::new(dtype, 5000, 5003, 64)
         };
@@ -56,33 +58,34 @@ fn lengths_and_masks_do_not_choose_the_kernels() {
 fn tensor_cores_take_only_what_they_can() {
     let is_flash = |arch, case| kernels(arch, case)[0].own_text().starts_with("flash");
     let case = Case::new(DType::Bf16, 9, 9, 64);
-    assert!(is_flash(80, case));
+    for head_size in [1, 48, 80, 96, 100, 256] {
+        assert!(
+            is_flash(80, Case { head_size, ..case }) && is_flash(90, Case { head_size, ..case })
+        );
+    }
+    let single = Case {
+        dtype: DType::F32,
+        ..case
+    };
     assert!(is_flash(
         80,
         Case {
-            layout: Layout::Gapped(8),
+            layout: Layout::Gapped(3),
             ..case
         }
     ));
-    assert!(!is_flash(75, case));
-    assert!(!is_flash(
+    assert!(is_flash(
         80,
         Case {
-            layout: Layout::Gapped(4),
-            ..case
+            tf32: true,
+            ..single
         }
     ));
+    assert!(!is_flash(75, case) && !is_flash(80, single));
     assert!(!is_flash(
         80,
         Case {
-            head_size: 48,
-            ..case
-        }
-    ));
-    assert!(!is_flash(
-        80,
-        Case {
-            dtype: DType::F32,
+            head_size: 264,
             ..case
         }
     ));
@@ -100,33 +103,45 @@ fn the_workspace_is_linear_in_length() {
 }
 
 #[test]
-fn a_length_that_would_overflow_is_refused() {
-    let [forward, _] = Case::new(DType::Bf16, 1, 1 << 30, 64).calls();
-    assert_eq!(
-        entries(card(90), &forward).unwrap_err().kind(),
-        ErrorKind::Usage
-    );
-}
-
-#[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_variant() {
-    for (arch, dtypes) in [
-        (75, &[DType::Bf16][..]),
-        (80, &[DType::Bf16]),
-        (90, &[DType::Bf16, DType::F32, DType::F64]),
+    use DType::*;
+    for (arch, kinds) in [
+        (75, &[(Bf16, 64)][..]),
+        (80, &[(Bf16, 64), (Bf16, 100), (Bf16, 256), (F32, 64)]),
+        (
+            90,
+            &[
+                (Bf16, 32),
+                (Bf16, 64),
+                (Bf16, 80),
+                (Bf16, 128),
+                (Bf16, 192),
+                (Bf16, 256),
+                (F32, 300),
+                (F64, 8),
+            ],
+        ),
     ] {
         let mut variants = FxHashSet::default();
-        for &dtype in dtypes {
-            for head_size in [8, 32, 40, 64, 72, 128, 300] {
-                for dropout in [0.0, 0.1] {
-                    let case = Case {
-                        dropout,
-                        ..Case::new(dtype, 9, 9, head_size)
-                    };
-                    variants.extend(kernels(arch, case));
-                    variants.extend(entries(card(arch), &case.keep_call()).unwrap());
-                }
+        for &(dtype, head_size) in kinds {
+            let plain = Case {
+                tf32: dtype == F32,
+                padded: true,
+                ..Case::new(dtype, 9, 9, head_size)
+            };
+            let full = Case {
+                dropout: 0.1,
+                biased: true,
+                ..plain
+            };
+            variants.extend(
+                [plain, full]
+                    .into_iter()
+                    .flat_map(|case| kernels(arch, case)),
+            );
+            for call in plain.spans_call().into_iter().chain([full.keep_call()]) {
+                variants.extend(entries(card(arch), &call));
             }
         }
         assert!(variants.iter().all(Entry::awaits_previous_kernel));

@@ -2,8 +2,6 @@
 //
 // Coordinates wrap, so one comparison tells whether they lie in the image.
 
-constexpr int THREADS = 128;
-
 struct Walk {
     Divisor<i32> rows, taps;
     u32 start, stride, dilation, sources;

@@ -21,7 +21,7 @@ use crate::{
     kernel::Fused,
 };
 
-static SOURCE: SourceFile = source!("points.cuh", "scalar.cuh");
+static SOURCE: SourceFile = source!("scalar.cuh", "points.cuh");
 
 /// The parameters that every driver allows, and what a launch takes of them besides its table.
 const FEW_PARAMETER_BYTES: usize = 4096;

@@ -134,3 +134,14 @@ INLINE i64 IntPow(i64 base, i64 exponent) {
 }
 
 } // namespace op
+
+INLINE float unit_interval(u32 word) { return float(word >> 8) * 0x1p-24f; }
+
+INLINE uint4 four_words(u64 position, u64 key) {
+    return philox({u32(position >> 2), u32(position >> 34), 0, 0}, key);
+}
+
+__device__ __noinline__ float uniform_at(u64 position, u64 key) {
+    uint4 bits = four_words(position, key);
+    return unit_interval(position & 2 ? position & 1 ? bits.w : bits.z : position & 1 ? bits.y : bits.x);
+}

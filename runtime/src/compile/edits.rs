@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use crate::{
     compile::Program,
-    graph::{Primitive, ValueRef, Work},
+    graph::{Primitive, ValueId, ValueRef, Work},
     kernel::{Binary, Kernel, Matmul, Scalar, Window},
     shape::Meta,
 };
@@ -58,6 +58,12 @@ pub(super) struct Edits {
 impl Edits {
     pub fn insert(&mut self, position: usize, work: Work) {
         self.inserted.push((position, work));
+    }
+
+    /// Has the work that was inserted last give this value, which nothing else then may.
+    pub fn rename_newest(&mut self, value: ValueId) {
+        let (_, work) = self.inserted.last_mut().expect("some was inserted");
+        work.outputs[0].value = value;
     }
 
     pub fn remove(&mut self, position: usize) {

@@ -1,9 +1,7 @@
 // A block's product of ROWS lines by COLUMNS, whose terms stream through shared memory. Its four warps
 // take a quarter each, and hold their sums as tensor cores do.
 
-constexpr int ROWS = 128;
-
-extern __shared__ uint4 shared_memory[];
+constexpr int THREADS = 128, ROWS = 128;
 
 // Some terms of LINES lines: [LINES, DEPTH], or [DEPTH, LINES] if K_FIRST.
 template <class T, int LINES, bool K_FIRST, bool PACKED> struct Tile {
@@ -49,38 +47,15 @@ template <class T, int LINES, bool K_FIRST, bool PACKED> struct Tile {
         u32 lane = threadIdx.x % WARP;
         if constexpr (same<T, float>) {
             UNROLL for (int i = 0; i < 4; i++) {
-                float value = *at(line + lane / 4 + i % 2 * 8, term + lane % 4 + i / 2 * 4);
-                asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(value));
+                words[i] = to_tf32(*at(line + lane / 4 + i % 2 * 8, term + lane % 4 + i / 2 * 4));
             }
         } else if constexpr (K_FIRST) {
-            u32 address = __cvta_generic_to_shared(at(line + (lane & 8), term + lane % 8 + lane / 16 * 8));
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(address)
-                         : "memory");
+            load_transposed_matrices(words, __cvta_generic_to_shared(at(line + (lane & 8), term + lane % 8 + lane / 16 * 8)));
         } else {
-            u32 address = __cvta_generic_to_shared(at(line + lane % 16, term + lane / 16 * 8));
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(address)
-                         : "memory");
+            load_matrices(words, __cvta_generic_to_shared(at(line + lane % 16, term + lane / 16 * 8)));
         }
     }
 };
-
-template <class T> INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(shape_and_types)                                                                       \
-    asm volatile("mma.sync.aligned." shape_and_types                                               \
-                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (same<T, float>) {
-        MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
-    } else {
-        MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
-    }
-#undef MMA
-}
 
 // [band][n][e] is at `row(band, e / 2)` and `column(n) + e % 2`.
 template <class T, int COLUMNS, bool TENSOR_CORES> struct Sums {
