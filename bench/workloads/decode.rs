@@ -19,7 +19,6 @@ const DECODE: Config = Config {
 /// Its buffers have a fixed size, so that every token replays one program.
 struct Cache {
     layers: Vec<[Buffer; 2]>,
-    capacity: usize,
     filled: usize,
 }
 
@@ -39,12 +38,7 @@ impl Context for Cache {
         if self.filled == 0 {
             return q.attention(k, v, Mask::causal());
         }
-        let is_empty = step
-            .arange(self.capacity)
-            .gt(self.filled)
-            .unsqueeze(0)
-            .expand([q.size(0), self.capacity]);
-        q.attention(&all_k, &all_v, Mask::padding(&is_empty))
+        q.attention(&all_k, &all_v, Mask::starting_at(&self.filled))
     }
 }
 
@@ -67,7 +61,6 @@ pub fn job(setup: &Setup) -> Result<Job> {
     let buffers = |_| [(); 2].map(|()| Buffer::new(init.full(&shape, 0.0)));
     let mut cache = Cache {
         layers: (0..config.layers).map(buffers).collect(),
-        capacity,
         filled: 0,
     };
     let mut tokens = config.random_tokens(config.length).to(&setup.device)?;

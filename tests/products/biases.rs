@@ -18,7 +18,7 @@ fn distances<'s>(like: &Var<'s>, length: usize) -> Var<'s> {
     positions.unsqueeze(0) - positions.unsqueeze(1)
 }
 
-const BIASES: [(&str, Bias); 6] = [
+const BIASES: [(&str, Bias); 7] = [
     ("ALiBi, with learned slopes", |table, length| {
         table.select(0, 0).reshape([HEADS, 1, 1]).abs() * -distances(table, length).abs() / 50.0
     }),
@@ -46,6 +46,13 @@ const BIASES: [(&str, Bias); 6] = [
             .to_dtype(table.dtype());
         let [scale, rate] = [0, 1].map(|row| table.select(0, row).reshape([HEADS, 1, 1]).abs());
         (-scale * (rate * far).log1p()).pad([1, 0], 0.0)
+    }),
+    ("by an image's row and column", |table, length| {
+        let (step, width) = (table.step(), if length % 10 == 0 { 10 } else { 128 });
+        let apart = |keys| (step.arange(length).unsqueeze(1) - step.arange(keys)).remainder(32);
+        let [rows, columns] =
+            [length / width, width].map(|keys| table.t().index_select(1, apart(keys)));
+        (rows.unsqueeze(3) + columns.unsqueeze(2)).reshape([HEADS, length, length])
     }),
     ("a triangle", |table, length| {
         table.step().full([length, length], -1e9).triu(1) + table.i((0, 0))

@@ -18,6 +18,7 @@ pub fn weighted<'s>(scores: &Var<'s>, v: &Var<'s>) -> Var<'s> {
 #[derive(Debug)]
 struct Masks {
     causal: bool,
+    starts: Option<Tensor>,
     window: Option<usize>,
     cap: Option<f64>,
     padding: Option<Tensor>,
@@ -34,6 +35,7 @@ impl Masks {
         } else {
             Mask::none()
         };
+        mask = self.starts.as_ref().map_or(mask, Mask::starting_at);
         mask = self.window.map_or(mask, |keys| mask.with_window(keys));
         mask = self.cap.map_or(mask, |cap| mask.with_soft_cap(cap));
         mask = self
@@ -63,15 +65,16 @@ impl Masks {
         if self.is_biased {
             scores = scores + &x[3];
         }
-        let age =
-            step.arange(queries).unsqueeze(1) + keys.saturating_sub(queries) - step.arange(keys);
+        let last = Tensor::full([x[0].size(0)], keys.saturating_sub(queries)).to_dtype(DType::I64);
+        let starts = step.input(self.starts.as_ref().unwrap_or(&last));
+        let places = starts.reshape([-1, 1, 1, 1]) + step.arange(queries).unsqueeze(1);
+        let age = &places - step.arange(keys);
         let by_key = |mask: &Tensor| step.input(mask).unsqueeze(1).unsqueeze(1);
         let hidden = [
-            (self.causal || self.window.is_some()).then(|| age.lt(0)),
+            (self.causal || self.window.is_some() || self.starts.is_some()).then(|| age.lt(0)),
             self.window.map(|keys| age.ge(keys)),
             self.padding.as_ref().map(by_key),
-            (self.documents.as_ref().map(by_key))
-                .map(|ids| ids.slice(3, keys - queries..).t().ne(&ids)),
+            (self.documents.as_ref().map(by_key)).map(|ids| ids.t().gather(2, &places).ne(&ids)),
             self.hidden.as_ref().map(|mask| step.input(mask)),
         ];
         let hide = |scores: Var<'s>, mask| scores.masked_fill(mask, f64::NEG_INFINITY);
@@ -109,7 +112,7 @@ pub fn param(shape: &[usize], dtype: DType, device: &Device) -> Result<Param> {
 }
 
 fn random_masks_match_plain_ops(device: &Device) -> Result<()> {
-    for number in 0..if device.is_cuda() { 6 } else { 150 } {
+    for number in 0..if device.is_cuda() { 8 } else { 150 } {
         let (batch, kv_heads, size) = (1 + below(2), 1 + below(2), [1, 5, 16][below(3)]);
         let (heads, keys) = (kv_heads * (1 + below(2)), 1 + below([12, 250][number % 2]));
         let queries = [keys, keys, 1, 1 + below(keys + 9)][below(4)];
@@ -118,6 +121,8 @@ fn random_masks_match_plain_ops(device: &Device) -> Result<()> {
         let runs = Tensor::rand([batch, keys]).lt(0.05).cumsum(1);
         let masks = Masks {
             causal: below(2) == 0,
+            starts: (queries <= keys && below(2) == 0)
+                .then(|| Tensor::randint(0..(keys - queries + 1) as i64, [batch])),
             window: sometimes().then(|| 1 + below(keys + 3)),
             cap: sometimes().then_some(0.7),
             padding: sometimes().then(|| match below(3) {
@@ -231,6 +236,14 @@ fn mistaken_masks_are_named() {
             .contains("need integers of shape [2, 5]")
     );
     assert!(with_documents(&short, Tensor::arange(3)).contains("5 of them and 3 keys"));
+    let late = panic_message(|| short.attention(&x, &x, Mask::starting_at(&3)));
+    assert!(late.contains("from 0 to 2"), "{late}");
+    let starts = Tensor::from_vec(vec![0_i64, 3], [2]);
+    let late = short
+        .attention(&x, &x, Mask::starting_at(&starts))
+        .sum()
+        .item();
+    assert!(late.unwrap_err().to_string().contains("Is the cache full?"));
     assert!(panic_message(|| Mask::causal().with_window(0)).contains("one key at least"));
     assert!(panic_message(|| Mask::causal().with_soft_cap(0.0)).contains("above zero"));
 }

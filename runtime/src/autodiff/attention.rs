@@ -35,6 +35,8 @@ pub(crate) struct AttentionSettings<'r> {
     pub causal: Option<usize>,
     /// And only if `j > i + offset - window`.
     pub window: Option<usize>,
+    /// I64s that stand for `offset`, and put the queries among the keys.
+    pub starts: Option<Expr<'r>>,
     pub soft_cap: Option<f64>,
     pub padding: Option<Expr<'r>>,
     pub documents: Option<Expr<'r>>,
@@ -199,6 +201,7 @@ impl<'r> AttentionInputs<'r> {
             window: settings.window.filter(|window| *window < keys.max(queries)),
             padded: settings.padding.is_some(),
             documents: settings.documents.is_some(),
+            starts: settings.starts.is_some(),
             bias: bias.map(|bias| Bias::stored(bias.meta(), scores).into()),
             tf32: recorder.takes_tf32(dtype),
             dropout: Real::new(settings.dropout.map_or(0.0, |(rate, _)| rate)),
@@ -223,6 +226,15 @@ impl<'r> AttentionInputs<'r> {
             let (masks, result) = (&inputs[attention.sources..], [spans.count(), 3]);
             let result = Meta::new(&result, DType::I32);
             inputs.push(recorder.launch(Kernel::AttentionSpans(spans), masks, &[result])[0]);
+        }
+        if let Some(starts) = settings.starts {
+            if starts.shape().len() > 1 || ![1, batch].contains(&starts.shape().numel()) {
+                mistake!(
+                    "`starting_at` takes one position, or one for each of {batch} items, not {:?}",
+                    starts.meta()
+                );
+            }
+            inputs.push(starts.expand(Shape::new(&[batch])));
         }
         inputs.extend(
             settings
@@ -335,15 +347,20 @@ fn composed<'r>(a: &Arc<Attention>, inputs: &[Expr<'r>], out: Meta) -> Expr<'r> 
         scores = scores + bias;
         bias.equals(bias.number(f64::NEG_INFINITY))
     });
-    let distant = a.causal.map(|offset| {
+    let places = |offset: usize| {
         let rows = recorder.positions(Shape::new(&[a.queries, 1]));
-        let age = rows + rows.integer(offset as i64) - recorder.positions(Shape::new(&[a.keys]));
+        let by_item = |starts: Expr<'r>| starts.reshape(Shape::new(&[a.batch, 1, 1, 1, 1]));
+        rows + input(Role::Starts).map_or(rows.integer(offset as i64), by_item)
+    };
+    let distant = a.causal.map(|offset| {
+        let age = places(offset) - recorder.positions(Shape::new(&[a.keys]));
         let oldest = age.integer(a.window.map_or(i64::MAX, |window| window as i64 - 1));
         (age.below(age.integer(0))).binary(Binary::Or, oldest.below(age))
     });
     let by_key = |mask: Expr<'r>| mask.reshape(Shape::new(&[a.batch, 1, 1, 1, a.keys]));
     let foreign = input(Role::Documents).map(by_key).map(|ids| {
-        let own = ids.narrow(4, a.keys - a.queries, a.queries).transpose(3, 4);
+        let shape = Shape::new(&[a.batch, 1, 1, a.queries, 1]);
+        let own = (ids.transpose(3, 4)).gather(3, places(a.keys - a.queries).expand(shape));
         own.binary(Binary::Ne, ids)
     });
     let mut weights = match [distant, input(Role::Padding).map(by_key), foreign, masked]

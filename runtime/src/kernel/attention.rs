@@ -33,6 +33,9 @@ pub(crate) struct Attention {
     /// i64 `documents [batch, keys]` follow, and a query sees only the keys of its own. The queries
     /// are the last positions. After either of these two come their [`Spans`].
     pub documents: bool,
+    /// With `causal`: i64 `starts [batch]` follow, each from 0 to `keys - queries`. They are the
+    /// positions of the first queries, in place of `offset` and of the last positions.
+    pub starts: bool,
     /// If above zero, an i64 random key follows, and kept weights are scaled by `1 / (1 - dropout)`.
     ///
     /// The weight of query `i` for key `j` in head `h` of batch `b` is kept if its 16 random bits
@@ -65,8 +68,8 @@ pub(crate) struct HeadLayout {
 }
 
 /// What is added to each score, where `-inf` hides the key. It is the last register of a map over
-/// `[batch, heads, queries, keys]`, and wide. The map neither reduces nor stores, and may be left out
-/// for scores that are hidden anyway.
+/// `[batch, heads, queries, keys]`, any of which may be split, and wide. The map neither reduces nor
+/// stores, and may be left out for scores that are hidden anyway.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bias {
     pub map: Map,
@@ -177,6 +180,7 @@ impl Attention {
             self.padded,
             self.documents,
             self.spans().is_some(),
+            self.starts,
             self.drops(),
         ];
         let first = self.sources + masks.into_iter().filter(|is_there| *is_there).count();

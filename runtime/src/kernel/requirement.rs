@@ -11,10 +11,11 @@ pub(crate) enum Requirement {
     ClassWeights,
     Divisors,
     GroupEnds,
+    Starts,
 }
 
 impl Requirement {
-    pub const ALL: [Requirement; 7] = [
+    pub const ALL: [Requirement; 8] = [
         Self::Predictions,
         Self::Targets,
         Self::SoftTargets,
@@ -22,6 +23,7 @@ impl Requirement {
         Self::ClassWeights,
         Self::Divisors,
         Self::GroupEnds,
+        Self::Starts,
     ];
 
     /// What is wrong with the op at `site`, and what to do.
@@ -53,6 +55,10 @@ impl Requirement {
             Self::GroupEnds => format!(
                 "the `ends` of `grouped_linear` at {site} fall, or lie outside 0 to the number of rows. \
                  They are the running sum of the groups' sizes: `counts.cumsum(0)`"
+            ),
+            Self::Starts => format!(
+                "`starting_at` puts the queries of the attention at {site} before the first key or past the \
+                 last. Is the cache full?"
             ),
         }
     }

@@ -34,6 +34,7 @@ pub(crate) enum Role {
     Padding,
     Documents,
     Spans,
+    Starts,
     /// An operand of attention's bias.
     OfBias(usize),
     RandomKey,
@@ -171,7 +172,8 @@ trait Listener: Sized {
             .window
             .map_or(spec.keys, |window| window.min(spec.keys));
         let scores = (spec.batch * spec.heads * queries).saturating_mul(keys);
-        self.when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
+        self.when(spec.starts, |s| s.reads(Role::Starts, spec.batch))
+            .when(spec.drops(), |s| s.reads(Role::RandomKey, 1))
             .each(spec.bias_operands().len(), |s, i| {
                 s.reads(Role::OfBias(i), None)
             })

@@ -8,9 +8,10 @@ use super::{
 };
 use crate::{
     autodiff::{AttentionInputs, AttentionSettings, Expr},
-    dtype::{Literal, Number},
+    dtype::{DType, Literal, Number},
+    engine::Recording,
     error::mistake,
-    kernel::{Binary, Unary},
+    kernel::{Binary, Requirement, Unary},
     step::{Argument, Operand, Var},
 };
 
@@ -30,6 +31,7 @@ use crate::{
 pub struct Mask<'a> {
     causal: bool,
     window: Option<usize>,
+    start: Option<Argument<'a>>,
     documents: Option<Argument<'a>>,
     padding: Option<Argument<'a>>,
     /// Whether `padding` marks the keys to keep.
@@ -60,11 +62,31 @@ impl<'a> Mask<'a> {
     }
 
     /// No query sees a later key. With more keys than queries, as from a cache, the queries are the
-    /// last positions.
+    /// last positions, unless [`Mask::starting_at`] says otherwise.
     pub fn causal() -> Self {
         Mask {
             causal: true,
             ..Mask::none()
+        }
+    }
+
+    /// As [`Mask::causal`], for a cache of keys that is not full: the first query is at this position,
+    /// and later keys cost no time. It is a number, or integers with no dimensions or of shape `[batch]`.
+    /// A window and documents count from there.
+    ///
+    /// ```
+    /// use stepscope::prelude::*;
+    ///
+    /// let (q, cache) = (Tensor::randn([1, 4, 1, 8]), Tensor::randn([1, 4, 100, 8]));
+    /// let mixed = q.attention(&cache, &cache, Mask::starting_at(&41).with_window(10));
+    /// let seen = cache.slice(2, 32..42);
+    /// assert!((mixed - q.attention(&seen, &seen, Mask::none())).abs().max().item()? < 1e-5);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn starting_at<'s>(position: &'a impl Operand<Var<'s>>) -> Self {
+        Mask {
+            start: Some(position.argument()),
+            ..Mask::causal()
         }
     }
 
@@ -118,7 +140,7 @@ impl<'a> Mask<'a> {
     }
 
     /// Lets each query see only the last `keys` keys, of which its own is one. So the mask is causal
-    /// too. The other keys cost no time.
+    /// too. The other keys cost no time. With a cache that is not full, begin with [`Mask::starting_at`].
     #[track_caller]
     pub fn with_window(self, keys: usize) -> Self {
         assert!(keys > 0, "a window holds one key at least, the query's own");
@@ -225,7 +247,9 @@ impl<'a> Mask<'a> {
 
     #[track_caller]
     pub(crate) fn attend<V: Value>(self, on: &V, sources: &[Argument], packing: Packing) -> V {
+        let first = self.start.and_then(Argument::number);
         let masks = [
+            self.start.filter(|_| first.is_none()),
             self.padding,
             self.documents,
             self.bias,
@@ -259,8 +283,19 @@ impl<'a> Mask<'a> {
             let uneven = matches!(packing, Packing::Heads) && head_size(0) != head_size(2);
             let own_scale = uneven.then(|| (head_size(0).max(1) as f64).sqrt().recip());
             let mut given = x[sources.len()..].iter().copied();
-            let [padding, documents, bias, hidden, allowed] =
+            let [starts, padding, documents, bias, hidden, allowed] =
                 masks.map(|mask| mask.and_then(|_| given.next()));
+            let room = length(sources.len().min(2) - 1) as i64 - length(0) as i64;
+            let starts = match first {
+                Some(Literal::Int(first)) if (0..=room).contains(&first) => {
+                    Some(x[0].recorder.number(Literal::Int(first), DType::I64))
+                }
+                Some(first) => mistake!(
+                    "the queries cannot start at {}: the keys leave whole positions from 0 to {room}",
+                    first.float()
+                ),
+                None => starts.map(|starts| checked_starts(recording, starts, room)),
+            };
             if let Some(bias) = bias.filter(|bias| !bias.dtype().is_float()) {
                 mistake!(
                     "`with_bias` adds floats to the scores, and this is {:?}. For a bool mask, say what true means: \
@@ -287,6 +322,7 @@ impl<'a> Mask<'a> {
                 scale: self.scale.or(own_scale),
                 causal: self.causal.then_some(offset),
                 window: self.window,
+                starts,
                 soft_cap: self.soft_cap,
                 padding,
                 documents,
@@ -309,6 +345,20 @@ impl<'a> Mask<'a> {
         }
         mixed
     }
+}
+
+/// Zeros, if any lies outside `0..=room`.
+fn checked_starts<'r>(recording: &Recording<'r>, starts: Expr<'r>, room: i64) -> Expr<'r> {
+    if starts.dtype().category() != DType::I64.category() || room < 0 {
+        mistake!(
+            "`starting_at` takes integers, and no more queries than keys. It has {:?}",
+            starts.meta()
+        );
+    }
+    let starts = starts.cast(DType::I64);
+    let unmet =
+        (starts.below(starts.integer(0))).binary(Binary::Or, starts.integer(room).below(starts));
+    starts.provided(recording.require(Requirement::Starts, unmet))
 }
 
 fn not_kept(kept: Expr) -> Expr {

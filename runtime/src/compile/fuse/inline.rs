@@ -120,7 +120,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
         }
     }
 
-    /// For a map that is one load of `operand`, one over the same domain whose last register has
+    /// For a map that is one load of `operand`, one over the same points whose last register has
     /// that value. `position` is that of the work that it serves.
     pub fn instead_of_load(
         load: &Map,
@@ -132,7 +132,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
             let mut inliner = Inliner {
                 may_check: position < choices.last_check,
                 choices: Some(&mut *choices),
-                views: Views::fixed(load.domain.clone()),
+                views: Views::new(load.domain.clone()),
                 code: Vec::new(),
                 known: Vec::new(),
                 promised: MOST_FOR_A_WORK,

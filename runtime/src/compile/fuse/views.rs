@@ -27,7 +27,6 @@ pub(super) struct View {
 
 pub(super) struct Views {
     pub domain: Domain,
-    may_split: bool,
     views: Vec<View>,
 }
 
@@ -58,16 +57,7 @@ impl Views {
     pub fn new(domain: Domain) -> Self {
         Views {
             domain,
-            may_split: true,
             views: vec![View::default()],
-        }
-    }
-
-    /// The domain stays as it is.
-    pub fn fixed(domain: Domain) -> Self {
-        Views {
-            may_split: false,
-            ..Views::new(domain)
         }
     }
 
@@ -164,7 +154,7 @@ impl Views {
                 Err(Obstacle::Carry) => return None,
                 Err(Obstacle::Unsplit { dim, inner }) => {
                     let accesses = self.views.iter().map(|view| &view.access);
-                    if !self.may_split || !self.domain.can_split(dim, inner, accesses) {
+                    if !self.domain.can_split(dim, inner, accesses) {
                         return None;
                     }
                     let accesses = self.views.iter_mut().map(|view| &mut view.access);

@@ -85,6 +85,7 @@ pub(super) struct Masks<'a> {
     pub spec: &'a Attention,
     labels: Labels<'a>,
     spans: Option<&'a [kernel::Span]>,
+    starts: Option<&'a [i64]>,
     pub random_key: Option<u64>,
     /// With a call that has only its operands.
     bias: Option<(&'a Plan, Call)>,
@@ -133,6 +134,7 @@ impl<'a> Masks<'a> {
                 labels: Labels::new(call),
                 spans: (spec.spans())
                     .map(|spans| Span::of(&call[Role::Spans], spans.count()).all()),
+                starts: (call.input(Role::Starts)).map(|starts| Span::whole(starts).all()),
                 random_key: (call.input(Role::RandomKey)).map(|key| Span::of(key, 1).all()[0]),
                 bias,
                 fault: Mutex::new(None),
@@ -151,13 +153,16 @@ impl<'a> Masks<'a> {
         let (spec, batch) = (self.spec, head / self.spec.heads);
         let (mut firsts, mut ends, mut documents) = ([0; QUERIES], [0; QUERIES], [0; QUERIES]);
         let (mut any, mut all, mut has_holes) = (spec.keys..0, 0..spec.keys, false);
+        let last = spec.keys.saturating_sub(spec.queries);
+        let start = (self.starts).map(|starts| (starts[batch] as usize).min(last));
         for (lane, query) in queries.clone().enumerate() {
-            let end = (spec.causal).map_or(spec.keys, |offset| offset.saturating_add(query + 1));
+            let end = (start.or(spec.causal))
+                .map_or(spec.keys, |offset| offset.saturating_add(query + 1));
             let mut own =
                 spec.window.map_or(0, |window| end.saturating_sub(window))..end.min(spec.keys);
             if let Some(spans) = self.spans {
                 let at = match spec.documents {
-                    true => (batch + 1) * spec.keys - spec.queries + query,
+                    true => batch * spec.keys + start.unwrap_or(last) + query,
                     false => batch,
                 };
                 own = own.start.max(spans[at].first as usize)..own.end.min(spans[at].end as usize);

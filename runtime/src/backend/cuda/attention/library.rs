@@ -43,6 +43,7 @@ fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
         && problem::rows_are_aligned(attention, 8)
         && attention.is_plain()
         && !(attention.spans().is_some() || attention.window.is_some() || attention.drops())
+        && !attention.starts
         && attention.causal.is_none_or(|offset| offset == 0 && square)
         && attention.queries.min(attention.keys) >= shortest
         && attention.batch * attention.heads > 0

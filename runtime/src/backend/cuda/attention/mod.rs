@@ -76,8 +76,10 @@ pub(super) fn plan_ours(plan: &mut Commands, call: &Call) {
         Kernel::AttentionSpans(spec) => return spans(plan, spec, call),
         other => unreachable!("{} is not attention", other.name()),
     };
-    let bias =
-        (attention.bias.as_ref()).map(|bias| bias.prepared.for_cuda(|| BiasCode::new(&bias.map)));
+    let bias = (attention.bias.as_ref()).map(|bias| {
+        bias.prepared
+            .for_cuda(|| BiasCode::new(&bias.map, attention.scores()))
+    });
     let operands = &call.inputs[attention.bias_operands()];
     let bias_bytes = Bytes(bias.map_or(vec![0; 8], |bias| bias.bytes(operands)));
     let mut problem = Problem::new(attention, call);

@@ -18,8 +18,8 @@ pub(super) struct Problem {
     statistics: [u64; 2],
     pub notes: u64,
     dbias: u64,
-    /// The padding, the documents and their spans.
-    masks: [u64; 3],
+    /// The padding, the documents, their spans and the starts.
+    masks: [u64; 4],
     random_key: u64,
     pub partials: u64,
     pub tickets: u64,
@@ -87,8 +87,8 @@ impl Problem {
         };
         (problem.out, problem.statistics) = (out.address, [statistics.address, rests]);
         problem.sources = views(attention, &call.inputs);
-        problem.masks =
-            [Role::Padding, Role::Documents, Role::Spans].map(|role| address(call.input(role)));
+        problem.masks = [Role::Padding, Role::Documents, Role::Spans, Role::Starts]
+            .map(|role| address(call.input(role)));
         problem.dout = address(call.input(Role::Upstream));
         match &call.kernel {
             Kernel::AttentionGrad(_) => problem.source_grads = views(attention, &call.outputs),

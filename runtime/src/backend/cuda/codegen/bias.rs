@@ -6,6 +6,7 @@ use super::{c_type, text::rounded_value};
 use crate::{
     backend::Arg,
     kernel::{Access, Map, Op},
+    shape::Shape,
 };
 
 /// The name that the definition gives its type.
@@ -17,18 +18,21 @@ pub(in crate::backend::cuda) struct BiasCode {
     words: Vec<i64>,
     /// The words that an operand's address is added to, each with that operand.
     addresses: Vec<(usize, usize)>,
+    /// For each dimension of the map: its variable, and the scores' dimension that it is part of.
+    point: Vec<(String, usize)>,
 }
 
 const POINT: [&str; 4] = ["b", "h", "query", "key"];
 
 impl BiasCode {
-    pub fn new(map: &Map) -> Self {
+    pub fn new(map: &Map, scores: Shape) -> Self {
         let mut code = BiasCode {
             definition: Arc::default(),
             words: vec![0],
             addresses: Vec::new(),
+            point: Vec::new(),
         };
-        let mut body = String::new();
+        let mut body = code.coordinates(&map.domain.sizes, scores);
         for (r, step) in map.code.iter().enumerate() {
             let args = Vec::from_iter(step.args.iter().map(|arg| format!("r{arg}")));
             let (stored, index) = (c_type(step.dtype), args.last());
@@ -85,6 +89,30 @@ impl BiasCode {
         bytemuck::cast_slice(&words).to_vec()
     }
 
+    /// Names the map's dimensions, and gives the code that finds those that were split off.
+    fn coordinates(&mut self, sizes: &[usize], scores: Shape) -> String {
+        let (mut body, mut dim, mut inner) = (String::new(), 0, scores[0]);
+        for &size in sizes {
+            let mut name = POINT[dim].to_string();
+            inner /= size;
+            if size < scores[dim] {
+                let [inner, size] = [inner, size].map(|number| self.word(number as i64));
+                name = format!("c{}", self.point.len());
+                let whole = POINT[dim];
+                let _ = writeln!(
+                    body,
+                    "int {name} = u32({whole}) / u32({inner}) % u32({size});"
+                );
+            }
+            self.point.push((name, dim));
+            if inner == 1 && dim < 3 {
+                dim += 1;
+                inner = scores[dim];
+            }
+        }
+        body
+    }
+
     fn word(&mut self, value: i64) -> String {
         self.words.push(value);
         format!("words[{}]", self.words.len() - 1)
@@ -101,11 +129,11 @@ impl BiasCode {
     fn offset(&mut self, access: &Access, index: Option<&String>) -> String {
         let mut terms = vec!["0ll".to_string()];
         // Lest a batch of one, or one head, compile another kernel.
-        let is_spread = access.strides[..4].iter().any(|stride| *stride != 0);
-        for (dim, (name, stride)) in POINT.into_iter().zip(access.strides).enumerate() {
+        let is_spread = access.strides.iter().any(|stride| *stride != 0);
+        for ((name, dim), stride) in self.point.clone().into_iter().zip(access.strides) {
             match stride {
                 0 if dim >= 2 || !is_spread => {}
-                1 if dim >= 2 => terms.push(name.into()),
+                1 if dim >= 2 => terms.push(name),
                 _ if i32::try_from(stride).is_ok() => {
                     terms.push(format!("i64({name}) * int({})", self.word(stride as i64)))
                 }
@@ -123,7 +151,12 @@ impl BiasCode {
 
     fn inside(&mut self, access: &Access) -> String {
         let mut terms = vec!["true".to_string()];
-        for (name, range) in POINT.into_iter().zip(access.valid.iter().flatten()) {
+        for ((name, _), range) in self
+            .point
+            .clone()
+            .into_iter()
+            .zip(access.valid.iter().flatten())
+        {
             let [start, len] = [range.start, range.len()].map(|number| self.word(number as i64));
             terms.push(format!("u32({name} - int({start})) < u32({len})"));
         }

@@ -28,6 +28,7 @@ template <class Element> struct Problem {
     const u8* padding;
     const i64* documents;
     const Span* spans;
+    const i64* starts;
     const u64* random_key;
     // For blocks that share the keys of the same queries.
     float* partials;
@@ -37,7 +38,7 @@ template <class Element> struct Problem {
     double scale, keep_scale, soft_cap;
     int batch, heads, kv_heads, queries, keys, head_size;
     // Query i is at the position i * query_step, and sees the `window` keys up to that plus `offset`.
-    // That plus `shift` is its place among the keys' documents.
+    // That plus `shift` is its place among the keys' documents. `starts`, if any, stand for both.
     int query_step, offset, window, shift;
     // The queries that the kernel works on.
     int first_query, query_end;
@@ -45,7 +46,10 @@ template <class Element> struct Problem {
     // So many heads' operands fit in the cache together.
     u32 section;
 
+    INLINE int start_or(int b, int otherwise) const { return starts ? int(min(u64(starts[b]), u64(shift))) : otherwise; }
+
     INLINE Span keys_of(int b, int query) const {
+        int offset = start_or(b, this->offset), shift = start_or(b, this->shift);
         int at = query * query_step;
         Span own = {max(at + offset - window + 1, 0), min(at + offset + 1, keys), false};
         if (!spans) return own;
@@ -55,6 +59,7 @@ template <class Element> struct Problem {
 
     INLINE Span queries_of(int b, int key) const {
         if (padding && padding[i64(b) * keys + key]) return {};
+        int offset = start_or(b, this->offset), shift = start_or(b, this->shift);
         Span own = {max(key - offset, 0), min(key - offset + window, queries), false};
         if (!documents) return own;
         Span same = spans[i64(b) * keys + key];
@@ -64,7 +69,7 @@ template <class Element> struct Problem {
     INLINE bool meets(int b, int query, int key) const {
         i64 row = i64(b) * keys;
         return !(padding && padding[row + key]) &&
-               !(documents && documents[row + key] != documents[row + query * query_step + shift]);
+               !(documents && documents[row + key] != documents[row + query * query_step + start_or(b, shift)]);
     }
 
     // Applies the soft cap to a score, and gives the slope of that.

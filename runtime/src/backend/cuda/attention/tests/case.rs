@@ -111,6 +111,7 @@ impl Case {
             window: self.window,
             padded: self.padded,
             documents: self.documents,
+            starts: false,
             soft_cap: Real::new(self.soft_cap),
             bias: self
                 .biased
