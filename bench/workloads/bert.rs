@@ -4,7 +4,7 @@ use stepscope::{nn::Layer, prelude::*};
 
 use crate::{
     job::{Job, Setup},
-    weights::Init,
+    weights::random,
 };
 
 const PADDING: i64 = 0;
@@ -61,11 +61,10 @@ impl Layer for Bert {
 
 pub fn job(setup: &Setup) -> Result<Job> {
     let (rows, length, width, vocabulary) = setup.pick((64, 128, 768, 30_522), (4, 16, 128, 512));
-    let init = Init::new(&setup.device, DType::F32)?;
     let norm = || nn::LayerNorm::new(width).eps(1e-12);
     let linear = |inputs, outputs| {
-        let bias = Param::new(init.full(&[outputs], 0.0));
-        nn::Linear::from_params(init.normal(&[outputs, inputs]), Some(bias))
+        let bias = Param::new(Tensor::zeros([outputs]));
+        nn::Linear::from_params(random(&[outputs, inputs]), Some(bias))
     };
     let block = |_| Block {
         attention: nn::MultiheadAttention::new(width, width / 64).dropout(DROPOUT),
@@ -75,9 +74,9 @@ pub fn job(setup: &Setup) -> Result<Job> {
         mlp_norm: norm(),
     };
     let model = Bert {
-        words: init.normal(&[vocabulary, width]),
-        positions: init.normal(&[512, width]),
-        segments: init.normal(&[2, width]),
+        words: random(&[vocabulary, width]),
+        positions: random(&[512, width]),
+        segments: random(&[2, width]),
         norm: norm(),
         blocks: (0..setup.depth(12)).map(block).collect(),
         pool: linear(width, width),

@@ -5,7 +5,6 @@ use stepscope::prelude::*;
 use crate::{
     job::{Job, Setup},
     llama::{Config, Context, LLAMA_360M, Llama},
-    weights::Init,
 };
 
 /// The length is the prompt's. The cache has room for as many tokens again.
@@ -55,14 +54,14 @@ fn next_token(model: &Llama, cache: &mut Cache, tokens: &Tensor) -> Result<Tenso
 
 pub fn job(setup: &Setup) -> Result<Job> {
     let config = DECODE.under(setup);
-    let init = Init::new(&setup.device, config.dtype)?;
-    let (model, capacity) = (Llama::new(&init, config), 2 * config.length);
+    let (model, capacity) = (Llama::new(config, &setup.device)?, 2 * config.length);
     let shape = [config.rows, config.key_heads, capacity, config.head_size()];
-    let buffers = |_| [(); 2].map(|()| Buffer::new(init.full(&shape, 0.0)));
+    let buffers = |_| [(); 2].map(|()| Buffer::new(Tensor::zeros(shape).to_dtype(config.dtype)));
     let mut cache = Cache {
         layers: (0..config.layers).map(buffers).collect(),
         filled: 0,
     };
+    cache.layers.to(&setup.device)?;
     let mut tokens = config.random_tokens(config.length).to(&setup.device)?;
     Ok(Job {
         params: model.num_params(),

@@ -1,12 +1,12 @@
-//! Llamas: RMS norms, rotary grouped attention, SwiGLU, and a head tied to the embedding.
+//! Llamas: RMS norms, rotary grouped attention, SwiGLU, and a head.
 
 use stepscope::prelude::*;
 
 use crate::{
     job::{Job, Setup},
-    mlp::{Mlp, Projection},
+    mlp::{Mlp, projection},
     moe::Moe,
-    weights::Init,
+    weights::random,
 };
 
 const EPS: f64 = 1e-5;
@@ -22,6 +22,10 @@ pub struct Config {
     pub rotary_base: f64,
     /// With a rank, only LoRA's adapters train.
     pub rank: Option<usize>,
+    /// Of the blocks' frozen weights.
+    pub quantization: Option<Quantization>,
+    /// Whether the head is the embedding.
+    pub is_tied: bool,
     pub experts: Option<usize>,
     /// Of the weights, and so of the residual stream, as under PyTorch's autocast.
     pub dtype: DType,
@@ -44,6 +48,8 @@ pub const LLAMA_360M: Config = Config {
     key_heads: 5,
     rotary_base: 1e5,
     rank: None,
+    quantization: None,
+    is_tied: true,
     experts: None,
     dtype: DType::F32,
     rows: 8,
@@ -90,6 +96,39 @@ pub const LLAMA_LONG: Config = Config {
     length: 32_768,
     recomputes: true,
     ..LLAMA_1B_LORA
+};
+
+pub const LLAMA_LONG_PLAIN: Config = Config {
+    recomputes: false,
+    ..LLAMA_LONG
+};
+
+pub const LLAMA_3B: Config = Config {
+    width: 3072,
+    layers: 28,
+    heads: 24,
+    rows: 16,
+    ..LLAMA_1B
+};
+
+pub const LLAMA_8B_LORA: Config = Config {
+    width: 4096,
+    hidden: 14_336,
+    layers: 32,
+    is_tied: false,
+    rows: 2,
+    ..LLAMA_1B_LORA
+};
+
+pub const LLAMA_8B_NF4: Config = Config {
+    quantization: Some(Quantization::Nf4),
+    ..LLAMA_8B_LORA
+};
+
+pub const LLAMA_8B_LONG: Config = Config {
+    rows: 1,
+    length: 131_072,
+    ..LLAMA_8B_NF4
 };
 
 pub const MOE: Config = Config {
@@ -157,10 +196,10 @@ impl Context for WholeText<'_> {
 #[derive(Module)]
 struct Block {
     attention_norm: Param,
-    query: Projection,
-    key: Projection,
-    value: Projection,
-    merge: Projection,
+    query: nn::Linear,
+    key: nn::Linear,
+    value: nn::Linear,
+    merge: nn::Linear,
     mlp_norm: Param,
     /// A block has one of these two.
     mlp: Option<Mlp>,
@@ -172,22 +211,22 @@ pub struct Llama {
     pub embedding: Param,
     blocks: Vec<Block>,
     norm: Param,
+    head: Option<Param>,
     #[module(skip)]
     config: Config,
 }
 
 impl Llama {
-    pub fn new(init: &Init, config: Config) -> Self {
+    pub fn new(config: Config, device: &Device) -> Result<Self> {
         let Config {
             width,
             hidden,
-            rank,
             experts,
             ..
         } = config;
         let key_width = config.key_heads * config.head_size();
-        let projection = |outputs| Projection::new(init, width, outputs, rank);
-        let norm = || Param::new(init.full(&[width], 1.0));
+        let projection = |outputs| projection(width, outputs);
+        let norm = || Param::new(Tensor::ones([width]));
         let block = |_| Block {
             attention_norm: norm(),
             query: projection(width),
@@ -195,28 +234,31 @@ impl Llama {
             value: projection(key_width),
             merge: projection(width),
             mlp_norm: norm(),
-            mlp: experts
-                .is_none()
-                .then(|| Mlp::new(init, width, hidden, rank)),
-            moe: experts.map(|experts| Moe::new(init, width, hidden, experts)),
+            mlp: experts.is_none().then(|| Mlp::new(width, hidden)),
+            moe: experts.map(|experts| Moe::new(width, hidden, experts)),
         };
         let model = Llama {
-            embedding: init.normal(&[config.vocabulary, width]),
+            embedding: random(&[config.vocabulary, width]),
             blocks: (0..config.layers).map(block).collect(),
             norm: norm(),
+            head: (!config.is_tied).then(|| random(&[config.vocabulary, width])),
             config,
         };
-        if rank.is_some() {
-            model.freeze(|name| !name.contains(".lora."));
+        model.to_dtype(config.dtype)?;
+        if let Some(quantization) = config.quantization {
+            model.blocks.quantize(|_| true, quantization)?;
         }
-        model
+        if let Some(rank) = config.rank {
+            model.add_lora(|_| true, Lora::new(rank).alpha(2 * rank))?;
+        }
+        model.to(device).map(|()| model)
     }
 
     fn block<'s>(&self, layer: usize, x: &Var<'s>, context: &impl Context) -> Var<'s> {
         let (block, size) = (&self.blocks[layer], self.config.head_size());
         let rotary = nn::Rotary::new(size).base(self.config.rotary_base);
         let h = x.rms_norm(&block.attention_norm, EPS);
-        let heads = |projection: &Projection| {
+        let heads = |projection: &nn::Linear| {
             let y = projection.forward(&h);
             y.reshape([y.size(0), y.size(1), y.size(2) / size, size])
                 .transpose(1, 2)
@@ -261,14 +303,16 @@ fn train(model: &Llama, opt: &mut AdamW, [tokens, next]: &[Tensor; 2]) -> Result
         .iter()
         .fold(Mask::causal(), |mask, ids| mask.with_documents(ids));
     let states = model.states(&step.input(tokens), &WholeText(mask));
-    let loss = states.linear(&model.embedding).cross_entropy(next);
+    let loss = states
+        .linear(model.head.as_ref().unwrap_or(&model.embedding))
+        .cross_entropy(next);
     opt.step(loss.backward())?;
     Ok(loss.detach())
 }
 
 pub fn job(setup: &Setup, config: Config) -> Result<Job> {
     let config = config.under(setup);
-    let model = Llama::new(&Init::new(&setup.device, config.dtype)?, config);
+    let model = Llama::new(config, &setup.device)?;
     let mut opt = AdamW::new(&model, 1e-4).clip_norm(1.0);
     let batches = setup.batches(|| {
         let text = config.random_tokens(config.length + 1);

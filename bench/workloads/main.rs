@@ -33,7 +33,7 @@ use stepscope::prelude::*;
 #[derive(clap::Parser)]
 struct Arguments {
     workload: Workload,
-    /// cpu, cuda or cuda:N [default: the best present]
+    /// cpu, cuda or cuda:N [default: the best present, or a simulated GPU for --plan]
     #[arg(long)]
     device: Option<String>,
     /// Shrink the model and the batch, to try the code on a CPU
@@ -51,7 +51,7 @@ struct Arguments {
     /// Reserve no more than this
     #[arg(long, value_name = "MIB", value_parser = positive)]
     memory_limit: Option<usize>,
-    /// Give the peak memory of a step without running it. This needs no GPU
+    /// Give the plan of a step without running it. This needs no GPU
     #[arg(long)]
     plan: bool,
     /// Print each program as it is compiled
@@ -82,6 +82,12 @@ enum Workload {
     Llama1bLora,
     LlamaPacked,
     LlamaLong,
+    /// `llama-long` with no checkpoints
+    LlamaLongPlain,
+    Llama3b,
+    Llama8bLora,
+    Llama8bNf4,
+    Llama8bLong,
     Bert,
     Moe,
     Decode,
@@ -134,6 +140,11 @@ impl Workload {
             Workload::LlamaPacked => llama::job(setup, llama::LLAMA_PACKED),
             Workload::Llama1bLora => llama::job(setup, llama::LLAMA_1B_LORA),
             Workload::LlamaLong => llama::job(setup, llama::LLAMA_LONG),
+            Workload::LlamaLongPlain => llama::job(setup, llama::LLAMA_LONG_PLAIN),
+            Workload::Llama3b => llama::job(setup, llama::LLAMA_3B),
+            Workload::Llama8bLora => llama::job(setup, llama::LLAMA_8B_LORA),
+            Workload::Llama8bNf4 => llama::job(setup, llama::LLAMA_8B_NF4),
+            Workload::Llama8bLong => llama::job(setup, llama::LLAMA_8B_LONG),
             Workload::Bert => bert::job(setup),
             Workload::Moe => llama::job(setup, llama::MOE),
             Workload::Decode => decode::job(setup),
@@ -153,6 +164,7 @@ fn run(arguments: Arguments) -> Outcome<()> {
     let device = match &arguments.device {
         Some(name) => name.parse()?,
         None if workload.is_for_the_cpu() => Device::cpu(),
+        None if arguments.plan => Device::simulated_gpu(),
         None => Device::best(),
     };
     device.seed(0);

@@ -46,6 +46,7 @@ pub fn time(device: &Device, mut job: Job, warmup: usize, steps: usize) -> Resul
         "host_ms": host_ms,
         "peak_allocated": memory.peak_allocated,
         "peak_reserved": memory.peak_reserved,
+        "peak_host": memory.peak_host,
         "first_loss": first_loss,
         "last_loss": last_loss,
     }))
@@ -60,5 +61,7 @@ pub fn plan(device: &Device, build: impl Fn() -> Result<Job>) -> Result<Value> {
         (0..2).try_for_each(|number| (job.step)(number).map(drop))
     })?;
     println!("{params} parameters\n{plan}");
-    Ok(json!({"params": params, "planned_peak": plan.peak}))
+    Ok(
+        json!({"params": params, "planned_peak": plan.peak, "floor": plan.floor, "host": plan.host, "slowdown": plan.slowdown}),
+    )
 }

@@ -1,56 +1,26 @@
-//! A Llama's projections, with or without LoRA, and the SwiGLU that is made of them.
+//! A Llama's projections, and the SwiGLU that is made of them.
 
 use stepscope::prelude::*;
 
-use crate::weights::Init;
+use crate::weights::random;
 
-const LORA_SCALE: f32 = 2.0;
-
-#[derive(Module)]
-struct Lora {
-    down: Param,
-    up: Param,
-}
-
-#[derive(Module)]
-pub struct Projection {
-    weight: Param,
-    lora: Option<Lora>,
-}
-
-impl Projection {
-    pub fn new(init: &Init, inputs: usize, outputs: usize, rank: Option<usize>) -> Self {
-        Projection {
-            weight: init.normal(&[outputs, inputs]),
-            lora: rank.map(|rank| Lora {
-                down: init.in_f32().normal(&[rank, inputs]),
-                up: Param::new(init.in_f32().full(&[outputs, rank], 0.0)),
-            }),
-        }
-    }
-
-    pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
-        let y = x.linear(&self.weight);
-        match &self.lora {
-            Some(Lora { down, up }) => y + x.linear(down).linear(up) * LORA_SCALE,
-            None => y,
-        }
-    }
+pub fn projection(inputs: usize, outputs: usize) -> nn::Linear {
+    nn::Linear::from_params(random(&[outputs, inputs]), None)
 }
 
 #[derive(Module)]
 pub struct Mlp {
-    gate: Projection,
-    up: Projection,
-    down: Projection,
+    gate: nn::Linear,
+    up: nn::Linear,
+    down: nn::Linear,
 }
 
 impl Mlp {
-    pub fn new(init: &Init, width: usize, hidden: usize, rank: Option<usize>) -> Self {
+    pub fn new(width: usize, hidden: usize) -> Self {
         Mlp {
-            gate: Projection::new(init, width, hidden, rank),
-            up: Projection::new(init, width, hidden, rank),
-            down: Projection::new(init, hidden, width, rank),
+            gate: projection(width, hidden),
+            up: projection(width, hidden),
+            down: projection(hidden, width),
         }
     }
 

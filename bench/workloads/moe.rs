@@ -2,7 +2,7 @@
 
 use stepscope::prelude::*;
 
-use crate::weights::Init;
+use crate::weights::random;
 
 const CHOICES: usize = 2;
 
@@ -15,12 +15,12 @@ pub struct Moe {
 }
 
 impl Moe {
-    pub fn new(init: &Init, width: usize, hidden: usize, experts: usize) -> Self {
+    pub fn new(width: usize, hidden: usize, experts: usize) -> Self {
         Moe {
-            router: init.normal(&[experts, width]),
-            gate: init.normal(&[experts, hidden, width]),
-            up: init.normal(&[experts, hidden, width]),
-            down: init.normal(&[experts, width, hidden]),
+            router: random(&[experts, width]),
+            gate: random(&[experts, hidden, width]),
+            up: random(&[experts, hidden, width]),
+            down: random(&[experts, width, hidden]),
         }
     }
 

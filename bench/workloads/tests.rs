@@ -33,6 +33,36 @@ fn tiny_forms_learn_and_full_forms_plan() -> Result<()> {
             "{workload:?}"
         );
     }
+    check_plans_under_limits()
+}
+
+/// Each with its limit in MiB, and the most slowdown that may be predicted.
+fn check_plans_under_limits() -> Result<()> {
+    let (device, tiny, layers) = (Device::simulated_gpu(), false, None);
+    let setup = Setup {
+        device,
+        tiny,
+        layers,
+    };
+    for (workload, limit, slowdown) in [
+        (Workload::Gpt2, 4759, 1.05),
+        (Workload::Llama1bLora, 4 << 10, 1.4),
+        (Workload::LlamaLongPlain, 6 << 10, 1.25),
+        (Workload::Llama8bNf4, 7 << 10, 1.4),
+        (Workload::Llama8bLong, 24 << 10, 1.4),
+        (Workload::Llama3b, 16 << 10, 3.0),
+        (Workload::Resnet50, 1917, 1.3),
+        (Workload::Unet, 1697, 1.3),
+    ] {
+        setup.device.set_memory_limit(Some(limit << 20));
+        let plan = measure::plan(&setup.device, || workload.build(&setup))?;
+        let figure = |name: &str| plan[name].as_f64().unwrap();
+        let fits = figure("planned_peak") <= (limit << 20) as f64 && figure("host") < 100e9;
+        assert!(
+            fits && (1.001..slowdown).contains(&figure("slowdown")),
+            "{workload:?}: {plan}"
+        );
+    }
     Ok(())
 }
 

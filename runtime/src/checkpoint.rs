@@ -63,8 +63,8 @@ fn state_prefix(name: &str) -> String {
 }
 
 impl Checkpoint {
-    /// Takes snapshots, which cost memory only once training moves on. For several models pass a
-    /// tuple, and add further optimizers with [`Checkpoint::with_state`].
+    /// Takes snapshots, which cost memory only once training moves on. Quantized weights are kept as
+    /// their bytes. For several models pass a tuple, and add further optimizers with [`Checkpoint::with_state`].
     ///
     /// # Panics
     /// If two parameters or buffers have one name.
@@ -81,7 +81,7 @@ impl Checkpoint {
             tensors: State::new().into(),
             notes: notes.into(),
         };
-        checkpoint.put(CHECKPOINT_MODEL, model.state());
+        checkpoint.put(CHECKPOINT_MODEL, nn::state_of(model, true));
         checkpoint.put(OPTIMIZER, optimizer.state());
         checkpoint
     }
@@ -171,7 +171,7 @@ impl Checkpoint {
             .tensors
             .under(CHECKPOINT_MODEL)
             .prepare(&members, true)?;
-        let loaded = optimizer.load_state(&self.tensors.under(OPTIMIZER).state()?);
+        let loaded = optimizer.load_state(&self.tensors.under(OPTIMIZER).fleeting_state()?);
         loaded.map_err(|error| self.about_optimizer(error))?;
         filling.commit()?;
         if DryRun::current().is_none() {

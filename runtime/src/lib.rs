@@ -67,8 +67,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use explain::{Cause, Diagnosis, Finding, Memory, Plan, PlanOutcome};
 pub use inspect::{Statistics, Summary};
 pub use io::TensorBoard;
-pub use memory::{Holder, Holders, MemoryKind, PlannedValue};
-pub use nn::{LoadReport, Module, State, Weights};
+pub use kernel::Quantization;
+pub use memory::{Choice, Holder, Holders, MemoryKind, PlannedValue, Saving};
+pub use nn::{LoadReport, Lora, Module, State, Weights};
 pub use ops::{
     Conv, CrossEntropy, CudaKernel, GridSample, Interpolation, Loss, Mask, Ops, Padding, Pool,
     Reduce, Reduction, Subscript,
@@ -87,9 +88,9 @@ pub mod prelude {
     pub use crate::__private::{methods::*, step};
     pub use crate::{
         Adafactor, Adam, AdamW, Buffer, Checkpoint, Conv, CrossEntropy, CustomOp, DType, Device,
-        Error, ErrorKind, GradSum, Grads, GridSample, Group, Interpolation, Loss, Mask, Mean,
-        Module, Muon, Ops, Optimizer, Padding, Param, Pool, Precision, Reduce, Reduction, Result,
-        RmsProp, Schedule, Sgd, State, Step, Tensor, Var, Weights, World, eval_step, nn,
-        train_step,
+        Error, ErrorKind, GradSum, Grads, GridSample, Group, Interpolation, Lora, Loss, Mask, Mean,
+        Module, Muon, Ops, Optimizer, Padding, Param, Pool, Precision, Quantization, Reduce,
+        Reduction, Result, RmsProp, Schedule, Sgd, State, Step, Tensor, Var, Weights, World,
+        eval_step, nn, train_step,
     };
 }

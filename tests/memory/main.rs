@@ -9,6 +9,8 @@ mod closing;
 mod diagnosis;
 mod examples;
 mod failures;
+mod floors;
+mod forms;
 mod holders;
 mod loader;
 mod models;

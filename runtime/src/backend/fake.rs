@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Backend, Call, Capture, Peers, Report, Start, cpu::Cpu};
+use super::{Backend, Call, Capture, Gpu, Peers, Report, Start, cpu::Cpu};
 use crate::{
     cluster::Lines,
     error::Result,
@@ -68,13 +68,17 @@ struct Queue(Arc<Mutex<Stream>>);
 
 struct Memory(HostDriver, Arc<Mutex<Stream>>);
 
-pub(crate) fn open() -> (Box<dyn Driver>, Box<dyn Backend>) {
+pub(crate) fn open() -> Gpu {
     let stream = Arc::new(Mutex::new(Stream {
         cpu: Cpu::new(),
         queued: VecDeque::new(),
     }));
-    let memory = Memory(HostDriver::new(), stream.clone());
-    (Box::new(memory), Box::new(Queue(stream)))
+    let memory = || Box::new(Memory(HostDriver::new(), stream.clone()));
+    Gpu {
+        memory: memory(),
+        far: Some(memory()),
+        backend: Box::new(Queue(stream)),
+    }
 }
 
 impl Queue {

@@ -23,6 +23,7 @@ use crate::{
     dtype::DType,
     error::Result,
     kernel::{Kernel, Role},
+    memory::Driver,
     shape::Shape,
 };
 
@@ -32,6 +33,12 @@ pub(crate) struct Arg {
     pub address: u64,
     pub dtype: DType,
     pub shape: Shape,
+}
+
+impl Arg {
+    pub fn bytes(&self) -> usize {
+        self.shape.numel() * self.dtype.size()
+    }
 }
 
 /// One run of a kernel. Outputs and the workspace start with arbitrary bytes, and overlap nothing
@@ -66,6 +73,14 @@ impl Index<Role> for Call {
         let missing = || panic!("{} has no {role:?}", self.kernel.name());
         self.input(role).unwrap_or_else(missing)
     }
+}
+
+/// An open GPU.
+pub(crate) struct Gpu {
+    pub memory: Box<dyn Driver>,
+    /// Of the host's memory, if the GPU can reach it. Its addresses serve wherever the GPU's do.
+    pub far: Option<Box<dyn Driver>>,
+    pub backend: Box<dyn Backend>,
 }
 
 /// Calls frozen with their addresses, for [`Backend::replay`].

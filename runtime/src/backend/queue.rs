@@ -115,7 +115,9 @@ impl Queue {
         binding: &mut Binding,
     ) -> Result<()> {
         let addresses = spans.iter().map(|span| span.address_in(&self.pool, 0));
-        let releases = self.pool.allocator().statistics().releases;
+        let allocator = self.pool.allocator();
+        let releases = allocator.statistics().releases + allocator.far_statistics().releases;
+        drop(allocator);
         let is_expected = std::mem::take(&mut binding.is_moving);
         if binding.calls.is_empty()
             || binding.releases != releases
@@ -204,6 +206,14 @@ impl Queue {
         );
         // SAFETY: both spans are this device's mapped memory, large enough, and apart.
         unsafe { self.backend.copy(to, from, bytes) }
+    }
+
+    /// As [`Queue::copy`], where `to` may overlap the start of `from`.
+    pub fn slide(&mut self, to: Span, from: Span, bytes: usize) -> Result<()> {
+        let [end, start] = [to, from].map(|span| span.address_in(&self.pool, bytes));
+        let stride = bytes.min(end.abs_diff(start) as usize);
+        let copy = |at| self.copy(to.after(at), from.after(at), stride.min(bytes - at));
+        (0..bytes).step_by(stride).try_for_each(copy)
     }
 
     /// Copies a block of this device or of the host to memory that no finished value occupies.

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::program::{Fate, Program, Source};
 use crate::{
-    graph::{Primitive, ValueRef, Work},
+    graph::{Phase, Primitive, ValueRef, Work},
     kernel::{Kernel, Lookup},
     shape::Meta,
 };
@@ -34,6 +34,7 @@ pub(super) fn write_in_place(program: &mut Program) {
             program.slots[old.value as usize].source = Source::Restorable;
             undo_if_cancelled(program, position, &writes, &mut added);
         } else if let Some(maker) = producers[new.value as usize]
+            && program.works[maker].phase != Phase::Past
             && uses[new.value as usize] > 1
             && follows_from(&program.works[maker], old)
         {
@@ -65,7 +66,11 @@ fn is_last_read(program: &Program, old: ValueRef, first_write: usize, assign: us
             .filter(|input| input.value == old.value)
             .count()
     };
-    let readers = program.works[first_write..assign].iter().map(reads);
+    // The past may run at any time.
+    let past = program.works[..first_write]
+        .iter()
+        .filter(|work| work.phase == Phase::Past);
+    let readers = past.chain(&program.works[first_write..assign]).map(reads);
     program.slot(&old).source == Source::Heap { donated: true } && readers.sum::<usize>() == 1
 }
 
@@ -86,8 +91,9 @@ fn writes_between(
             writes.last().unwrap_or(&assign),
         );
         let write = &program.works[position];
-        let is_spent =
-            program.slot(&new).fate == Fate::Temporary && last_uses[new.value as usize] == *reader;
+        let is_spent = program.slot(&new).fate == Fate::Temporary
+            && last_uses[new.value as usize] == *reader
+            && write.phase != Phase::Past;
         written += part_written(write).filter(|_| is_spent)?.0.shape.numel();
         writes.push(position);
         new = write.inputs[0];

@@ -8,6 +8,10 @@ use crate::memory::{Ranges, Resident};
 /// Searching gaps takes time that grows with the square of the buffer count.
 pub(super) const MAX_SEARCHED: usize = 3000;
 
+/// Beyond that, only buffers of this share of the peak are searched, among those near them in time.
+const SEARCHED_SHARE: usize = 2048;
+const PERIODS: usize = 256;
+
 /// A packing within this fraction of the live peak is not worth trying to improve.
 const GOOD_ENOUGH: usize = 100;
 
@@ -20,10 +24,11 @@ pub(crate) struct Surroundings {
 }
 
 pub(crate) struct Placement {
-    /// For each buffer; meaningful for those in the arena.
+    /// For each buffer; meaningful for those in the arena, and in far memory.
     pub offsets: Vec<usize>,
     /// How much of the arena the program's own buffers reach.
     pub extent: usize,
+    pub far_extent: usize,
     /// No better packing was sought, because this one needed no more memory than was mapped.
     pub is_loose: bool,
 }
@@ -32,7 +37,7 @@ pub(crate) struct Placement {
 type Order = fn(&Resident) -> (usize, usize);
 
 /// Bytes taken for a span of time.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Taken {
     pub bytes: Range<usize>,
     pub first: usize,
@@ -54,7 +59,22 @@ pub(super) fn lowest_gap<'a>(taken: impl Iterator<Item = &'a Taken>, bytes: usiz
 impl Schedule {
     /// Any packing within `mapped` bytes will do. The footprint learns the offsets.
     pub fn place(&mut self, surroundings: &Surroundings, mapped: usize) -> Placement {
-        let placement = self.pack(surroundings, mapped);
+        self.complete(self.pack(surroundings, mapped, false))
+    }
+
+    /// As [`Schedule::place`], taking longer to get within `room`.
+    pub fn place_to_fit(&mut self, surroundings: &Surroundings, room: usize) -> Placement {
+        self.complete(self.pack(surroundings, room, true))
+    }
+
+    fn complete(&mut self, mut placement: Placement) -> Placement {
+        let far = self.buffers_in(Home::Far);
+        placement.far_extent = self.sweep_buffers(
+            far.clone(),
+            far,
+            Ranges::of(0..usize::MAX),
+            &mut placement.offsets,
+        );
         self.learn_offsets(&placement);
         placement
     }
@@ -74,43 +94,44 @@ impl Schedule {
         }
     }
 
-    fn pack(&self, surroundings: &Surroundings, mapped: usize) -> Placement {
+    fn pack(&self, surroundings: &Surroundings, mapped: usize, must_fit: bool) -> Placement {
         let mut best = self.sweep(surroundings);
         if best.extent <= mapped {
             return Placement {
-                is_loose: true,
+                is_loose: !must_fit,
                 ..best
             };
         }
         let floor =
             self.footprint.growth + surroundings.occupied.iter().map(Range::len).sum::<usize>();
-        if self
-            .buffers
-            .iter()
-            .filter(|buffer| buffer.in_arena())
-            .count()
-            + surroundings.occupied.len()
-            > MAX_SEARCHED
-        {
-            return best;
-        }
-        let orders: [Order; 2] = [
+        let is_long = self.footprint.residents.len() + surroundings.occupied.len() > MAX_SEARCHED;
+        let orders: [Order; 3] = [
             |stay| (stay.bytes, stay.last - stay.first),
             |stay| (stay.last, stay.last - stay.first),
+            |stay| {
+                (
+                    stay.bytes.saturating_mul(stay.last + 1 - stay.first),
+                    stay.bytes,
+                )
+            },
         ];
-        for order in orders {
-            if best.extent <= floor + floor / GOOD_ENOUGH {
+        // The last order seldom wins, so it is tried only to get within `mapped`.
+        for order in orders.into_iter().take(if must_fit { 3 } else { 2 }) {
+            if best.extent <= floor + floor / GOOD_ENOUGH || must_fit && best.extent <= mapped {
                 break;
             }
-            let other = self.search(surroundings, order);
+            let other = match is_long {
+                true => self.search_long(surroundings, order),
+                false => self.search(surroundings, order),
+            };
             best = std::cmp::min_by_key(best, other, |placement| placement.extent);
         }
         best
     }
 
-    fn own_buffers(&self) -> Vec<usize> {
+    fn buffers_in(&self, home: Home) -> Vec<usize> {
         (0..self.buffers.len())
-            .filter(|buffer| self.buffers[*buffer].home == Home::Arena)
+            .filter(|buffer| self.buffers[*buffer].home == home)
             .collect()
     }
 
@@ -123,6 +144,7 @@ impl Schedule {
         Placement {
             offsets,
             extent: 0,
+            far_extent: 0,
             is_loose: false,
         }
     }
@@ -135,23 +157,34 @@ impl Schedule {
             .occupied
             .iter()
             .for_each(|run| free.remove(run.clone()));
-        let stay = |buffer: &usize| &self.buffers[*buffer].stay;
-        let mut arriving = self.own_buffers();
-        let mut leaving = Vec::from_iter(
-            (0..self.buffers.len()).filter(|buffer| self.buffers[*buffer].in_arena()),
-        );
+        let leaving = (0..self.buffers.len()).filter(|buffer| self.buffers[*buffer].in_arena());
+        let arriving = self.buffers_in(Home::Arena);
+        placement.extent =
+            self.sweep_buffers(arriving, leaving.collect(), free, &mut placement.offsets);
+        placement
+    }
+
+    /// Gives how far they reach.
+    fn sweep_buffers(
+        &self,
+        mut arriving: Vec<usize>,
+        mut leaving: Vec<usize>,
+        mut free: Ranges,
+        offsets: &mut [usize],
+    ) -> usize {
+        let (stay, mut extent) = (|buffer: &usize| &self.buffers[*buffer].stay, 0);
         arriving.sort_by_key(|buffer| (stay(buffer).first, Reverse(stay(buffer).last)));
         leaving.sort_by_key(|buffer| Reverse(stay(buffer).last));
         for buffer in arriving {
             while let Some(dead) = leaving.pop_if(|dead| stay(dead).last < stay(&buffer).first) {
-                free.insert(placement.offsets[dead]..placement.offsets[dead] + stay(&dead).bytes);
+                free.insert(offsets[dead]..offsets[dead] + stay(&dead).bytes);
             }
-            let offset = free
-                .best_fit(stay(&buffer).bytes)
-                .expect("the last run is endless");
-            free.remove(placement.set(buffer, offset, stay(&buffer)));
+            let bytes = stay(&buffer).bytes;
+            offsets[buffer] = free.best_fit(bytes).expect("the last run is endless");
+            free.remove(offsets[buffer]..offsets[buffer] + bytes);
+            extent = extent.max(offsets[buffer] + bytes);
         }
-        placement
+        extent
     }
 
     /// In order of address.
@@ -184,7 +217,7 @@ impl Schedule {
     fn search(&self, surroundings: &Surroundings, order: Order) -> Placement {
         let (mut placement, mut taken) =
             (self.placement(surroundings), self.taken_by(surroundings));
-        let mut buffers = self.own_buffers();
+        let mut buffers = self.buffers_in(Home::Arena);
         buffers.sort_by_key(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
         for buffer in buffers {
             let stay = &self.buffers[buffer].stay;
@@ -197,6 +230,66 @@ impl Schedule {
             );
         }
         placement
+    }
+
+    /// The same in about linear time. Small buffers are swept into a place of their own, above the rest.
+    fn search_long(&self, surroundings: &Surroundings, order: Order) -> Placement {
+        let is_large =
+            |buffer: &usize| self.buffers[*buffer].bytes > self.footprint.live / SEARCHED_SHARE;
+        let (mut large, small): (Vec<_>, Vec<_>) =
+            self.buffers_in(Home::Arena).into_iter().partition(is_large);
+        large.sort_by_key(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
+        let period =
+            |time: usize| (time / self.launches.len().div_ceil(PERIODS).max(1)).min(PERIODS);
+        let (mut placement, mut periods) =
+            (self.placement(surroundings), vec![Vec::new(); PERIODS + 1]);
+        let enter = |periods: &mut [Vec<Taken>], taken: Taken| {
+            (period(taken.first)..=period(taken.last))
+                .for_each(|own| periods[own].push(taken.clone()))
+        };
+        self.taken_by(surroundings)
+            .into_iter()
+            .for_each(|taken| enter(&mut periods, taken));
+        for buffer in large {
+            let stay = &self.buffers[buffer].stay;
+            let (start, mut near) = (period(stay.first), Vec::new());
+            for (own, all) in periods
+                .iter()
+                .enumerate()
+                .take(period(stay.last) + 1)
+                .skip(start)
+            {
+                let meets = |other: &&Taken| other.first <= stay.last && stay.first <= other.last;
+                near.extend(
+                    all.iter()
+                        .filter(meets)
+                        .filter(|other| period(other.first).max(start) == own),
+                );
+            }
+            near.sort_unstable_by_key(|other| other.bytes.start);
+            let bytes = placement.set(buffer, lowest_gap(near.into_iter(), stay.bytes), stay);
+            enter(
+                &mut periods,
+                Taken {
+                    bytes,
+                    first: stay.first,
+                    last: stay.last,
+                },
+            );
+        }
+        let top = (surroundings.occupied.last())
+            .map_or(0, |run| run.end)
+            .max(placement.extent);
+        let extent = self.sweep_buffers(
+            small.clone(),
+            small,
+            Ranges::of(top..usize::MAX),
+            &mut placement.offsets,
+        );
+        Placement {
+            extent: extent.max(placement.extent),
+            ..placement
+        }
     }
 }
 

@@ -44,6 +44,7 @@ impl Program {
             Phase::Forward { .. } => "",
             Phase::Backward => "backward of ",
             Phase::Redo => "again ",
+            Phase::Past => "earlier ",
         };
         writeln!(f, ", {phase}{}", work.site)
     }

@@ -3,15 +3,16 @@
 use crate::{
     dtype::DType,
     error::Site,
-    graph::{ValueId, ValueRef, Work},
+    graph::{Phase, ValueId, ValueRef, Work},
     shape::Meta,
 };
 
 pub(super) type Maker = (&'static str, Site);
 
 /// Operands name positions in `slots`. Addresses and numbers are not part of a program, so a step
-/// that recurs gives an equal one.
-#[derive(Clone, PartialEq, Eq)]
+/// that recurs gives an equal one. Any work of [`Phase::Past`] comes first, and names the slots that
+/// it made, whatever their sources are now.
+#[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Program {
     pub slots: Vec<Slot>,
     pub works: Vec<Work>,
@@ -22,6 +23,48 @@ pub(crate) struct Slot {
     pub bytes: usize,
     pub source: Source,
     pub fate: Fate,
+    /// Only the planner looks at this, so no rounding depends on it.
+    pub whereabouts: Whereabouts,
+    /// It is an input that later programs of the step can still get, to compute from it again.
+    pub lasts: bool,
+    /// It is exported to a store.
+    pub is_state: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Whereabouts {
+    Near,
+    /// In the host's memory, if the device is a GPU.
+    Far,
+    /// The program's past says how to make it.
+    Dropped,
+}
+
+impl Slot {
+    /// A smaller value is left to a later program as it is, unless a gradient needs it.
+    pub const WORTH_DROPPING: usize = 4096;
+
+    #[inline]
+    pub fn new(bytes: usize, source: Source, fate: Fate) -> Self {
+        Slot {
+            bytes,
+            source,
+            fate,
+            whereabouts: Whereabouts::Near,
+            lasts: false,
+            is_state: false,
+        }
+    }
+
+    pub fn is_far(&self) -> bool {
+        self.whereabouts == Whereabouts::Far
+    }
+
+    /// Whether it stays inside the step when the program ends.
+    pub fn is_left(&self) -> bool {
+        matches!(self.source, Source::Computed | Source::Arena)
+            && !matches!(self.fate, Fate::Temporary | Fate::Exported)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,13 +98,15 @@ pub(crate) enum Fate {
 }
 
 impl Program {
+    /// Whether all its inputs are on the device, so that it may need no planner.
+    pub fn is_plain(&self) -> bool {
+        (self.works.first()).is_none_or(|work| work.phase != Phase::Past)
+            && (self.slots.iter()).all(|slot| slot.whereabouts == Whereabouts::Near)
+    }
+
     /// A new temporary.
     pub(super) fn temporary(&mut self, meta: Meta) -> ValueRef {
-        self.slots.push(Slot {
-            bytes: meta.bytes(),
-            source: Source::Computed,
-            fate: Fate::Temporary,
-        });
+        (self.slots).push(Slot::new(meta.bytes(), Source::Computed, Fate::Temporary));
         ValueRef {
             value: self.slots.len() as u32 - 1,
             meta,

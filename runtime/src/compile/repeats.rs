@@ -40,7 +40,7 @@ fn may_be_shared(work: &Work, program: &Program) -> bool {
             let is_literal = |input| program.slot(input).source == Source::Literal;
             work.outputs[0].meta.shape.numel() == 1 || !work.inputs.iter().all(is_literal)
         }
-        Primitive::Kernel(Kernel::Foreign(_) | Kernel::Collective(_)) => false,
+        Primitive::Kernel(Kernel::Foreign(_) | Kernel::Collective(_) | Kernel::Unpack(_)) => false,
         Primitive::Gather(_) => true,
         primitive => primitive.effect() == Effect::None,
     }

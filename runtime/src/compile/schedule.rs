@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{
     fuse::unfused,
-    program::{Fate, Maker, Program, Source},
+    program::{Fate, Maker, Program, Slot, Source},
+    timing::Roofline,
 };
 use crate::{
     dtype::DType,
@@ -23,7 +24,19 @@ pub(crate) struct Target<'a> {
     /// Exports up to this size are computed in the arena and copied out, so that a replay can
     /// write to fixed addresses.
     pub staged_bytes: usize,
+    pub roofline: Roofline,
     pub workspace: &'a dyn Fn(&Launch) -> usize,
+}
+
+impl Target<'_> {
+    pub(super) fn rounded(&self, bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(self.alignment)
+    }
+
+    /// Whether an exported value is computed in a block of its own.
+    pub(super) fn exports_directly(&self, slot: &Slot) -> bool {
+        slot.bytes > self.staged_bytes || slot.is_state
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -33,6 +46,13 @@ pub(crate) enum Home {
     Input(usize),
     /// A new block on the heap.
     Export,
+    /// In far memory, for as long as the program runs.
+    Far,
+    /// A new block in far memory.
+    FarExport {
+        /// It stays inside the step.
+        is_left: bool,
+    },
 }
 
 pub(crate) struct Buffer {
@@ -81,6 +101,8 @@ pub(crate) struct Schedule {
     pub outcomes: Vec<Outcome>,
     /// The slots inherited in the arena that nothing needs afterwards.
     pub spent: Vec<usize>,
+    /// The slots that outlast the program, and are not kept.
+    pub dropped: Vec<usize>,
     /// Work to queue again, for saved values that are not kept.
     pub redo: Vec<Work>,
     pub footprint: Arc<Footprint>,
@@ -97,6 +119,7 @@ struct Scheduler<'a> {
     last_use: Vec<usize>,
     /// How many inputs of the work in hand name each slot.
     mentions: Vec<u32>,
+    nanoseconds: usize,
 }
 
 impl Schedule {
@@ -117,6 +140,7 @@ impl Schedule {
             locations: vec![None; program.slots.len()],
             last_use: program.last_uses(),
             mentions: vec![0; program.slots.len()],
+            nanoseconds: 0,
         };
         program
             .works
@@ -126,15 +150,29 @@ impl Schedule {
         scheduler.finish()
     }
 
-    /// The bytes of new heap blocks that a run needs.
-    pub fn exported_bytes(&self) -> usize {
-        let direct = self
-            .buffers
-            .iter()
-            .filter(|buffer| buffer.home == Home::Export);
+    /// The buffers for which a run needs new blocks, in order.
+    pub fn exports(&self) -> Vec<usize> {
+        let is_direct = |buffer: &usize| {
+            matches!(
+                self.buffers[*buffer].home,
+                Home::Export | Home::FarExport { .. }
+            )
+        };
         let copied = self.outcomes.iter().filter(|outcome| outcome.copied_out);
-        let copied = copied.map(|outcome| &self.buffers[outcome.buffer]);
-        direct.chain(copied).map(|buffer| buffer.stay.bytes).sum()
+        let mut exports = Vec::from_iter((0..self.buffers.len()).filter(is_direct));
+        exports.extend(copied.map(|outcome| outcome.buffer));
+        exports.sort_unstable();
+        exports
+    }
+
+    /// The sizes of those on the heap.
+    pub fn exported_sizes(&self) -> Vec<usize> {
+        let buffers = self
+            .exports()
+            .into_iter()
+            .map(|buffer| &self.buffers[buffer]);
+        let near = buffers.filter(|buffer| !matches!(buffer.home, Home::FarExport { .. }));
+        near.map(|buffer| buffer.bytes).collect()
     }
 }
 
@@ -143,13 +181,9 @@ impl Scheduler<'_> {
         self.schedule.launches.len()
     }
 
-    fn rounded(&self, bytes: usize) -> usize {
-        bytes.max(1).next_multiple_of(self.target.alignment)
-    }
-
     fn buffer(&mut self, home: Home, meta: Meta, op: &'static str, site: Site) -> usize {
         let stay = Resident {
-            bytes: self.rounded(meta.bytes()),
+            bytes: self.target.rounded(meta.bytes()),
             offset: 0,
             first: self.now(),
             last: self.now(),
@@ -186,7 +220,7 @@ impl Scheduler<'_> {
             offset = self.schedule.buffers[buffer].bytes;
             offset = offset.next_multiple_of(LITERAL_ALIGNMENT);
             let bytes = offset + operand.meta.bytes();
-            self.schedule.buffers[buffer].stay.bytes = self.rounded(bytes);
+            self.schedule.buffers[buffer].stay.bytes = self.target.rounded(bytes);
             self.schedule.buffers[buffer].bytes = bytes;
             self.schedule.literal_buffer = Some(buffer);
             self.schedule.literals.push((slot, offset));
@@ -203,7 +237,7 @@ impl Scheduler<'_> {
         }
         let admitted = &mut self.schedule.buffers[buffer];
         admitted.stay.first = 0;
-        admitted.stay.inherited = source == Source::Arena;
+        admitted.stay.inherited = source == Source::Arena && !self.program.slot(operand).is_far();
         admitted.guarded = matches!(source, Source::Heap { .. });
         (buffer, offset)
     }
@@ -234,6 +268,7 @@ impl Scheduler<'_> {
             slot.source,
             Source::Literal | Source::Heap { donated: false }
         ) && slot.fate == Fate::Temporary
+            && !(slot.is_far() && matches!(slot.source, Source::Computed | Source::Arena))
             && self.last_use[operand.value as usize] == position
             && (!self.schedule.buffers[argument.buffer].guarded || changes)
             && self.mentions[operand.value as usize] == 1
@@ -261,7 +296,13 @@ impl Scheduler<'_> {
 
     fn visit(&mut self, position: usize, work: &Work) {
         let Primitive::Kernel(kernel) = &work.primitive else {
-            unreachable!("fusion leaves only kernels")
+            assert!(
+                work.primitive == Primitive::Hold,
+                "fusion leaves only kernels"
+            );
+            let (buffer, _) =
+                self.locations[work.inputs[0].value as usize].expect("a transfer has read it");
+            return self.schedule.buffers[buffer].stay.last = self.now() - 1;
         };
         let mut inputs = Vec::from_iter(
             work.inputs
@@ -270,6 +311,8 @@ impl Scheduler<'_> {
         );
         let mut buffers = vec![None; work.outputs.len()];
         let (signature, changes) = (kernel.signature(), work.effect() == Effect::Changes);
+        let time = self.target.roofline.nanoseconds(work, signature.flops);
+        self.nanoseconds = self.nanoseconds.saturating_add(time);
         (work.inputs.iter()).for_each(|input| self.mentions[input.value as usize] += 1);
         for (input, output) in signature.in_place() {
             if !self.may_destroy(position, input, &inputs[input], changes) {
@@ -302,7 +345,13 @@ impl Scheduler<'_> {
             buffers[output] = Some(reused.unwrap_or_else(|| {
                 let maker = self.makers.get(result.value as usize).copied().flatten();
                 let (op, site) = maker.unwrap_or((work.name(), work.site));
-                self.buffer(Home::Arena, result.meta, op, site)
+                let is_far = *kernel == Kernel::Transfer && self.program.slot(result).is_far();
+                self.buffer(
+                    if is_far { Home::Far } else { Home::Arena },
+                    result.meta,
+                    op,
+                    site,
+                )
             }));
         }
         (work.inputs.iter()).for_each(|input| self.mentions[input.value as usize] = 0);
@@ -357,10 +406,15 @@ impl Scheduler<'_> {
             buffer.stay.last = end;
             if facts.source == Source::Computed {
                 let exported = facts.fate == Fate::Exported;
-                if exported && buffer.home == Home::Arena && buffer.bytes > self.target.staged_bytes
-                {
-                    buffer.home = Home::Export;
-                }
+                let is_direct = exported && self.target.exports_directly(facts);
+                buffer.home = match buffer.home {
+                    Home::Far => Home::FarExport { is_left: !exported },
+                    Home::Arena if is_direct && facts.is_far() => {
+                        Home::FarExport { is_left: false }
+                    }
+                    Home::Arena if is_direct => Home::Export,
+                    home => home,
+                };
                 schedule.outcomes.push(Outcome {
                     slot,
                     buffer: index,
@@ -369,10 +423,11 @@ impl Scheduler<'_> {
             }
         }
         let stays = schedule.buffers.iter().filter(|buffer| buffer.in_arena());
-        schedule.footprint = Arc::new(Footprint::new(
-            stays.map(|buffer| buffer.stay.clone()).collect(),
-            end,
-        ));
+        schedule.footprint = Arc::new(Footprint {
+            nanoseconds: self.nanoseconds,
+            usual_nanoseconds: self.nanoseconds,
+            ..Footprint::new(stays.map(|buffer| buffer.stay.clone()).collect(), end)
+        });
         schedule
     }
 }

@@ -177,11 +177,7 @@ mod tests {
 
     /// `tanh(x · x)`.
     fn sample() -> Program {
-        let slot = |source, fate| Slot {
-            bytes: 16,
-            source,
-            fate,
-        };
+        let slot = |source, fate| Slot::new(16, source, fate);
         let product = Matmul::dense([1, 2, 2, 2], [false; 2]);
         let work = |primitive, inputs: &[u32], output| Work {
             primitive,

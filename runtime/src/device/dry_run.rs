@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::Device;
 use crate::{
-    error::Result,
-    memory::{Place, Pool, Storage},
+    error::{Result, Site},
+    memory::{Allocator, Place, Pool, Storage},
 };
 
 thread_local! {
@@ -24,6 +24,8 @@ pub(crate) struct DryRun {
     counters: Mutex<FxHashMap<Place, Counter>>,
     /// The copies of parameters and other state that are updated in place of the real ones.
     pub copies: Mutex<FxHashMap<u64, Arc<dyn Any + Send + Sync>>>,
+    /// The lines that have read a made-up value, and how many of them an op has come after.
+    reads: Mutex<(Vec<Site>, usize)>,
 }
 
 struct Counter {
@@ -35,23 +37,20 @@ struct Counter {
     allocated: usize,
 }
 
+fn allocated(allocator: &Allocator) -> usize {
+    allocator.statistics().allocated + allocator.far_statistics().allocated
+}
+
 impl Counter {
     fn new(device: &Device) -> Result<Self> {
         let real = device.open()?.pool.clone();
-        let (page, limit, blocks) = {
-            let allocator = real.allocator();
-            (
-                allocator.page(),
-                allocator.limit,
-                allocator.blocks().clone(),
-            )
-        };
-        let (pool, mut stand_ins) = (Pool::unbacked(device.place(), page)?, FxHashMap::default());
-        let allocated = blocks.values().map(|holding| holding.bytes).sum();
-        for (address, holding) in blocks {
-            stand_ins.insert(address, Arc::new(pool.allocate_as(holding)?));
-        }
-        pool.allocator().limit = limit;
+        let (pool, blocks) = real.imitation()?;
+        let stand_ins = FxHashMap::from_iter(
+            blocks
+                .into_iter()
+                .map(|(address, block)| (address, Arc::new(block))),
+        );
+        let allocated = allocated(&real.allocator());
         Ok(Counter {
             pool,
             stand_ins,
@@ -66,10 +65,10 @@ impl Counter {
             return;
         };
         let real = real.allocator();
-        let allocated = real.statistics().allocated;
+        let allocated = allocated(&real);
         if std::mem::replace(&mut self.allocated, allocated) != allocated {
             self.stand_ins
-                .retain(|address, _| real.blocks().contains_key(address));
+                .retain(|address, _| real.holding(*address).is_some());
         }
     }
 }
@@ -95,6 +94,29 @@ impl DryRun {
         }
         let _restore = Restore(CURRENT.replace(Some(self)));
         body()
+    }
+
+    pub fn note_read(&self, site: Site) {
+        let (sites, _) = &mut *self.reads.lock();
+        if !sites.contains(&site) {
+            sites.push(site);
+        }
+    }
+
+    pub fn note_op(&self) {
+        let (sites, followed) = &mut *self.reads.lock();
+        *followed = sites.len();
+    }
+
+    /// The reads that later work may have depended on.
+    pub fn assumed_reads(&self) -> Vec<Site> {
+        let (sites, followed) = &*self.reads.lock();
+        sites[..*followed].to_vec()
+    }
+
+    /// Its pool for a place, if it has used that.
+    pub fn pool_in_use(&self, place: Place) -> Option<Arc<Pool>> {
+        Some(self.counters.lock().get(&place)?.pool.clone())
     }
 
     fn with_counter<T>(&self, place: Place, action: impl FnOnce(&mut Counter) -> T) -> Result<T> {

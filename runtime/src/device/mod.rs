@@ -2,6 +2,7 @@
 
 mod dry_run;
 pub(crate) mod inbox;
+mod limit;
 mod link;
 mod transfer;
 
@@ -17,10 +18,13 @@ use parking_lot::Mutex;
 
 pub(crate) use dry_run::DryRun;
 pub(crate) use link::Link;
-pub(crate) use transfer::{allocate, moved, overwrite, read_bytes, require_usable, write_bytes};
+pub(crate) use transfer::{
+    allocate, allocate_state, moved, moved_state, overwrite, read_bytes, require_usable,
+    write_bytes, write_part,
+};
 
 use crate::{
-    backend::{self, Backend},
+    backend::{self, Backend, Gpu, cuda::Simulated},
     error::{Error, ErrorKind, Result},
     execute::{Runner, Runners},
     memory::{Holders, MemoryKind, Place, Pool},
@@ -110,8 +114,21 @@ impl Open {
         }))
     }
 
+    fn gpu(place: Place, gpu: Gpu) -> Result<Arc<Self>> {
+        Ok(Open::new(
+            Pool::device(place, gpu.memory, gpu.far)?,
+            gpu.backend,
+        ))
+    }
+
+    /// For use outside `plan`.
+    pub fn usable_pool(&self) -> Result<&Arc<Pool>> {
+        (self.pool.is_backed().then_some(&self.pool)).ok_or_else(Simulated::refusal)
+    }
+
     fn new(pool: Arc<Pool>, backend: Box<dyn Backend>) -> Arc<Self> {
         let replays = backend.replays();
+        limit::limit_far_memory(&pool);
         Arc::new(Open {
             runners: Runners::one(backend, pool.clone()),
             pool,
@@ -140,10 +157,14 @@ impl State {
 fn start(place: Place) -> Result<Arc<Open>> {
     match place {
         Place::Cpu => Open::cpu(),
-        Place::Cuda(ordinal) => {
-            let (driver, backend) = backend::cuda::open(ordinal)?;
-            Ok(Open::new(Pool::device(place, driver)?, backend))
+        Place::SIMULATED => {
+            let [page, far_page] = Simulated::PAGES;
+            Ok(Open::new(
+                Pool::unbacked(place, page, Some(far_page))?,
+                Box::new(Simulated),
+            ))
         }
+        Place::Cuda(ordinal) => Open::gpu(place, backend::cuda::open(ordinal)?),
     }
 }
 
@@ -156,7 +177,8 @@ impl Device {
     /// The NVIDIA GPU with this ordinal. If it, the driver or a library is missing, the error says
     /// which and how to get it.
     pub fn cuda(ordinal: usize) -> Result<Device> {
-        let device = Device::registered(Place::Cuda(ordinal), start)?;
+        // The highest ordinals are those of devices that are no cards.
+        let device = Device::registered(Place::Cuda(ordinal.min(usize::MAX / 2)), start)?;
         device.open()?;
         Ok(device)
     }
@@ -169,13 +191,35 @@ impl Device {
         })
     }
 
+    /// A Hopper card of any size that exists only inside [`Device::plan`], with a host to move values to.
+    /// With [a limit](Device::set_memory_limit) it stands for a card of that size.
+    ///
+    /// ```
+    /// use stepscope::prelude::*;
+    ///
+    /// #[train_step]
+    /// fn train(model: &nn::Linear, opt: &mut AdamW) -> Result<()> {
+    ///     opt.step(model.forward(&step.randn([8192, 16_384])).sqr().mean().backward())
+    /// }
+    ///
+    /// let card = Device::simulated_gpu();
+    /// card.set_memory_limit(Some(4 << 30));
+    /// let plan = card.plan(|| {
+    ///     let model = nn::Linear::new(16_384, 16_384);
+    ///     model.to(&card)?;
+    ///     train(&model, &mut AdamW::new(&model, 1e-3))
+    /// })?;
+    /// assert!(plan.peak <= 4 << 30 && plan.host > 0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn simulated_gpu() -> Device {
+        Device::at(Place::SIMULATED)
+    }
+
     /// A device that queues and replays work as a GPU does.
     #[cfg(test)]
     pub(crate) fn fake() -> Device {
-        let start = |place| {
-            let (driver, backend) = backend::fake::open();
-            Ok(Open::new(Pool::device(place, driver)?, backend))
-        };
+        let start = |place| Open::gpu(place, backend::fake::open());
         Device::registered(Place::Cuda(usize::MAX), start).unwrap()
     }
 
@@ -265,23 +309,6 @@ impl Device {
         self.0.detect_nan.load(Ordering::Relaxed)
     }
 
-    /// Caps the reserved memory, or lifts the cap. A step that would pass it recomputes activations,
-    /// and fails with [`ErrorKind::OutOfMemory`] if that is not enough.
-    pub fn set_memory_limit(&self, bytes: Option<usize>) {
-        *self.0.limit.lock() = bytes;
-        if let Some(open) = self.if_open() {
-            let mut turn = open.pool.turn();
-            turn.be_alone();
-            let mut allocator = open.pool.allocator();
-            allocator.limit = bytes;
-            if bytes.is_some_and(|limit| allocator.statistics().reserved > limit) {
-                allocator.empty_cache();
-            }
-            drop((allocator, turn));
-            open.runners.each(Runner::forget_plans);
-        }
-    }
-
     /// Gives reserved memory that holds nothing back to the system. Training never needs this: the
     /// allocator does it by itself before it fails.
     pub fn empty_cache(&self) {
@@ -341,9 +368,17 @@ impl Device {
     pub(crate) fn with_weights() -> Device {
         let gpus = Vec::from_iter(GPUS.lock().iter().map(|state| Device(state)));
         let weights = |gpu: &Device| {
-            gpu.if_open().map_or(0, |open| {
-                open.pool.allocator().by_kind()[MemoryKind::Weights as usize]
-            })
+            let planned = DryRun::current().and_then(|dry_run| dry_run.pool_in_use(gpu.place()));
+            planned
+                .or_else(|| Some(gpu.if_open()?.pool.clone()))
+                .map_or(0, |pool| {
+                    let allocator = pool.allocator();
+                    let all = [Some(&*allocator), allocator.far.as_deref()]
+                        .into_iter()
+                        .flatten();
+                    all.map(|own| own.by_kind()[MemoryKind::Weights as usize])
+                        .sum()
+                })
         };
         let holders = gpus.into_iter().filter(|gpu| weights(gpu) > 0);
         holders.max_by_key(weights).unwrap_or_else(Device::cpu)

@@ -70,7 +70,7 @@ impl RankGroup {
         let mut stores = Vec::from_iter(members.iter().map(|member| &member.store));
         stores.extend(extra);
         let names = Vec::from_iter(members.iter().map(|member| &member.name));
-        let metas = Vec::from_iter(stores.iter().map(|store| store.meta));
+        let metas = Vec::from_iter(stores.iter().map(|store| store.form().stored(store.shape)));
         let own = Request::new(Purpose::Broadcast, [fingerprint((names, metas)), 0, 0]);
         let agreement = self.agree(own, misplaced.as_ref())?;
         if let Some(odd) = agreement.first_different() {
@@ -130,7 +130,7 @@ impl RankGroup {
         // For each store, a bit for each rank.
         let width = ranks.div_ceil(64);
         let (mut words, mut failure) = (vec![0; stores.len() * width], None);
-        let sizes = Vec::from_iter(stores.iter().map(|store| store.meta.bytes()));
+        let sizes = Vec::from_iter(stores.iter().map(|store| store.meta().bytes()));
         for bucket in buckets(&sizes, self.bucket_bytes) {
             // The others may not know of a failure yet, so this rank goes on with them.
             let counts = self.count_differences(context, &stores[bucket.clone()], within);
@@ -175,7 +175,7 @@ impl RankGroup {
             smallvec![Expr::cat(&counts, 0)]
         });
         let read = core.read(counts[0], |storage| {
-            tensor::elements(storage, counts[0].meta)
+            tensor::elements(storage, counts[0].meta, std::panic::Location::caller())
         });
         core.release(&counts[0]);
         read

@@ -119,7 +119,7 @@ impl RankGroup {
         let replicated = stores.into_iter().map(|(name, kind, store)| Replicated {
             name,
             kind,
-            meta: store.meta,
+            meta: store.meta(),
             store: Arc::downgrade(&store),
             owner: Arc::<M>::downgrade(&member),
         });

@@ -6,7 +6,7 @@ use super::{
     Core, Engine, Receipt, Skips, Store,
     commit::conflict,
     record::{Context, Input, Recording, StoreRole},
-    state::Standing,
+    state::{Standing, Use},
     writer::Writer,
 };
 use crate::{
@@ -126,17 +126,20 @@ impl Core {
         });
         let (position, old) = (admitted.position, admitted.node(store));
         let engine = &mut *session.0;
-        let recorder = &engine.recorder;
+        let (recorder, meta) = (
+            &engine.recorder,
+            engine.uses.at(position).map_or(old.meta, Use::meta),
+        );
         let operands = Vec::from_iter(operands.iter().map(|node| recorder.expr(*node).untracked()));
         let new = compute(recorder.expr(old).untracked(), &operands);
-        if new.shape() != store.meta.shape {
+        if new.shape() != meta.shape {
             mistake!(
                 "a value of shape {:?} cannot replace one of shape {:?}",
                 new.shape(),
-                store.meta.shape
+                meta.shape
             );
         }
-        let new = new.cast(store.meta.dtype).node.value;
+        let new = new.cast(meta.dtype).node.value;
         let is_overtaken = engine
             .uses
             .at(position)
@@ -200,6 +203,8 @@ impl Core {
         record: &mut Updating,
     ) -> Result<()> {
         let (mut session, old) = self.enter(context, |engine| {
+            engine.dry_run.iter().for_each(|dry_run| dry_run.note_op());
+            engine.make_mirrors();
             let is_changed = |(store, _): &(&Arc<Store>, StoreRole)| {
                 (engine.uses.get(store.id)).is_some_and(|known| known.base().is_some())
             };
@@ -224,13 +229,17 @@ impl Core {
         let mirrored = engine.takes_bf16();
         let mirror = |(position, _): &(usize, _)| engine.uses.at(*position)?.mirror;
         let mirrors = Vec::from_iter(old.iter().map(|old| mirror(old).filter(|_| mirrored)));
+        let meta = |(position, _): &(usize, _)| {
+            let own = engine.uses.at(*position).expect("it has been read");
+            own.form.stored(own.store.shape)
+        };
+        let metas = Vec::from_iter(old.iter().map(meta));
         let new = engine.recording(|Recording { recorder, .. }| {
-            let state = stores.iter().zip(&old).zip(&mirrors);
-            let mut state =
-                Vec::from_iter(state.map(|(((store, _), (_, value)), mirror)| Written {
-                    value: recorder.expr(Node::plain(*value, store.meta)),
-                    mirror: *mirror,
-                }));
+            let state = metas.iter().zip(&old).zip(&mirrors);
+            let mut state = Vec::from_iter(state.map(|((meta, (_, value)), mirror)| Written {
+                value: recorder.expr(Node::plain(*value, *meta)),
+                mirror: *mirror,
+            }));
             let inputs = inputs.iter().map(|node| recorder.expr(*node).untracked());
             record(&mut state, &Vec::from_iter(inputs));
             Vec::from_iter(state.iter().map(|new| (new.value.node.value, new.mirror)))

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Pending work runs when this much has gathered, which bounds the graph of a long step.
-const MAX_BACKLOG: usize = 4096;
+const MAX_BACKLOG: usize = 16_384;
 
 pub(super) fn conflict(store: &str) -> Error {
     let message = format!(
@@ -69,7 +69,7 @@ impl Engine {
             return;
         }
         let recorder = &self.recorder;
-        let expr = |value, current: &Use| recorder.expr(Node::plain(value, current.store.meta));
+        let expr = |value, current: &Use| recorder.expr(Node::plain(value, current.meta()));
         let context = (recorder.site.get(), recorder.phase.get());
         recorder.phase.set(Phase::Forward { checkpoint: 0 });
         let (mut checks, mut writes) = (Vec::new(), None);
@@ -102,7 +102,7 @@ impl Engine {
                 recorder.site.set(site);
                 let mut inputs = vec![expr(base, current), expr(current.value, current)];
                 inputs.append(&mut checks);
-                let value = recorder.queue(Primitive::Assign, &inputs, &[current.store.meta])[0]
+                let value = recorder.queue(Primitive::Assign, &inputs, &[current.meta()])[0]
                     .node
                     .value;
                 // It is the same version, so derivatives by it must still find its history.
@@ -130,7 +130,10 @@ impl Engine {
                 return;
             }
             let is_observed = self.recorder.graph.borrow().values[base].observed;
-            let Some(storage) = cell.storage().filter(|_| !is_observed) else {
+            let Some(storage) = cell
+                .storage()
+                .filter(|_| !is_observed && cell.form == current.form)
+            else {
                 return outcome = Err(conflict(&cell.describe()));
             };
             let data = Data::Ready(storage.clone());

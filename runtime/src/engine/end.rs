@@ -6,6 +6,7 @@ use crate::{
     device::inbox::{self, Hold},
     error::{Error, ErrorKind},
     execute::Committed,
+    memory::Needs,
 };
 
 impl Engine {
@@ -33,7 +34,14 @@ impl Engine {
     fn clear(&mut self) {
         self.finished = true;
         self.recorder = Recorder::new(self.recorder.site.get());
-        (self.uses, self.tracked, self.anchor, self.gate, self.hold) = Default::default();
+        (
+            self.uses,
+            self.past,
+            self.tracked,
+            self.anchor,
+            self.gate,
+            self.hold,
+        ) = Default::default();
     }
 }
 
@@ -65,6 +73,13 @@ impl Core {
         let failure = engine.unreported().cloned();
         let (device, began_at) = (engine.device.clone(), engine.began_at);
         let counts = engine.is_step && engine.dry_run.is_none();
+        let dry_run = engine.dry_run.as_ref().filter(|_| engine.is_step);
+        if let Some(pool) = dry_run.and_then(|dry_run| dry_run.pool_in_use(device.place())) {
+            pool.allocator()
+                .needs
+                .iter_mut()
+                .for_each(Needs::note_step_end);
+        }
         drop(engine);
         let mut ended = Ok(());
         if counts {

@@ -5,35 +5,53 @@ use std::{
     sync::{Arc, atomic},
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::Engine;
 use crate::{
-    compile::{Fate, Program, Slot, Source},
+    compile::{Fate, Program, Slot, Source, Whereabouts},
     dtype::DType,
     error::Site,
     graph::{Data, Goal, Graph, Value, ValueId, ValueRef, Work},
     kernel::Effect,
     memory::{Block, Place, Storage},
+    shape::Meta,
 };
 
 pub(super) struct Lowered {
     pub program: Program,
     /// By slot. All but those to be copied are moved here from the graph, and must be put back.
     pub inputs: Vec<Data>,
-    /// The value in each slot, and then those that share a slot with another.
-    pub values: Vec<ValueId>,
+    pub names: Names,
 }
 
-/// Where a program finds a value that is at hand. Small tensors on the device are copied in too if
+/// How a program's slots stand to the graph.
+pub(super) struct Names {
+    /// A value of the past that is gone has none.
+    pub by_slot: Vec<Option<ValueId>>,
+    /// Those that share a slot with another.
+    pub duplicates: Vec<ValueId>,
+    /// Those that the past can no longer make, once the program has run.
+    pub expiring: FxHashSet<ValueId>,
+}
+
+/// Where a program finds a value that has been computed. Small tensors on the device are copied in too if
 /// `staged_bytes` allows, because a replay needs its addresses fixed and theirs change.
-fn source(storage: &Storage, lasting: bool, place: Place, staged_bytes: usize) -> Source {
+#[inline(always)]
+pub(super) fn source(value: &Value, place: Place, staged_bytes: usize) -> Source {
+    let storage = match &value.data {
+        Data::Ready(storage) => storage,
+        Data::Dropped => return Source::Arena,
+        Data::Literal(_) => return Source::Literal,
+        Data::Pending => unreachable!("work follows that which it reads"),
+        Data::Failed(_) => unreachable!("no work is queued on a failed value"),
+    };
     if storage.pool.place != place {
         Source::Copied
-    } else if storage.in_arena() {
+    } else if storage.is_left {
         Source::Arena
-    } else if !lasting && staged_bytes > 0 && storage.len() <= staged_bytes {
+    } else if !value.lasting && staged_bytes > 0 && storage.len() <= staged_bytes {
         Source::Copied
     } else {
         Source::Heap { donated: false }
@@ -50,13 +68,13 @@ struct Numbering<'a> {
     staged_bytes: usize,
     slots: Vec<Slot>,
     inputs: Vec<Data>,
-    values: Vec<ValueId>,
+    values: Vec<Option<ValueId>>,
     duplicates: Vec<ValueId>,
     copies: FxHashMap<*const Block, u32>,
     literals: FxHashMap<(*const Location<'static>, DType, SmallVec<[u8; 8]>), u32>,
 }
 
-fn fate_of(value: &Value) -> Fate {
+pub(super) fn fate_of(value: &Value) -> Fate {
     match (value.holds, value.saves) {
         (0, 0) => Fate::Temporary,
         (0, _) => Fate::Saved,
@@ -67,14 +85,13 @@ fn fate_of(value: &Value) -> Fate {
 impl Numbering<'_> {
     #[inline(always)]
     fn add(&mut self, operand: &ValueRef, source: Source, fate: Fate, data: Data) -> u32 {
-        let bytes = operand.meta.bytes();
-        self.slots.push(Slot {
-            bytes,
-            source,
-            fate,
-        });
+        let mut slot = Slot::new(operand.meta.bytes(), source, fate);
+        if matches!(data, Data::Dropped) {
+            slot.whereabouts = Whereabouts::Dropped;
+        }
+        self.slots.push(slot);
         self.inputs.push(data);
-        self.values.push(operand.value);
+        self.values.push(Some(operand.value));
         self.values.len() as u32
     }
 
@@ -92,13 +109,7 @@ impl Numbering<'_> {
     #[inline(always)]
     fn input(&mut self, operand: &ValueRef, value: &mut Value, site: Site) -> u32 {
         value.observed = true;
-        let place = self.engine.device.place();
-        let source = match &value.data {
-            Data::Ready(storage) => source(storage, value.lasting, place, self.staged_bytes),
-            Data::Literal(_) => Source::Literal,
-            Data::Pending => unreachable!("work follows that which it reads"),
-            Data::Failed(_) => unreachable!("no work is queued on a failed value"),
-        };
+        let source = source(value, self.engine.device.place(), self.staged_bytes);
         if matches!(source, Source::Literal | Source::Copied) {
             return self.copied(operand, value, source, site);
         }
@@ -132,8 +143,29 @@ impl Numbering<'_> {
 }
 
 impl Engine {
-    pub(super) fn lower(&self, mut works: Vec<Work>, goal: Goal, staged_bytes: usize) -> Lowered {
+    /// With `is_moot`, the program will not run, and is taken for the step's last.
+    pub(super) fn lower(
+        &self,
+        mut works: Vec<Work>,
+        goal: Goal,
+        staged_bytes: usize,
+        is_moot: bool,
+    ) -> Lowered {
         let graph = &mut *self.recorder.graph.borrow_mut();
+        let is_last = self.finished || is_moot;
+        let changes = works
+            .iter()
+            .filter(|work| !is_last && work.effect() == Effect::Changes);
+        let overwritten = changes.flat_map(|work| {
+            work.in_place()
+                .into_iter()
+                .map(|(input, _)| work.inputs[input].value)
+        });
+        let overwritten = FxHashSet::from_iter(overwritten);
+        let expiring = match is_last {
+            true => Vec::new(),
+            false => self.past.expiring(graph, &overwritten),
+        };
         let mut most = 0;
         for work in &works {
             graph.withdraw(work);
@@ -163,38 +195,88 @@ impl Engine {
                 output.value = value.mark - 1;
             }
         }
-        let Numbering {
-            slots,
-            inputs,
-            mut values,
-            duplicates,
-            ..
-        } = numbering;
-        let mut program = Program { slots, works };
-        let want = |slot: &mut Slot| {
-            if slot.fate == Fate::Held {
-                slot.fate = Fate::Wanted;
-            }
+        let asked = match goal {
+            Goal::Values(ids) => ids,
+            _ => &[],
         };
-        match goal {
-            Goal::Values(ids) => (ids.iter().filter_map(|id| slot_of(graph, *id)))
-                .for_each(|slot| want(&mut program.slots[slot])),
-            Goal::Everything => program.slots.iter_mut().for_each(want),
-            Goal::SinceLastChange => {}
+        let due = expiring
+            .iter()
+            .filter(|id| matches!(graph.values[**id].data, Data::Dropped));
+        for id in Vec::from_iter(
+            due.chain(
+                asked
+                    .iter()
+                    .filter(|id| self.must_remake(&graph.values[**id])),
+            )
+            .copied(),
+        ) {
+            let value = &mut graph.values[id];
+            if let Some((_, bytes)) = value.origin.filter(|_| value.mark == 0) {
+                let meta = Meta::new(&[bytes], DType::U8);
+                value.mark = numbering.input(&ValueRef { value: id, meta }, value, self.began_at);
+            }
         }
-        self.mark_state(graph, &mut program, &inputs);
-        values.extend(duplicates);
-        values.iter().for_each(|id| graph.values[*id].mark = 0);
+        let mut program = Program {
+            slots: numbering.slots,
+            works,
+        };
+        let (inputs, names) = (
+            numbering.inputs,
+            Names {
+                by_slot: numbering.values,
+                duplicates: numbering.duplicates,
+                expiring: expiring.into_iter().collect(),
+            },
+        );
+        for (slot, id) in program.slots.iter_mut().zip(names.by_slot.iter().flatten()) {
+            slot.fate = match slot.fate {
+                Fate::Held | Fate::Saved if is_moot && slot.source == Source::Computed => {
+                    Fate::Temporary
+                }
+                Fate::Held if goal == Goal::Everything => Fate::Wanted,
+                fate => fate,
+            };
+            if !is_last && slot.source != Source::Computed {
+                let has_origin = graph.values[*id].origin.is_some();
+                // A small value with no origin is kept, in case what is made from it is dropped.
+                let is_kept = slot.source == Source::Arena
+                    && !has_origin
+                    && slot.bytes < Slot::WORTH_DROPPING;
+                let is_gone = overwritten.contains(id) || names.expiring.contains(id);
+                slot.lasts = !is_gone && (slot.source != Source::Arena || has_origin || is_kept);
+                slot.fate = slot
+                    .fate
+                    .max(if is_kept { Fate::Held } else { Fate::Temporary });
+            }
+        }
+        for slot in asked.iter().filter_map(|id| slot_of(graph, *id)) {
+            if program.slots[slot].fate == Fate::Held {
+                program.slots[slot].fate = Fate::Wanted;
+            }
+        }
+        self.mark_state(graph, &mut program, &inputs, is_moot);
+        (names.by_slot.iter().flatten().chain(&names.duplicates))
+            .for_each(|id| graph.values[*id].mark = 0);
         Lowered {
             program,
             inputs,
-            values,
+            names,
         }
+    }
+
+    /// Whether a read of a value that has been computed takes a program. In a plan it does whenever it
+    /// would under some limit, since that program has a floor too.
+    pub(super) fn must_remake(&self, value: &Value) -> bool {
+        let is_here = |storage: &Storage| storage.pool.place == self.device.place();
+        matches!(value.data, Data::Dropped)
+            || self.dry_run.is_some()
+                && value.origin.is_some()
+                && value.data.storage().is_some_and(is_here)
     }
 
     /// Exports the new state that the program computes, and lets it overwrite the old where nothing
     /// but the store and this program refers to that.
-    fn mark_state(&self, graph: &Graph, program: &mut Program, inputs: &[Data]) {
+    fn mark_state(&self, graph: &Graph, program: &mut Program, inputs: &[Data], is_moot: bool) {
         if self.uses.unsaved().next().is_none() {
             return;
         }
@@ -217,7 +299,7 @@ impl Engine {
                 if program.slots[slot].source != Source::Computed {
                     return;
                 }
-                program.slots[slot].fate = Fate::Exported;
+                (program.slots[slot].fate, program.slots[slot].is_state) = (Fate::Exported, true);
                 if let Some(old) = replaced[slot].filter(|_| current.is_queued())
                     && let Slot {
                         source: Source::Heap { donated },
@@ -228,7 +310,7 @@ impl Engine {
                 {
                     // The cell is claimed, so no reader can take the storage from here on.
                     let is_stored = current.claimed.contains(&Arc::as_ptr(storage).addr());
-                    *donated = is_stored && Arc::strong_count(storage) == 2;
+                    *donated = (is_stored || is_moot) && Arc::strong_count(storage) == 2;
                 }
             };
             if current.is_queued() {

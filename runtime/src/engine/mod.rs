@@ -9,9 +9,12 @@ mod commit;
 mod edit;
 mod end;
 mod failure;
+mod form;
 mod lower;
+mod past;
 mod placement;
 mod promise;
+mod recall;
 mod receipt;
 mod record;
 mod run;
@@ -32,18 +35,19 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) use change::Written;
 pub(crate) use edit::EditStage;
-pub(crate) use promise::Promise;
+pub(crate) use form::{Birth, Form, Maker};
+pub(crate) use promise::{Promise, Unmade};
 pub(crate) use receipt::{Outcome, Receipt, Skips};
 pub(crate) use record::{Context, Input, Op, Recording, StoreRole};
-pub(crate) use store::Store;
+pub(crate) use store::{Held, Store};
 
 use crate::{
     autodiff::Recorder,
     device::{Device, DryRun, inbox::Hold},
-    error::{Error, Site},
+    error::{Error, Result, Site},
     execute::{Committed, RunGate, Status},
     graph::ValueId,
-    memory::Place,
+    memory::{Place, Storage},
     random::Draws,
 };
 
@@ -80,6 +84,11 @@ struct Engine {
     /// The pending values that tensors wait for, held once each.
     promises: FxHashMap<ValueId, Weak<Promise>>,
     uses: uses::Uses,
+    past: past::Past,
+    /// Operands of the op in hand that have been made for it alone, by their promises' addresses.
+    made: Vec<(usize, Result<Storage>)>,
+    /// A store that could not be made, and why.
+    stillborn: Option<(u64, Error)>,
     /// Every parameter that has been given history.
     tracked: FxHashMap<u64, Arc<Store>>,
     /// By the number of an eval step inside this one, how much history came before it.
@@ -134,6 +143,9 @@ impl Core {
                     dry_run: DryRun::current(),
                     promises: FxHashMap::default(),
                     uses: uses::Uses::with_capacity(room),
+                    past: past::Past::default(),
+                    made: Vec::new(),
+                    stillborn: None,
                     tracked: FxHashMap::with_capacity_and_hasher(room / 2, FxBuildHasher),
                     covers: FxHashMap::default(),
                     draws: Draws::default(),

@@ -4,13 +4,13 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
-use super::Core;
+use super::{Core, Form, Maker};
 use crate::{
     device::Device,
     error::{Error, ErrorKind, Result, Site},
     execute::Status,
     graph::ValueId,
-    memory::Storage,
+    memory::{Place, Storage},
 };
 
 pub(crate) struct Promise {
@@ -27,10 +27,37 @@ impl std::panic::RefUnwindSafe for Promise {}
 #[derive(Clone)]
 pub(super) enum Progress {
     Pending(Weak<Core>, ValueId),
+    Unmade(Unmade),
     Settled(Result<Storage>),
 }
 
+/// A large value that takes no memory until it is wanted.
+#[derive(Clone)]
+pub(crate) struct Unmade {
+    pub make: Maker,
+    pub form: Form,
+    pub place: Place,
+    /// It is made anew for each read, so that many can be read in the memory of one.
+    pub is_fleeting: bool,
+}
+
 impl Promise {
+    pub fn unmade(unmade: Unmade) -> Arc<Self> {
+        Arc::new(Promise {
+            progress: Mutex::new(Progress::Unmade(unmade)),
+            kept_at: None,
+            status: OnceLock::new(),
+        })
+    }
+
+    /// How to make it, if that is yet to be done.
+    pub fn as_unmade(&self) -> Option<Unmade> {
+        match &*self.progress.lock() {
+            Progress::Unmade(unmade) => Some(unmade.clone()),
+            _ => None,
+        }
+    }
+
     pub fn settled(outcome: Result<Storage>) -> Arc<Self> {
         Arc::new(Promise {
             progress: Mutex::new(Progress::Settled(outcome)),
@@ -75,6 +102,14 @@ impl Promise {
         }
         match self.progress() {
             Progress::Settled(outcome) => outcome,
+            Progress::Unmade(unmade) => {
+                (unmade.make)(unmade.form, unmade.place).inspect(|storage| {
+                    // What a plan makes has no data.
+                    if !unmade.is_fleeting && storage.pool.is_backed() {
+                        self.settle(Ok(storage.clone()), None);
+                    }
+                })
+            }
             Progress::Pending(..) => Err(Error::new(
                 ErrorKind::Usage,
                 "this tensor's step was abandoned before it ran",
@@ -99,6 +134,7 @@ impl Promise {
         match self.progress() {
             Progress::Settled(Ok(storage)) => Device::at(storage.pool.place),
             Progress::Settled(Err(_)) => Device::cpu(),
+            Progress::Unmade(unmade) => Device::at(unmade.place),
             Progress::Pending(core, _) => core
                 .upgrade()
                 .map_or_else(Device::cpu, |core| core.device()),

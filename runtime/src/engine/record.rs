@@ -71,6 +71,7 @@ pub(super) enum Blocker<'a> {
     Writer(Arc<Core>),
     /// Another thread's.
     Updater(Arc<Core>),
+    Unborn(Arc<Store>),
 }
 
 /// What an op may use while it is being recorded.
@@ -174,14 +175,29 @@ impl Core {
                 checkpoint: context.checkpoint,
             });
             let blocker = match prepare(engine) {
-                Ok(prepared) => return (session, prepared),
+                Ok(prepared) => {
+                    engine.made.clear();
+                    return (session, prepared);
+                }
                 Err(blocker) => blocker,
             };
             drop(session);
             match blocker {
-                Blocker::Promise(promise) => drop(promise.force()),
+                Blocker::Promise(promise) => {
+                    let outcome = promise.force();
+                    if promise.as_unmade().is_some() {
+                        self.0
+                            .lock()
+                            .made
+                            .push((std::ptr::from_ref(promise).addr(), outcome));
+                    }
+                }
                 Blocker::Writer(writer) => writer.run_pending(),
                 Blocker::Updater(updater) => updater.await_update(),
+                Blocker::Unborn(store) => {
+                    let failure = store.bear_all().err().map(|error| (store.id, error));
+                    self.0.lock().stillborn = failure;
+                }
             }
         }
     }
@@ -191,6 +207,7 @@ impl Core {
         let mut operands = SmallVec::new();
         let (mut session, ()) = self.enter(context, |engine| {
             engine.bound_backlog();
+            engine.dry_run.iter().for_each(|dry_run| dry_run.note_op());
             engine.admit(inputs, &mut operands)
         });
         match context.cover {
@@ -249,18 +266,19 @@ impl Core {
             .data
             .clone();
         match data {
-            Data::Ready(storage) if !storage.in_arena() => {
+            Data::Ready(storage) if !storage.is_left => {
                 engine.recorder.graph.borrow_mut().values[node.value].observed = true;
                 Promise::settled(Ok(storage))
             }
             Data::Failed(error) => Promise::settled(Err(error)),
             Data::Pending => engine.promise(node.value),
-            Data::Ready(_) | Data::Literal(_) => {
+            Data::Ready(_) | Data::Dropped | Data::Literal(_) => {
                 let copy = engine.recorder.expr(node).untracked().convert(node.meta);
                 let copy = copy.node.value;
                 let promise = engine.promise(copy);
                 // A value that has been computed is not lost if the step later fails.
-                if matches!(data, Data::Ready(_)) {
+                if !matches!(data, Data::Literal(_)) {
+                    drop(data);
                     engine.compute(&[copy]);
                 }
                 promise
@@ -312,12 +330,7 @@ impl Engine {
                 Input::Number(_) => continue,
                 Input::Node(node) => node,
                 Input::Tensor(promise, meta) => self.admit_tensor(promise, meta)?,
-                Input::State(store, role) => {
-                    if matches!(role, StoreRole::Param { .. }) {
-                        self.recorder.note_weight(store.meta.dtype);
-                    }
-                    self.admit_use(store, role)?.node(store)
-                }
+                Input::State(store, role) => self.admit_use(store, role)?.node(store),
             });
         }
         self.recorder.bf16_products.set(self.takes_bf16());
@@ -336,11 +349,18 @@ impl Engine {
     }
 
     fn admit_tensor<'a>(&mut self, promise: &'a Promise, meta: Meta) -> Result<Node, Blocker<'a>> {
-        let data = match promise.progress() {
+        let made = self
+            .made
+            .iter()
+            .find(|(own, _)| *own == std::ptr::from_ref(promise).addr());
+        let data = match made.map_or_else(
+            || promise.progress(),
+            |(_, made)| Progress::Settled(made.clone()),
+        ) {
             Progress::Pending(core, value) if core.ptr_eq(&self.me) => {
                 return Ok(self.recorder.borrow(Node::plain(value, meta)).node);
             }
-            Progress::Pending(..) => return Err(Blocker::Promise(promise)),
+            Progress::Pending(..) | Progress::Unmade(_) => return Err(Blocker::Promise(promise)),
             Progress::Settled(Ok(storage)) => {
                 self.lean_toward(storage.pool.place);
                 Data::Ready(storage)

@@ -3,16 +3,17 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use super::{
-    Engine, Store,
+    Engine, Form, Store,
     record::{Blocker, StoreRole},
     store::{SharedCell, TURNS},
 };
 use crate::{
     autodiff::{Node, Recorder, TapeId},
     dtype::DType,
-    error::Site,
+    error::{Site, mistake},
     graph::{Claim, Data, Graph, ValueId},
-    kernel::Check,
+    kernel::{Check, Kernel},
+    shape::Meta,
 };
 
 /// One version of a store, as this step sees it. It holds each of its values once, and its leaf.
@@ -22,6 +23,7 @@ pub(super) struct Use {
     pub copy: Option<SharedCell>,
     /// That of the cell when it was read.
     pub version: u64,
+    pub form: Form,
     pub value: ValueId,
     /// The start of the value's history.
     pub leaf: Option<TapeId>,
@@ -62,7 +64,7 @@ pub(super) struct Admitted {
     pub position: usize,
     value: ValueId,
     tape: Option<TapeId>,
-    is_mirror: bool,
+    dtype: DType,
 }
 
 impl Standing {
@@ -78,6 +80,21 @@ impl Use {
     #[inline]
     pub fn cell(&self) -> &SharedCell {
         self.store.cell_or(&self.copy)
+    }
+
+    /// For a change. A quantized weight takes none.
+    #[inline]
+    pub fn meta(&self) -> Meta {
+        if self.form.quantization.is_some() {
+            mistake!(
+                "{} is quantized, so a step cannot change it",
+                self.store.describe()
+            );
+        }
+        Meta {
+            shape: self.store.shape,
+            dtype: self.form.dtype,
+        }
     }
 
     /// The store's value, if the step is to replace it.
@@ -176,11 +193,19 @@ impl Engine {
         }
         let overtaken =
             known.is_some_and(|known| known.overtaken || cell.author != Some(self.thread));
-        let (content, mirror, version) = (cell.content.clone(), cell.mirror.clone(), cell.version);
+        let (mut content, mirror, version) =
+            (cell.content.clone(), cell.mirror.clone(), cell.version);
+        let form = cell.form;
+        if cell.birth.is_some() {
+            let failure = self.stillborn.take_if(|(id, _)| *id == store.id);
+            content = Some(Err(failure
+                .ok_or_else(|| Blocker::Unborn(store.clone()))?
+                .1));
+        }
         drop(cell);
         let value = match content {
             None => {
-                let zeros = self.recorder.zeros(store.meta).node;
+                let zeros = self.recorder.zeros(form.stored(store.shape)).node;
                 self.recorder.retain(&zeros);
                 zeros.value
             }
@@ -198,6 +223,7 @@ impl Engine {
             store: store.clone(),
             copy,
             version,
+            form,
             value,
             leaf: None,
             mirror: mirror.map(|mirror| lasting(graph, Data::Ready(mirror))),
@@ -223,9 +249,32 @@ impl Engine {
             StoreRole::Param { tracked, factor } => (tracked, factor),
             StoreRole::Buffer | StoreRole::Follower => (false, false),
         };
-        let tracked =
-            tracked && store.meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed);
-        let is_mirror = factor && store.meta.dtype == DType::F32 && self.takes_bf16();
+        let current = self.uses.at(position).expect("it has been read");
+        let (form, stored) = (current.form, current.value);
+        let meta = Meta {
+            shape: store.shape,
+            dtype: form.dtype,
+        };
+        if matches!(role, StoreRole::Param { .. }) {
+            self.recorder.note_weight(meta.dtype);
+        }
+        let tracked = tracked && meta.dtype.is_float() && !store.frozen.load(Ordering::Relaxed);
+        let is_mirror = factor && meta.dtype == DType::F32 && self.takes_bf16();
+        let dtype = if is_mirror { DType::Bf16 } else { meta.dtype };
+        if let Some(packed) = form.packed(store.shape) {
+            let bytes = self
+                .recorder
+                .expr(Node::plain(stored, form.stored(store.shape)));
+            let floats =
+                self.recorder
+                    .launch(Kernel::Unpack(packed), &[bytes], &[Meta { dtype, ..meta }]);
+            return Ok(Admitted {
+                position,
+                value: floats[0].node.value,
+                tape: None,
+                dtype,
+            });
+        }
         let (recorder, tracked_params) = (&self.recorder, &mut self.tracked);
         let (value, tape) = self.uses.change(position, |current| {
             let tape = tracked.then(|| {
@@ -233,7 +282,7 @@ impl Engine {
                     tracked_params
                         .entry(store.id)
                         .or_insert_with(|| store.clone());
-                    recorder.param_leaf(store.id, &store.meta)
+                    recorder.param_leaf(store.id, &meta)
                 })
             });
             if !is_mirror {
@@ -243,7 +292,7 @@ impl Engine {
                 current.standing = Standing::Mirroring;
             }
             let mirror = *current.mirror.get_or_insert_with(|| {
-                let value = recorder.expr(Node::plain(current.value, store.meta));
+                let value = recorder.expr(Node::plain(current.value, meta));
                 let mirror = value.cast(DType::Bf16).node;
                 recorder.retain(&mirror);
                 mirror.value
@@ -256,7 +305,7 @@ impl Engine {
             position,
             value,
             tape,
-            is_mirror,
+            dtype,
         })
     }
 }
@@ -264,11 +313,14 @@ impl Engine {
 impl Admitted {
     #[inline]
     pub fn node(&self, store: &Store) -> Node {
-        let mut node = Node::plain(self.value, store.meta);
+        let mut node = Node::plain(
+            self.value,
+            Meta {
+                shape: store.shape,
+                dtype: self.dtype,
+            },
+        );
         node.tape = self.tape;
-        if self.is_mirror {
-            node.meta.dtype = DType::Bf16;
-        }
         node
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{
-    Core, Skips,
+    Birth, Core, Form, Skips,
     career::Career,
     edit::LastEdit,
     turns::{Shared, Turns},
@@ -20,9 +20,10 @@ use super::{
 };
 use crate::{
     device::{self, DryRun},
+    dtype::DType,
     error::{Result, Site},
     memory::{Block, Label, MemoryKind, Place, Storage},
-    shape::Meta,
+    shape::{Meta, Shape},
 };
 
 /// Every change to a cell's content is made under one of its claims.
@@ -30,7 +31,7 @@ pub(super) static TURNS: LazyLock<Turns> = LazyLock::new(Turns::default);
 
 pub(crate) struct Store {
     pub id: u64,
-    pub meta: Meta,
+    pub shape: Shape,
     pub label: Arc<Label>,
     /// A frozen parameter gets no history.
     pub frozen: AtomicBool,
@@ -52,8 +53,11 @@ impl std::panic::RefUnwindSafe for Store {}
 pub(super) type SharedCell = Arc<Shared<Cell>>;
 
 pub(super) struct Cell {
-    /// `None` stands for zeros, which take no memory until they are first changed.
+    /// `None` stands for zeros, which take no memory until they are first changed, or else for a
+    /// `birth` that is yet to come.
     pub content: Option<Result<Storage>>,
+    pub birth: Option<Birth>,
+    pub form: Form,
     /// The content as bf16.
     pub mirror: Option<Storage>,
     pub version: u64,
@@ -62,6 +66,14 @@ pub(super) struct Cell {
     /// The steps that have a change pending, at most one on each thread.
     pub writers: SmallVec<[Writer; 1]>,
     label: Arc<Label>,
+}
+
+/// All that a cell says of its value, at one moment.
+#[derive(Clone)]
+pub(crate) struct Held {
+    pub form: Form,
+    pub content: Option<Result<Storage>>,
+    pub birth: Option<Birth>,
 }
 
 /// A store's name if it has one, and the line that made it.
@@ -74,6 +86,14 @@ fn describe(label: &Label) -> String {
 }
 
 impl Cell {
+    fn held(&self) -> Held {
+        Held {
+            form: self.form,
+            content: self.content.clone(),
+            birth: self.birth.clone(),
+        }
+    }
+
     pub fn describe(&self) -> String {
         describe(&self.label)
     }
@@ -124,7 +144,7 @@ impl Cell {
             self.storage(),
             content.as_ref().and_then(|content| content.as_ref().ok()),
         );
-        self.content = content;
+        (self.content, self.birth) = (content, None);
         self.version += 1;
         self.set_mirror(mirror);
     }
@@ -154,11 +174,17 @@ impl Drop for Cell {
 
 fn new_cell(
     label: &Arc<Label>,
-    content: Option<Result<Storage>>,
+    Held {
+        form,
+        content,
+        birth,
+    }: Held,
     mirror: Option<Storage>,
 ) -> SharedCell {
     let mut cell = Cell {
         content: None,
+        birth: None,
+        form,
         mirror: None,
         version: 0,
         author: None,
@@ -166,6 +192,7 @@ fn new_cell(
         label: label.clone(),
     };
     cell.replace(content, mirror);
+    cell.birth = birth;
     Arc::new(Shared::new(cell))
 }
 
@@ -176,6 +203,20 @@ impl Store {
         content: Option<Result<Storage>>,
         site: Site,
     ) -> Arc<Self> {
+        let form = Form::plain(meta.dtype);
+        Store::holding(
+            kind,
+            meta.shape,
+            Held {
+                form,
+                content,
+                birth: None,
+            },
+            site,
+        )
+    }
+
+    pub fn holding(kind: MemoryKind, shape: Shape, held: Held, site: Site) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let label = Arc::new(Label {
             kind,
@@ -184,16 +225,86 @@ impl Store {
         });
         Arc::new(Store {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            meta,
+            shape,
             frozen: AtomicBool::new(false),
             sparse: AtomicBool::new(false),
             skips: Mutex::default(),
             career: Career::default(),
             edit: LastEdit::default(),
-            cell: new_cell(&label, content, None),
+            cell: new_cell(&label, held, None),
             label,
             made_in_dry_run: DryRun::current().is_some(),
         })
+    }
+
+    pub fn form(&self) -> Form {
+        self.cell_or(&self.dry_copy()).peek().form
+    }
+
+    /// As ops see it.
+    pub fn meta(&self) -> Meta {
+        Meta {
+            shape: self.shape,
+            dtype: self.dtype(),
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.form().dtype
+    }
+
+    /// Whether this thread is inside `plan`, which must leave this store as it is.
+    pub fn is_only_planned(&self) -> bool {
+        DryRun::current().is_some() && !self.made_in_dry_run
+    }
+
+    pub fn is_unborn(&self) -> bool {
+        self.cell().peek().birth.is_some()
+    }
+
+    /// Whether it is still the zeros that take no memory.
+    pub fn is_blank(&self) -> bool {
+        let held = self.held();
+        held.content.is_none() && held.birth.is_none()
+    }
+
+    /// Makes its content on the CPU, if it has yet to be made. No engine may be locked.
+    pub fn bear(&self) -> Result<()> {
+        let cell = self.cell();
+        let Held {
+            form,
+            birth: Some(birth),
+            ..
+        } = cell.peek().held()
+        else {
+            return Ok(());
+        };
+        let storage = (birth.make)(
+            Form {
+                dtype: birth.dtype,
+                ..form
+            },
+            Place::Cpu,
+        )?;
+        let _claim = TURNS.claim(vec![&*cell]);
+        let mut cell = cell.peek();
+        if cell.form == form
+            && (cell.birth.as_ref()).is_some_and(|own| Arc::ptr_eq(&own.make, &birth.make))
+        {
+            cell.replace(Some(Ok(storage)), None);
+        }
+        Ok(())
+    }
+
+    /// The same, with its siblings. Their failures wait for their own use.
+    pub(super) fn bear_all(&self) -> Result<()> {
+        let birth = self.cell().peek().birth.clone();
+        self.bear()?;
+        let siblings = birth.iter().flat_map(|birth| birth.siblings.iter());
+        siblings
+            .filter_map(Weak::upgrade)
+            .for_each(|sibling| drop(sibling.bear()));
+        Ok(())
     }
 
     /// Of the names by which modules reach it, the longest says the most.
@@ -233,7 +344,14 @@ impl Store {
                 Err(error) => Err(error.clone()),
             });
             let mirror = real.mirror.as_ref().map(|mirror| dry_run.stand_in(mirror));
-            let copy = new_cell(&self.label, content, mirror);
+            let copy = new_cell(
+                &self.label,
+                Held {
+                    content,
+                    ..real.held()
+                },
+                mirror,
+            );
             copy.peek().version = real.version;
             copy
         });
@@ -262,14 +380,25 @@ impl Store {
 
     /// The present content, which no later update changes. `None` stands for zeros.
     pub fn content(&self) -> Option<Result<Storage>> {
-        Store::contents(&[self]).remove(0)
+        Store::contents(&[self]).remove(0).content
+    }
+
+    /// The same with its form, and with nothing made.
+    pub fn held(&self) -> Held {
+        let cell = Store::up_to_date(&[self]).remove(0);
+        TURNS.read(&cell).held()
     }
 
     /// The contents of several stores at one moment.
-    pub fn contents(stores: &[&Store]) -> Vec<Option<Result<Storage>>> {
+    pub fn contents(stores: &[&Store]) -> Vec<Held> {
+        let births = Vec::from_iter(stores.iter().map(|store| store.bear()));
         let cells = Store::up_to_date(stores);
         let cells = Vec::from_iter(cells.iter().map(|cell| &**cell));
-        TURNS.read_all(&cells, |cell| cell.content.clone())
+        let mut all = TURNS.read_all(&cells, |cell| cell.held());
+        for (held, birth) in all.iter_mut().zip(births) {
+            held.content = birth.err().map(Err).or(held.content.take());
+        }
+        all
     }
 
     /// As [`Store::content`], but gives the failure that has just cancelled a pending change, if any.
@@ -317,12 +446,26 @@ impl Store {
 
     /// A copy of the content on `place`, unless it is there already.
     pub fn copy_on(&self, place: Place) -> Result<Option<Storage>> {
-        let elsewhere = self
-            .content()
+        let Held {
+            form,
+            content,
+            birth,
+        } = self.held();
+        if let Some(birth) = birth {
+            return (birth.make)(
+                Form {
+                    dtype: birth.dtype,
+                    ..form
+                },
+                place,
+            )
+            .map(Some);
+        }
+        let elsewhere = content
             .transpose()?
             .filter(|storage| storage.pool.place != place);
         elsewhere
-            .map(|storage| device::moved(&storage, place, self.label.site))
+            .map(|storage| device::moved_state(&storage, place, self.label.site))
             .transpose()
     }
 }
@@ -336,6 +479,21 @@ pub(crate) struct Claimed<'a> {
 impl Claimed<'_> {
     pub fn set(&self, storage: Storage) {
         self.cell.peek().replace(Some(Ok(storage)), None);
+        self.sign();
+    }
+
+    pub fn set_held(
+        &self,
+        Held {
+            form,
+            content,
+            birth,
+        }: Held,
+    ) {
+        let mut cell = self.cell.peek();
+        cell.replace(content, None);
+        (cell.form, cell.birth) = (form, birth);
+        drop(cell);
         self.sign();
     }
 

@@ -72,6 +72,7 @@ pub(super) fn run(
         results: computed
             .filter_map(|(slot, storage)| Some((slot, storage?)))
             .collect(),
+        given: program.slots.len(),
         ..Done::default()
     })
 }
@@ -94,7 +95,9 @@ impl Executor<'_> {
                 let copy = self.fresh(bytes.len(), site)?;
                 self.queue.upload(copy.span(), bytes).map(|()| copy)
             }
-            Data::Pending | Data::Failed(_) => unreachable!("a program's inputs are at hand"),
+            Data::Pending | Data::Dropped | Data::Failed(_) => {
+                unreachable!("a program's inputs are at hand")
+            }
         }
     }
 

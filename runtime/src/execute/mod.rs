@@ -1,6 +1,7 @@
 //! Running one program on a device: planned and remembered, or op by op.
 
 mod eager;
+mod fitting;
 mod nan;
 mod plans;
 mod runner;

@@ -21,11 +21,12 @@ pub(super) struct Plans {
 }
 
 impl Plans {
-    pub fn take(&mut self, program: &Program) -> Option<Box<Compiled>> {
+    /// A dry run wants `only_squeezed` ones: those depend on what came before, so it must use the same.
+    pub fn take(&mut self, program: &Program, only_squeezed: bool) -> Option<Box<Compiled>> {
         let position = self
             .entries
             .iter()
-            .rposition(|(known, _)| known == program)?;
+            .rposition(|(known, own)| (own.squeeze.is_some() || !only_squeezed) && known == program)?;
         Some(self.entries.remove(position).1)
     }
 
@@ -71,14 +72,15 @@ mod tests {
         let is_known = |length: &&usize| {
             let (slots, works) = (Vec::new(), vec![work.clone(); **length]);
             let program = Program { slots, works };
-            let is_known = plans.take(&program).is_some();
+            let is_known = plans.take(&program, false).is_some();
             let (mut schedule, surroundings) = (Schedule::default(), Surroundings::default());
             let compiled = Compiled {
                 placement: schedule.place(&surroundings, 0),
                 schedule,
                 surroundings,
                 binding: Default::default(),
-                squeezed_into: None,
+                recipe: None,
+                squeeze: None,
                 is_spread: false,
             };
             plans.put(program, Box::new(compiled));

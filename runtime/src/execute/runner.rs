@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use super::{
     eager,
+    fitting::Wants,
     plans::Plans,
     status::{Lineage, Status, Statuses},
 };
 use crate::{
     backend::{Backend, Queue},
-    compile::{Home, Program, Recompute, Source, Target},
+    compile::{Home, Program, Recipe, Source, Whereabouts},
     error::{Error, Result},
-    fit::{Compiled, Fitter, Grant},
+    fit::{Compiled, Grant},
     graph::{Data, Work},
     kernel::Effect,
     memory::{Place, Pool, Span, Storage, gaps_between},
@@ -20,11 +21,10 @@ use crate::{
 
 pub(crate) struct Runner {
     // Before the queue, so that captures are dropped while their back end lives.
-    plans: Plans,
+    pub(super) plans: Plans,
     pub queue: Queue,
     statuses: Statuses,
-    /// What is recomputed even when memory is plentiful.
-    pub usual_recompute: Recompute,
+    pub(super) wants: Wants,
 }
 
 /// What the other ranks are owed for a program with collectives: word of whether it runs.
@@ -36,10 +36,21 @@ pub(crate) trait RunGate: Send + Sync {
     fn withdraw(&self, error: &Error);
 }
 
+/// Gives a program with its step's past and with all else that the step has in the arena, and adds the
+/// inputs for that. `None` if there is nothing to add.
+pub(crate) type Recall<'a> = dyn FnMut(&Program, &mut Vec<Data>) -> Option<Program> + 'a;
+
 pub(crate) struct Job<'a> {
-    pub program: Program,
+    /// If it cannot run, it is left here, perhaps with more slots and a past.
+    pub program: &'a mut Program,
     /// By slot. Copied inputs are on this device or the host. Spent and donated blocks are taken out.
-    pub inputs: &'a mut [Data],
+    pub inputs: &'a mut Vec<Data>,
+    /// It is called at most once.
+    pub recall: &'a mut Recall<'a>,
+    /// Nothing comes after it in its step.
+    pub is_last: bool,
+    /// It is not to run. Its step has failed with this, and wants to know what it would have needed.
+    pub refusal: Option<Error>,
     /// The device's own, or a dry run's.
     pub pool: &'a Arc<Pool>,
     /// Whether it is a step's, and so worth remembering.
@@ -56,6 +67,11 @@ pub(crate) struct Job<'a> {
 pub(crate) struct Done {
     /// The slots that outlast the program.
     pub results: Vec<(usize, Storage)>,
+    /// Those that outlast it, and were not kept.
+    pub dropped: Vec<usize>,
+    /// How many slots it was given. The rest are the compiler's own.
+    pub given: usize,
+    pub recipe: Option<Arc<Recipe>>,
     /// Work to queue again, for saved values that were not kept.
     pub redo: Vec<Work>,
     /// If it can cancel changes, or makes any.
@@ -68,27 +84,18 @@ impl Runner {
             plans: Plans::default(),
             queue: Queue::new(backend, pool),
             statuses: Statuses::default(),
-            usual_recompute: Recompute::CHEAP,
+            wants: Wants::default(),
         }
     }
 
     pub fn forget_plans(&mut self) {
-        self.plans = Plans::default();
+        (self.plans, self.wants) = Default::default();
     }
 
-    pub fn run(&mut self, job: Job) -> Result<Done> {
-        let Job {
-            program,
-            inputs,
-            pool,
-            may_recur,
-            staged_bytes,
-            gate,
-            detect_nan,
-            lineage,
-        } = job;
+    pub fn run(&mut self, mut job: Job) -> Result<Done> {
+        let (pool, gate, lineage) = (job.pool, job.gate, job.lineage.clone());
         let is_reported = gate.is_some()
-            || program
+            || (job.program)
                 .works
                 .iter()
                 .rev()
@@ -101,51 +108,41 @@ impl Runner {
         };
         let real = pool.is_backed();
         if real {
-            inputs
+            (job.inputs)
                 .iter()
                 .filter_map(Data::storage)
                 .try_for_each(|storage| storage.require_data())?;
         }
         let mut turn = pool.turn();
-        let done = if real && (*settings::EAGER || detect_nan) {
+        let has_all = |job: &Job| {
+            (job.program.slots.iter()).all(|slot| slot.whereabouts != Whereabouts::Dropped)
+        };
+        let done = if real && (*settings::EAGER || job.detect_nan) && has_all(&job) {
+            job.refusal.map_or(Ok(()), Err)?;
             // It takes its memory as it goes, and so could not wait for any.
             turn.be_alone();
             status = begin(self)?;
-            eager::run(&mut self.queue, pool, &program, inputs, detect_nan)?
-        } else {
-            let workspace = |launch: &_| self.queue.workspace(launch);
-            let target = Target {
-                alignment: pool.allocator().alignment(),
-                staged_bytes,
-                workspace: &workspace,
-            };
-            let fitter = Fitter {
-                program: &program,
-                inputs,
+            eager::run(
+                &mut self.queue,
                 pool,
-                target,
-                is_step: may_recur,
-                replays: self.queue.replays(),
-                usual: self.usual_recompute,
-            };
-            let remembered = real && may_recur;
-            let (mut compiled, grant) =
-                match remembered.then(|| self.plans.take(&program)).flatten() {
-                    Some(compiled) => fitter.refit(compiled, &mut turn)?,
-                    None => fitter.fit(&mut turn)?,
-                };
+                job.program,
+                job.inputs,
+                job.detect_nan,
+            )?
+        } else {
+            let (mut compiled, grant) = self.fit(&mut job, &mut turn)?;
             turn.start_running();
             let footprint = compiled.schedule.footprint.clone();
             grant.lease.counting(&footprint, || -> Result<()> {
                 if real {
                     status = begin(self)?;
-                    self.launch(&program, &mut compiled, inputs, &grant)?;
+                    self.launch(job.program, &mut compiled, job.inputs, &grant)?;
                 }
                 Ok(())
             })?;
-            let done = collect(&compiled, inputs, grant);
-            if remembered {
-                self.plans.put(program, compiled);
+            let done = collect(&compiled, job.program, job.inputs, grant);
+            if job.may_recur && (real || compiled.squeeze.is_some()) {
+                self.plans.put(std::mem::take(job.program), compiled);
             }
             done
         };
@@ -194,10 +191,18 @@ impl Runner {
         } = compiled;
         let storage = |slot: usize| inputs[slot].storage().expect("the slot was given storage");
         let buffers = schedule.buffers.iter().zip(&placement.offsets).enumerate();
-        let spans = Vec::from_iter(buffers.map(|(index, (buffer, offset))| match buffer.home {
-            Home::Arena => grant.lease.span(*offset, buffer.bytes),
-            Home::Input(slot) => storage(slot).span(),
-            Home::Export => grant.exports[&index].span(),
+        let spans = Vec::from_iter(buffers.map(|(index, (buffer, offset))| {
+            match buffer.home {
+                Home::Arena => grant.lease.span(*offset, buffer.bytes),
+                Home::Input(slot) => storage(slot).span(),
+                Home::Export | Home::FarExport { .. } => grant.exports[&index].span(),
+                Home::Far => grant
+                    .far
+                    .as_ref()
+                    .expect("it was granted")
+                    .span()
+                    .after(*offset),
+            }
         }));
         if let Some(buffer) = schedule.literal_buffer {
             let mut numbers = vec![0; schedule.buffers[buffer].bytes];
@@ -228,7 +233,7 @@ impl Runner {
 }
 
 /// Frees what the program has spent, and takes ownership of what it leaves.
-fn collect(compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
+fn collect(compiled: &Compiled, program: &Program, inputs: &mut [Data], mut grant: Grant) -> Done {
     let schedule = &compiled.schedule;
     schedule
         .spent
@@ -254,6 +259,9 @@ fn collect(compiled: &Compiled, inputs: &mut [Data], mut grant: Grant) -> Done {
     });
     Done {
         results: results.collect(),
+        dropped: schedule.dropped.clone(),
+        given: program.slots.len(),
+        recipe: compiled.recipe.clone(),
         redo: schedule.redo.clone(),
         status: None,
     }

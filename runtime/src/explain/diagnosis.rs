@@ -167,6 +167,26 @@ fn workspace(allocator: &Allocator) -> Option<Finding> {
     })
 }
 
+fn outlay(allocator: &Allocator) -> Option<Finding> {
+    /// It speaks of a step no older than this, and of no slighter slowdown.
+    const RECENT: usize = 16;
+    const NOTABLE: f64 = 1.02;
+    let (step, outlay) = allocator.history.last_outlay.as_ref()?;
+    let (largest, slowdown) = (outlay.choices.first()?, outlay.slowdown());
+    (step + RECENT >= allocator.history.steps && slowdown >= NOTABLE).then(|| {
+        let sentence = format!(
+            "To fit {} of {}, step {step} took about {slowdown:.2} times as long as it would with memory to spare; \
+             above all, {} from {} is {}, and `Device::plan` lists the rest.",
+            if allocator.limit.is_some() { "the limit" } else { "the device's memory" },
+            Bytes(allocator.ceiling()),
+            Bytes(largest.bytes),
+            largest.location,
+            largest.saving,
+        );
+        Finding::new(Cause::ShortOfMemory, largest.bytes, Some(largest.location), sentence)
+    })
+}
+
 fn note_build() {
     static NOTED: Once = Once::new();
     if cfg!(unoptimised) {
@@ -191,6 +211,7 @@ impl Device {
             findings.extend(longer_batch(&allocator));
             findings.extend(cache(&allocator));
             findings.extend(workspace(&allocator));
+            findings.extend(outlay(&allocator));
             findings.extend(self.libraries(&allocator));
         }
         Diagnosis(findings)

@@ -45,6 +45,8 @@ pub enum Cause {
     Unoptimised,
     /// An optional library, such as cuDNN, would make this model faster.
     MissingLibrary,
+    /// Steps are slower because memory is short.
+    ShortOfMemory,
 }
 
 /// One thing that is wrong with training or with memory. It prints as a sentence.

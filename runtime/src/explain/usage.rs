@@ -29,14 +29,19 @@ pub struct Memory {
     pub peak_reserved: usize,
     /// How often memory has been asked of the system. A warm training loop adds none.
     pub driver_allocations: usize,
+    /// The most that a GPU has kept in the host's memory, for want of room.
+    pub peak_host: usize,
 }
 
 impl Device {
     /// The memory in use now, and its peaks since the device was opened or [`Device::reset_peak`].
     pub fn memory(&self) -> Memory {
-        let statistics = self
+        let (statistics, far) = self
             .if_open()
-            .map(|open| open.pool.allocator().statistics())
+            .map(|open| {
+                let allocator = open.pool.allocator();
+                (allocator.statistics(), allocator.far_statistics())
+            })
             .unwrap_or_default();
         Memory {
             allocated: statistics.allocated,
@@ -44,6 +49,7 @@ impl Device {
             peak_allocated: statistics.peak_allocated,
             peak_reserved: statistics.peak_reserved,
             driver_allocations: statistics.driver_allocations,
+            peak_host: far.peak_allocated,
         }
     }
 

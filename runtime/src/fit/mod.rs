@@ -1,21 +1,45 @@
-//! Getting all of a program's memory before it starts, recomputing as far as that takes.
+//! Getting all of a program's memory before it starts.
+//!
+//! A program runs as usual if that fits. Otherwise `ways` finds its floor and whether to tile it,
+//! `search` the cheapest plan for the room that there is, and `state` what to move to the host.
 
-use std::{collections::BTreeMap, fmt::Write, hash::BuildHasher, sync::Arc};
+mod grant;
+mod inherited;
+mod search;
+mod shortage;
+mod state;
+mod ways;
+
+use std::{hash::BuildHasher, sync::Arc};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
+pub(crate) use self::{
+    grant::Grant,
+    state::{bring_back, make_room},
+};
 use crate::{
-    backend::Binding,
+    backend::{Binding, Queue},
     compile::{
-        Fate, Home, Placement, Program, Recompute, Schedule, Source, Surroundings, Target, compile,
+        Fate, Placement, Program, Recipe, Roofline, Schedule, Settled, Source, Surroundings,
+        Target, Whereabouts,
     },
-    error::{Error, ErrorKind, Result},
+    error::Result,
     graph::{Data, Phase, Work},
-    memory::{Block, Bytes, Holders, Lease, PlannedValue, Pool, Turn},
+    memory::{Pool, Turn},
 };
 
-/// How many values and holders an out-of-memory error lists.
-const LISTED: usize = 5;
+/// For tests: every step's programs run as at their floors, with tiles however small.
+#[cfg(test)]
+pub(crate) static ALWAYS_AT_FLOOR: std::sync::atomic::AtomicBool =
+    std::sync::atomic::AtomicBool::new(false);
+
+fn is_always_at_floor() -> bool {
+    #[cfg(test)]
+    return ALWAYS_AT_FLOOR.load(std::sync::atomic::Ordering::Relaxed);
+    #[cfg(not(test))]
+    false
+}
 
 /// A program ready to run.
 pub(crate) struct Compiled {
@@ -24,9 +48,18 @@ pub(crate) struct Compiled {
     /// What the placement was made around.
     pub surroundings: Surroundings,
     pub binding: Binding,
-    /// If it recomputes more than usual: the room that it was made to fit.
-    pub squeezed_into: Option<usize>,
+    pub recipe: Option<Arc<Recipe>>,
+    /// If it is not the usual plan.
+    pub squeeze: Option<Squeeze>,
     pub is_spread: bool,
+}
+
+pub(crate) struct Squeeze {
+    /// The arena that it was made to fit, and the one that it would have liked.
+    room: usize,
+    pub ample: usize,
+    /// The inherited values that leave the arena before it starts.
+    shed: Vec<(usize, Whereabouts)>,
 }
 
 impl Compiled {
@@ -38,23 +71,15 @@ impl Compiled {
     }
 }
 
-/// All the memory of one run.
-pub(crate) struct Grant {
-    pub lease: Lease,
-    /// By buffer: the heap block that it is, or that it is copied out to.
-    pub exports: BTreeMap<usize, Block>,
-}
-
 pub(crate) struct Fitter<'a> {
-    pub program: &'a Program,
-    pub inputs: &'a [Data],
+    pub program: &'a mut Program,
+    pub inputs: &'a mut [Data],
     pub pool: &'a Arc<Pool>,
-    pub target: Target<'a>,
+    pub queue: &'a mut Queue,
+    pub staged_bytes: usize,
     pub is_step: bool,
-    /// Whether the device runs the kernels of a recurring program side by side.
-    pub replays: bool,
-    /// What is recomputed even when memory is plentiful.
-    pub usual: Recompute,
+    /// Nothing comes after it in its step.
+    pub is_last: bool,
 }
 
 /// A hash of the set of lines that a program runs forward and backward, and never zero.
@@ -65,57 +90,52 @@ fn code_of(program: &Program) -> u64 {
             work.phase == Phase::Backward,
         )
     };
-    let lines = FxHashSet::from_iter(program.works.iter().map(line));
+    let own = program
+        .works
+        .iter()
+        .filter(|work| work.phase != Phase::Past);
+    let lines = FxHashSet::from_iter(own.map(line));
     let hashes = lines.iter().map(|line| FxBuildHasher.hash_one(line));
     hashes.fold(0, u64::wrapping_add) | 1
 }
 
-impl Fitter<'_> {
-    fn surroundings(&self, schedule: &Schedule) -> Surroundings {
-        let occupied = self.pool.allocator().arena_occupied();
-        if occupied.is_empty() {
-            return Surroundings::default();
-        }
-        let offset = |home| match home {
-            Home::Input(slot) => self.inputs[slot].storage()?.arena_offset(),
-            _ => None,
+/// Tells a program where its inputs are now.
+pub(crate) fn locate(program: &mut Program, inputs: &[Data]) {
+    for (slot, data) in program.slots.iter_mut().zip(inputs) {
+        slot.whereabouts = match data {
+            Data::Dropped => Whereabouts::Dropped,
+            Data::Ready(storage) if slot.source != Source::Copied && storage.is_far() => {
+                Whereabouts::Far
+            }
+            _ => Whereabouts::Near,
         };
-        let inherited = schedule
-            .buffers
-            .iter()
-            .enumerate()
-            .filter(|(_, buffer)| buffer.stay.inherited);
-        Surroundings {
-            occupied,
-            inherited: inherited
-                .filter_map(|(index, buffer)| Some((index, offset(buffer.home)?)))
-                .collect(),
-        }
     }
+}
 
-    fn schedule(&self, recompute: Recompute) -> Schedule {
-        let mut schedule = compile(self.program, recompute, &self.target);
-        if self.is_step {
-            Arc::make_mut(&mut schedule.footprint).code = code_of(self.program);
-        }
-        schedule
-    }
-
-    fn place(&self, mut schedule: Schedule, mapped: usize) -> Box<Compiled> {
-        let surroundings = self.surroundings(&schedule);
-        let placement = schedule.place(&surroundings, mapped);
-        Box::new(Compiled {
-            schedule,
-            placement,
-            surroundings,
-            binding: Binding::default(),
-            squeezed_into: None,
-            is_spread: false,
+impl Fitter<'_> {
+    fn with_target<T>(&self, action: impl FnOnce(&Target) -> T) -> T {
+        let alignment = self.pool.allocator().alignment();
+        action(&Target {
+            alignment,
+            staged_bytes: self.staged_bytes,
+            roofline: Roofline::of(self.pool.place),
+            workspace: &|launch| self.queue.workspace(launch),
         })
     }
 
-    fn room(&self, schedule: &Schedule) -> usize {
-        self.pool.allocator().arena_room(schedule.exported_bytes())
+    fn sign(&self, schedule: &mut Schedule) {
+        if self.is_step {
+            Arc::make_mut(&mut schedule.footprint).code = code_of(self.program);
+        }
+    }
+
+    /// The largest arena that fits beside the heap, without the blocks that are `leaving` and with new ones.
+    fn room(&self, leaving: impl IntoIterator<Item = u64>, new: &[usize]) -> usize {
+        let allocator = self.pool.allocator();
+        let spare = allocator
+            .ceiling()
+            .saturating_sub(allocator.heap_need(leaving, new));
+        spare / allocator.page() * allocator.page()
     }
 
     fn leaves_saved_values(&self) -> bool {
@@ -123,68 +143,19 @@ impl Fitter<'_> {
         slots.any(|slot| (slot.source, slot.fate) == (Source::Computed, Fate::Saved))
     }
 
-    /// How much of the arena costs nothing to use. Under a limit, or before a later program of the
-    /// step, every byte may count.
+    /// How much of the arena costs nothing to use. Under a limit, in a plan, or before a later program
+    /// of the step, every byte may count.
     fn spare_arena(&self) -> usize {
         let allocator = self.pool.allocator();
-        if allocator.limit.is_some() || self.leaves_saved_values() {
+        if allocator.limit.is_some() || !self.pool.is_backed() || self.leaves_saved_values() {
             0
         } else {
             allocator.arena_mapped()
         }
     }
 
-    fn acquire(&self, compiled: &Compiled) -> Result<Grant> {
-        let schedule = &compiled.schedule;
-        let mut exports = BTreeMap::new();
-        let direct = (0..schedule.buffers.len())
-            .filter(|buffer| schedule.buffers[*buffer].home == Home::Export);
-        let copied = schedule
-            .outcomes
-            .iter()
-            .filter(|outcome| outcome.copied_out)
-            .map(|outcome| outcome.buffer);
-        let mut wanted = Vec::from_iter(direct.chain(copied));
-        // A failed run must leave no trace in the peak, so the lease comes first and blocks are quiet.
-        let inherited = (compiled.surroundings.inherited.iter())
-            .map(|&(buffer, offset)| offset..offset + schedule.buffers[buffer].stay.bytes);
-        let lease = (self.pool).lease(compiled.placement.extent, &Vec::from_iter(inherited))?;
-        wanted.sort_unstable();
-        for index in wanted {
-            let buffer = &schedule.buffers[index];
-            exports.insert(
-                index,
-                self.pool.allocate_quietly(buffer.bytes, buffer.stay.site)?,
-            );
-        }
-        Ok(Grant { lease, exports })
-    }
-
-    /// Room to leave for a backward pass that has not run yet: gradients, optimizer state that may
-    /// not exist yet, and a few temporaries.
-    fn headroom(&self) -> usize {
-        let slots = self.program.slots.iter();
-        if !self.leaves_saved_values() {
-            return 0;
-        }
-        let weights: usize = slots
-            .clone()
-            .filter(|slot| matches!(slot.source, Source::Heap { .. }))
-            .map(|slot| slot.bytes)
-            .sum();
-        3 * weights + 4 * slots.map(|slot| slot.bytes).max().unwrap_or(0)
-    }
-
-    /// `None` if there is not enough memory.
-    fn attempt(&self, compiled: &Compiled) -> Result<Option<Grant>> {
-        match self.acquire(compiled) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-            outcome => outcome.map(Some),
-        }
-    }
-
     /// Places it anew if the arena has changed, and spreads it once it recurs in one that has not.
-    fn follow_arena(&self, compiled: &mut Compiled) {
+    fn follow_arena(&self, compiled: &mut Compiled, recurs: bool) {
         let surroundings = self.surroundings(&compiled.schedule);
         let Placement {
             is_loose, extent, ..
@@ -192,32 +163,15 @@ impl Fitter<'_> {
         if surroundings != compiled.surroundings
             || is_loose && extent > self.pool.allocator().arena_mapped()
         {
-            compiled.placement = compiled.schedule.place(&surroundings, self.spare_arena());
+            compiled.placement = match &compiled.squeeze {
+                Some(squeeze) => compiled.schedule.place_to_fit(&surroundings, squeeze.room),
+                None => compiled.schedule.place(&surroundings, self.spare_arena()),
+            };
             (compiled.surroundings, compiled.is_spread) = (surroundings, false);
-        } else if self.replays && !compiled.is_spread {
+        } else if recurs && self.queue.replays() && !compiled.is_spread {
             (compiled.schedule).spread(&surroundings, &mut compiled.placement);
             compiled.binding.expect_new_addresses();
             compiled.is_spread = true;
-        }
-    }
-
-    /// Gets its memory if it `suits`: beside the programs that are running, or else after them.
-    fn attempt_in_turn(
-        &self,
-        compiled: &mut Compiled,
-        turn: &mut Turn,
-        suits: impl Fn(&Compiled) -> bool,
-    ) -> Result<Option<Grant>> {
-        loop {
-            if suits(compiled)
-                && let Some(grant) = self.attempt(compiled)?
-            {
-                return Ok(Some(grant));
-            }
-            if !turn.be_alone() {
-                return Ok(None);
-            }
-            self.follow_arena(compiled);
         }
     }
 
@@ -229,182 +183,66 @@ impl Fitter<'_> {
         }
     }
 
-    /// Reuses a compiled program, unless memory has become too tight or much less so.
-    pub fn refit(
-        &self,
-        mut compiled: Box<Compiled>,
+    /// The plan of a plain program that has memory to spare.
+    pub fn usual(&self, turn: &mut Turn) -> Box<Compiled> {
+        let settled = Settled::new(self.program, false);
+        let recipe = settled.recipe.clone();
+        let mut schedule = self.with_target(|target| settled.schedule(target));
+        self.sign(&mut schedule);
+        self.start_placing(turn);
+        let surroundings = self.surroundings(&schedule);
+        Box::new(Compiled {
+            placement: schedule.place(&surroundings, self.spare_arena()),
+            schedule,
+            surroundings,
+            binding: Binding::default(),
+            recipe,
+            squeeze: None,
+            is_spread: false,
+        })
+    }
+
+    /// The limit under which a usual plan runs.
+    pub fn need_of(&self, usual: &Compiled) -> usize {
+        let allocator = self.pool.allocator();
+        let heap = allocator.heap_need([], &ways::with_slack(usual.schedule.exported_sizes()));
+        heap.saturating_add(usual.extent().next_multiple_of(allocator.page()))
+    }
+
+    /// Gets a plan's memory: beside the programs that are running, or else after them. `None` if memory
+    /// is too tight for it, or has become much less so.
+    pub fn grant(
+        &mut self,
+        compiled: &mut Compiled,
+        recurs: bool,
         turn: &mut Turn,
-    ) -> Result<(Box<Compiled>, Grant)> {
+    ) -> Result<Option<Grant>> {
         self.start_placing(turn);
-        if compiled.squeezed_into.is_some() {
+        if let Some(squeeze) = &compiled.squeeze {
             turn.be_alone();
-        }
-        self.follow_arena(&mut compiled);
-        let suits = |compiled: &Compiled| {
-            (compiled.squeezed_into)
-                .is_none_or(|room| self.room(&compiled.schedule) <= room + room / 4)
-        };
-        match self.attempt_in_turn(&mut compiled, turn, suits)? {
-            Some(grant) => Ok((compiled, grant)),
-            None => self.fit(turn),
-        }
-    }
-
-    pub fn fit(&self, turn: &mut Turn) -> Result<(Box<Compiled>, Grant)> {
-        let (headroom, schedule) = (self.headroom(), self.schedule(self.usual));
-        self.start_placing(turn);
-        let mut usual = self.place(schedule, self.spare_arena());
-        let suits = |usual: &Compiled| {
-            headroom == 0 || usual.extent() + headroom <= self.room(&usual.schedule)
-        };
-        if let Some(grant) = self.attempt_in_turn(&mut usual, turn, suits)? {
-            return Ok((usual, grant));
-        }
-        let recomputable = headroom > 0
-            || self
-                .program
-                .works
-                .iter()
-                .any(|work| work.phase == Phase::Backward);
-        if recomputable
-            && let Some(compiled) = self.least_recomputed(headroom)
-            && let Some(grant) = self.attempt(&compiled)?
-        {
-            return Ok((compiled, grant));
-        }
-        // Each way, with its need. A backward pass that has yet to run brings back one segment at once.
-        let kept = if headroom > 0 { usual.extent() } else { 0 };
-        let plain = self.place(usual.schedule, 0);
-        let mut ways = vec![(plain.extent(), plain)];
-        for (recompute, segments) in Recompute::utmost().filter(|_| recomputable) {
-            let compiled = self.squeezed(self.schedule(recompute));
-            ways.push((compiled.extent() + kept / segments, compiled));
-        }
-        ways.sort_by_key(|(need, _)| *need);
-        let (need, best) = &ways[0];
-        let is_promising = *need <= self.room(&best.schedule);
-        let ways = ways.into_iter().map(|(_, compiled)| compiled);
-        let restarts = Recompute::from_start().into_iter().filter(|_| recomputable);
-        let restarts = restarts.map(|recompute| self.squeezed(self.schedule(recompute)));
-        let frugal = Recompute::frugal().take(if recomputable { usize::MAX } else { 1 });
-        let frugal = frugal.map(|recompute| self.squeezed(self.schedule(recompute)));
-        // The backward pass may never come, so a way that fits only the forward pass is tried too.
-        if is_promising {
-            self.first_granted(ways.chain(restarts).chain(frugal), recomputable)
-        } else {
-            self.first_granted(restarts.chain(ways).chain(frugal), recomputable)
-        }
-    }
-
-    /// The first of `ways` that gets its memory, or the shortage of the smallest.
-    fn first_granted(
-        &self,
-        ways: impl Iterator<Item = Box<Compiled>>,
-        recomputable: bool,
-    ) -> Result<(Box<Compiled>, Grant)> {
-        let mut smallest: Option<Box<Compiled>> = None;
-        for way in ways {
-            if smallest
-                .as_ref()
-                .is_none_or(|refused| way.extent() < refused.extent())
-            {
-                match self.attempt(&way)? {
-                    Some(grant) => return Ok((way, grant)),
-                    None => smallest = Some(way),
-                }
+            let room = self.room([], &compiled.schedule.exported_sizes());
+            if !(compiled.extent()..=squeeze.room + squeeze.room / 4).contains(&room) {
+                return Ok(None);
             }
+            self.shed(&squeeze.shed)?;
+        } else if self.is_step && is_always_at_floor() {
+            return Ok(None);
         }
-        let smallest = smallest.expect("the usual way is among them");
-        Err(self.shortage(&smallest, recomputable))
-    }
-
-    fn squeezed(&self, schedule: Schedule) -> Box<Compiled> {
-        let mut compiled = self.place(schedule, 0);
-        compiled.squeezed_into = Some(self.room(&compiled.schedule));
-        compiled
-    }
-
-    /// Bisects for the lowest rung that fits.
-    fn least_recomputed(&self, headroom: usize) -> Option<Box<Compiled>> {
-        // Before a backward pass, what it will recompute at once must fit too.
-        let need = |extent| {
-            if headroom > 0 {
-                2 * extent + headroom
-            } else {
-                extent
+        if recurs {
+            self.follow_arena(compiled, true);
+        }
+        loop {
+            // Asking in vain would empty the cache.
+            let mapped = self.pool.allocator().arena_mapped();
+            let may_fit = compiled.placement.extent <= mapped
+                || compiled.placement.extent <= self.room([], &compiled.schedule.exported_sizes());
+            if may_fit && let Some(grant) = grant::unless_short(self.acquire(compiled))? {
+                return Ok(Some(grant));
             }
-        };
-        let fitting = |recompute| {
-            let schedule = self.schedule(recompute);
-            let room = self.room(&schedule);
-            let compiled = (need(schedule.footprint.live) <= room).then(|| self.squeezed(schedule));
-            compiled.filter(|compiled| need(compiled.extent()) <= room)
-        };
-        let (mut rungs, mut least) = (1..Recompute::TOP_RUNG + 1, None);
-        while !rungs.is_empty() {
-            let rung = rungs.start.midpoint(rungs.end);
-            match Recompute::at_rung(rung).into_iter().find_map(fitting) {
-                Some(compiled) => (least, rungs.end) = (Some(compiled), rung),
-                None => rungs.start = rung + 1,
+            if !turn.be_alone() {
+                return Ok(None);
             }
+            self.follow_arena(compiled, false);
         }
-        least
-    }
-
-    fn shortage(&self, compiled: &Compiled, recomputable: bool) -> Error {
-        let (held, ceiling, limit) = {
-            let allocator = self.pool.allocator();
-            (
-                allocator.statistics().allocated,
-                allocator.ceiling(),
-                allocator.limit,
-            )
-        };
-        let inherited: usize = compiled
-            .surroundings
-            .occupied
-            .iter()
-            .map(|run| run.len())
-            .sum();
-        let own = compiled.extent().saturating_sub(inherited) + compiled.schedule.exported_bytes();
-        let mut message = format!(
-            "out of memory on {}: this work needs {} ({} of its own{}, beside {} already held), and {} {}.",
-            self.pool.place,
-            Bytes(own + held),
-            Bytes(own),
-            if recomputable {
-                " even with recomputation"
-            } else {
-                ""
-            },
-            Bytes(held),
-            if limit == Some(ceiling) {
-                "the limit is"
-            } else {
-                "the device's limit, given other users, is"
-            },
-            Bytes(ceiling),
-        );
-        let exports = compiled
-            .schedule
-            .buffers
-            .iter()
-            .filter(|buffer| buffer.home == Home::Export);
-        let residents = compiled
-            .schedule
-            .footprint
-            .at_peak()
-            .chain(exports.map(|buffer| &buffer.stay));
-        message += "\nIts largest values:";
-        for value in PlannedValue::largest(residents, LISTED) {
-            let _ = write!(message, "\n{value}");
-        }
-        let _ = write!(
-            message,
-            "\nThe largest holders:\n{:.LISTED$}\nTry a smaller or shorter batch (`GradSum` adds several up), \
-             `Precision::Bf16`, or dropping what is held. `Device::plan` tells the need beforehand.",
-            Holders::of(self.pool),
-        );
-        Error::new(ErrorKind::OutOfMemory, message)
     }
 }

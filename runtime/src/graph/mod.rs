@@ -18,7 +18,7 @@ pub(crate) use slab::Slab;
 
 use crate::{
     error::{Error, Site},
-    kernel::{Effect, Exchange, Kernel, Reuse},
+    kernel::{Check, Effect, Exchange, Kernel, Reuse},
     memory::Storage,
     shape::Meta,
 };
@@ -40,6 +40,9 @@ pub(crate) enum Phase {
     Backward,
     /// Forward work whose result was not kept. It runs again when something needs it.
     Redo,
+    /// Forward work of an earlier program of the step, as it was compiled. It runs only if the planner
+    /// wants its result again, and is never queued.
+    Past,
 }
 
 impl Phase {
@@ -51,7 +54,7 @@ impl Phase {
     pub fn claim(self) -> Claim {
         match self {
             Phase::Forward { .. } => Claim::Hold,
-            Phase::Backward | Phase::Redo => Claim::Save,
+            Phase::Backward | Phase::Redo | Phase::Past => Claim::Save,
         }
     }
 }
@@ -103,6 +106,12 @@ impl Work {
         }
     }
 
+    /// Whether it may run once more, for a result that was dropped.
+    pub fn is_repeatable(&self) -> bool {
+        let is_check = matches!(self.primitive, Primitive::Kernel(Kernel::Check(check)) if !matches!(check, Check::Unmet(_)));
+        self.phase != Phase::Backward && !self.is_barrier() && !is_check
+    }
+
     /// Whether it repeats each element a few times. A kernel that computed it would have to split its
     /// innermost dimension there, and so could not take whole vectors.
     pub fn stretches_briefly(&self) -> bool {
@@ -135,6 +144,8 @@ pub(crate) enum Claim {
 pub(crate) enum Data {
     Pending,
     Ready(Storage),
+    /// It has been computed, and can be again from its origin.
+    Dropped,
     /// A number or a few. They reach kernels at run time, so changing one compiles nothing.
     Literal(SmallVec<[u8; 8]>),
     Failed(Error),
@@ -154,6 +165,10 @@ pub(crate) struct Value {
     pub data: Data,
     pub holds: u32,
     pub saves: u32,
+    /// By the step's past, which starts from it.
+    pub pins: u32,
+    /// Its number in the step's past and its size, if that can make it again.
+    pub origin: Option<(u32, usize)>,
     /// Work in the queue names this value as an output.
     pub awaited: bool,
     /// A parameter or other state, whose address stays the same from step to step.
@@ -174,6 +189,8 @@ impl Value {
             data,
             holds: 1,
             saves: 0,
+            pins: 0,
+            origin: None,
             awaited: false,
             lasting: false,
             descends: false,
@@ -236,10 +253,15 @@ impl Graph {
         self.collect(id);
     }
 
+    pub fn unpin(&mut self, id: ValueId) {
+        self.values[id].pins -= 1;
+        self.collect(id);
+    }
+
     #[inline]
     fn collect(&mut self, id: ValueId) {
         let value = &self.values[id];
-        if !value.is_claimed() && !value.awaited {
+        if !value.is_claimed() && !value.awaited && value.pins == 0 {
             self.free(id);
         }
     }
@@ -312,6 +334,12 @@ impl Graph {
         self.pending.splice(..0, works);
     }
 
+    /// Queues selected work again, as it was, because it could not run.
+    pub fn put_back(&mut self, works: Vec<Work>) {
+        works.iter().for_each(|work| self.enlist(work));
+        self.pending.splice(..0, works);
+    }
+
     /// Makes queued work read other values, where `substitute` gives one.
     pub fn redirect(&mut self, substitute: impl Fn(ValueId) -> Option<ValueId>) {
         let mut pending = std::mem::take(&mut self.pending);
@@ -336,8 +364,8 @@ impl Graph {
         }
     }
 
-    pub fn collect_all(&mut self, values: &[ValueId]) {
-        values.iter().for_each(|id| self.collect(*id));
+    pub fn collect_all<'a>(&mut self, values: impl Iterator<Item = &'a ValueId>) {
+        values.for_each(|id| self.collect(*id));
     }
 
     /// Forgets work that has been taken from the queue.
@@ -379,6 +407,6 @@ impl Graph {
         }
         wanted.iter().for_each(|id| self.retain(*id, Claim::Hold));
         self.values
-            .retain(|value| value.is_claimed() || value.awaited);
+            .retain(|value| value.is_claimed() || value.awaited || value.pins > 0);
     }
 }

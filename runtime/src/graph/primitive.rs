@@ -32,6 +32,8 @@ pub(crate) enum Primitive {
     Assign,
     /// A `Paste` or a `Put` that is made only if changes are cancelled. It too ignores further inputs.
     Restore(Box<Primitive>),
+    /// Gives nothing. It keeps its input's memory from other uses, while a transfer may be reading it.
+    Hold,
     Kernel(Kernel),
 }
 
@@ -40,7 +42,9 @@ impl Primitive {
     pub fn effect(&self) -> Effect {
         use Primitive::*;
         match self {
-            Scalar(_) | Positions | Uniform | Slice(_) | Paste { .. } | Reduce(..) => Effect::None,
+            Scalar(_) | Positions | Uniform | Slice(_) | Paste { .. } | Reduce(..) | Hold => {
+                Effect::None
+            }
             Gather(_) | Put(_) => Effect::Checks,
             Assign | Restore(_) => Effect::Changes,
             Kernel(kernel) => kernel.effect(),
@@ -57,6 +61,7 @@ impl Primitive {
             Primitive::Reduce(..) => "reduce",
             Primitive::Assign => "assign",
             Primitive::Restore(_) => "restore",
+            Primitive::Hold => "hold",
             Primitive::Kernel(kernel) => kernel.name(),
         }
     }

@@ -7,6 +7,7 @@ use std::{
     panic::Location,
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use parking_lot::Mutex;
@@ -16,7 +17,8 @@ use super::{bad_data, convert, quoted, safetensors::IF_EDITED, unreadable};
 use crate::{
     device,
     dtype::DType,
-    error::{Error, Result},
+    engine::Maker,
+    error::{Error, Result, Site},
     memory::Place,
     shape::{Meta, Shape},
     tensor::Tensor,
@@ -29,6 +31,7 @@ const PIECE: usize = 1 << 16;
 pub(super) struct OpenFile {
     pub path: PathBuf,
     pub len: u64,
+    modified: Option<SystemTime>,
     file: Mutex<File>,
 }
 
@@ -40,9 +43,11 @@ impl OpenFile {
             return Err(unreadable(path, "it is not a regular file"));
         }
         let file = File::open(path).map_err(failed)?;
+        let facts = file.metadata().map_err(failed)?;
         Ok(Arc::new(OpenFile {
             path: path.to_owned(),
-            len: file.metadata().map_err(failed)?.len(),
+            len: facts.len(),
+            modified: facts.modified().ok(),
             file: Mutex::new(file),
         }))
     }
@@ -177,14 +182,35 @@ impl Stored {
         }
     }
 
-    /// The tensor, on the CPU.
-    #[track_caller]
-    pub fn read(&self) -> Result<Tensor> {
-        let meta = Meta::new(&self.shape, self.dtype()?);
-        let mut block = device::allocate(Place::Cpu, meta.bytes(), Location::caller())?;
+    fn read_as(&self, dtype: DType, site: Site) -> Result<Tensor> {
+        let meta = Meta::new(&self.shape, dtype);
+        let mut block = device::allocate(Place::Cpu, meta.bytes(), site)?;
         if let Some(bytes) = block.host_bytes_mut() {
             self.read_into(meta.dtype, bytes)?;
         }
         Ok(Tensor::from_storage(meta, Ok(Arc::new(block))))
+    }
+
+    /// The tensor, on the CPU.
+    #[track_caller]
+    pub fn read(&self) -> Result<Tensor> {
+        self.read_as(self.dtype()?, Location::caller())
+    }
+
+    /// Reads it later, unless the file has been written to by then.
+    pub fn maker(&self, site: Site) -> Maker {
+        let stored = self.clone();
+        Arc::new(move |form, place| {
+            let tensor = stored.read_as(form.dtype, site);
+            let now = stored.file.file.lock().metadata().ok();
+            if now.is_none_or(|now| {
+                (now.len(), now.modified().ok()) != (stored.file.len, stored.file.modified)
+            }) {
+                return Err(stored.fault(
+                    "was loaded, but its file was overwritten before its first use. Load it again",
+                ));
+            }
+            tensor?.storage_as(form, place, site)
+        })
     }
 }

@@ -19,6 +19,7 @@ mod fp8;
 mod grouped;
 mod map;
 mod matmul;
+mod packed;
 mod prepared;
 mod requirement;
 mod resample;
@@ -36,6 +37,8 @@ pub(crate) use fp8::{Fp8, Quantize};
 pub(crate) use grouped::Grouped;
 pub(crate) use map::{Fused, Instruction, Map, Op, Register, When};
 pub(crate) use matmul::{Factor, Matmul, Rounding};
+pub use packed::Quantization;
+pub(crate) use packed::{NF4, Packed};
 pub(crate) use prepared::Prepared;
 pub(crate) use requirement::Requirement;
 pub(crate) use resample::{Blend, Line, Repeat, Resample, Run};
@@ -111,6 +114,9 @@ pub(crate) enum Kernel {
     /// The queue runs these through the device's peers, so no back end is given one.
     Collective(Collective),
     Foreign(Arc<Foreign>),
+    /// Copies a value to or from far memory. Later kernels that touch neither need not wait for it.
+    Transfer,
+    Unpack(Packed),
 }
 
 /// What a number that is not finite means, or for `Unmet` one that is not zero.

@@ -434,6 +434,8 @@ impl Kernel {
                 .when(collective.exchange == Exchange::Gather, |s| {
                     s.each(collective.values, |s, i| s.reads(Share(i), None))
                 }),
+            Kernel::Transfer => s.reads(Main, None).gives(Main, None),
+            Kernel::Unpack(packed) => s.reads(Main, packed.bytes()).gives(Main, packed.len),
             Kernel::Foreign(_) => s.variadic().gives(Main, None),
         };
     }
@@ -477,6 +479,8 @@ impl Kernel {
             | AttentionKeep(_)
             | SquareSum
             | Measure { .. }
+            | Transfer
+            | Unpack(_)
             | Foreign(_) => Effect::None,
         }
     }
@@ -515,6 +519,8 @@ impl Kernel {
             Kernel::Check(_) => "check",
             Kernel::Cancellation => "cancellation",
             Kernel::Collective(_) => "collective",
+            Kernel::Transfer => "transfer",
+            Kernel::Unpack(_) => "unpack",
             Kernel::Foreign(kernel) => kernel.name,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ByKind, Holding, MemoryKind};
+use super::{ByKind, Choice, Holding, MemoryKind};
 use crate::{error::Site, shape::Meta};
 
 /// One buffer's stay in the arena. Time counts the program's kernels.
@@ -37,6 +37,10 @@ pub(crate) struct Footprint {
     pub growth: usize,
     /// The part of the live bytes then that is workspace.
     pub workspace: usize,
+    /// Its predicted time, and that with memory to spare.
+    pub nanoseconds: usize,
+    pub usual_nanoseconds: usize,
+    pub choices: Vec<Choice>,
 }
 
 impl Footprint {

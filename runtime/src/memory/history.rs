@@ -1,7 +1,7 @@
 //! A device's memory over its steps, in space that does not grow with their number.
 
 use super::{
-    ByKind, MemoryKind, Peak,
+    ByKind, MemoryKind, Outlay, Peak,
     growth::{Growth, Lines},
     routines::{Need, Routines, Swell},
 };
@@ -64,6 +64,9 @@ pub(crate) struct History {
     pub largest: Option<(usize, Peak)>,
     /// What a GPU held outside the allocator once its loop was warm.
     pub outside: Option<usize>,
+    /// Of the step under way, and of the last one that had to make room.
+    pub outlay: Outlay,
+    pub last_outlay: Option<(usize, Outlay)>,
     pub(super) lines: Lines,
     routines: Routines,
     /// Since the last step ended: the most live bytes, and the peak of the step's own programs.
@@ -107,6 +110,10 @@ impl History {
             },
         );
         self.steps += 1;
+        let outlay = std::mem::take(&mut self.outlay);
+        if !outlay.choices.is_empty() {
+            self.last_outlay = Some((self.steps, outlay));
+        }
         let need = Need {
             peak,
             standing: self.lines.end_step(self.steps),

@@ -49,7 +49,7 @@ pub struct Holders(Vec<Holder>);
 impl Holders {
     pub(crate) fn of(pool: &Pool) -> Self {
         let mut groups = FxHashMap::default();
-        for holding in pool.allocator().blocks().values() {
+        for (_, holding) in pool.allocator().all_blocks() {
             let (bytes, count) = groups
                 .entry((
                     holding.kind,

@@ -1,6 +1,9 @@
 //! What each block of memory is for.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicU64},
+};
 
 use parking_lot::Mutex;
 
@@ -81,9 +84,27 @@ pub(crate) struct Holding {
     pub label: Option<Arc<Label>>,
     /// Its number in order of allocation, until it gets its first label.
     pub serial: Option<u64>,
+    /// Shared with the block, which thus follows a move.
+    pub(super) address: Arc<AtomicU64>,
 }
 
 impl Holding {
+    pub fn new(bytes: usize, kind: MemoryKind, site: Site) -> Self {
+        Holding {
+            bytes,
+            kind,
+            site,
+            kept_at: None,
+            label: None,
+            serial: None,
+            address: Arc::default(),
+        }
+    }
+
+    pub fn is_state(&self) -> bool {
+        matches!(self.kind, MemoryKind::Weights | MemoryKind::Optimizer)
+    }
+
     /// The line that answers for it.
     pub fn location(&self) -> Site {
         self.label
@@ -109,6 +130,14 @@ impl Holding {
 /// A byte count that prints in a readable unit.
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes(pub usize);
+
+impl Bytes {
+    /// The least that is no smaller, and prints no smaller either.
+    pub fn rounded_up(self) -> Self {
+        let unit = 1_u128 << (self.0.max(1).ilog2() / 10 * 10).min(40);
+        Bytes(((self.0 as u128 * 10).div_ceil(unit) * unit / 10) as usize)
+    }
+}
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

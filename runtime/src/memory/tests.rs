@@ -19,7 +19,7 @@ fn pool() -> (Arc<Pool>, Arc<Mutex<Ledger>>) {
         ledger: ledger.clone(),
     };
     (
-        Pool::device(Place::Cuda(0), Box::new(fake)).unwrap(),
+        Pool::device(Place::Cuda(0), Box::new(fake), None).unwrap(),
         ledger,
     )
 }

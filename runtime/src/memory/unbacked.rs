@@ -5,6 +5,8 @@ use crate::error::Result;
 
 pub(crate) struct Unbacked {
     pub page: usize,
+    /// Where its addresses start. They take an eighth of all that there are.
+    pub base: u64,
 }
 
 impl Driver for Unbacked {
@@ -17,7 +19,7 @@ impl Driver for Unbacked {
     }
 
     fn reserve(&mut self, _bytes: usize) -> Result<u64> {
-        Ok(self.page as u64)
+        Ok(self.base)
     }
 
     unsafe fn map(&mut self, _address: u64, _bytes: usize) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use stepscope_macros::Module;
 
-use super::init;
+use super::{Copier, DeepCopy, Visitor, init, lora::Socket};
 use crate::{
     dtype::Number,
     ops::Ops,
@@ -23,13 +23,29 @@ use crate::{
 /// }
 /// assert_eq!(project(&nn::Linear::new(3, 5), &Tensor::ones([2, 3])).shape(), [2, 5]);
 /// ```
-#[derive(Debug, Module)]
-#[non_exhaustive]
+#[derive(Debug)]
 pub struct Linear {
     /// `[outputs, inputs]`.
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
+    pub(super) adapter: Socket,
+}
+
+impl super::Module for Linear {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.linear(self);
+    }
+}
+
+impl DeepCopy for Linear {
+    fn copy_with(&self, copier: &mut Copier) -> Self {
+        Linear {
+            weight: self.weight.copy_with(copier),
+            bias: self.bias.copy_with(copier),
+            adapter: self.adapter.copy_with(copier),
+        }
+    }
 }
 
 impl Linear {
@@ -45,7 +61,11 @@ impl Linear {
 
     /// A layer with these parameters, such as an embedding's [shared](Param::share) weight.
     pub fn from_params(weight: Param, bias: Option<Param>) -> Self {
-        Linear { weight, bias }
+        Linear {
+            weight,
+            bias,
+            adapter: Socket::default(),
+        }
     }
 
     /// The same layer with no bias.
@@ -57,9 +77,13 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward<'s>(&self, x: &Var<'s>) -> Var<'s> {
-        match &self.bias {
+        let y = match &self.bias {
             Some(bias) => x.affine(&self.weight, bias),
             None => x.linear(&self.weight),
+        };
+        match self.adapter.get() {
+            Some(adapter) => adapter.add_to(y, x),
+            None => y,
         }
     }
 }

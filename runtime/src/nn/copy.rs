@@ -55,7 +55,7 @@ impl Copier {
     /// The two share their bytes until either is updated.
     fn copy(&mut self, store: &Store) -> Arc<Store> {
         let copy = self.copies.entry(store.id).or_insert_with(|| {
-            let copy = Store::new(store.label.kind, store.meta, store.content(), self.site);
+            let copy = Store::holding(store.label.kind, store.shape, store.held(), self.site);
             copy.frozen
                 .store(store.frozen.load(Ordering::Relaxed), Ordering::Relaxed);
             copy.sparse

@@ -1,5 +1,6 @@
 //! Initial weights. Each function gives an f32 tensor for [`Param::new`](crate::Param::new) or
-//! [`Param::set`](crate::Param::set).
+//! [`Param::set`](crate::Param::set). A large one that is uniform or normal takes no memory until its module
+//! is moved or used, and is then made on that device and in that type.
 //!
 //! ```
 //! use stepscope::prelude::*;
@@ -10,25 +11,87 @@
 
 use std::{
     f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2},
-    ops::RangeInclusive,
+    ops::{Range, RangeInclusive},
+    panic::Location,
+    sync::Arc,
 };
+
+use smallvec::smallvec;
 
 use crate::{
     autodiff::Expr,
     dtype::{DType, Number},
+    engine::{Context, Form, Unmade},
     error::{blame, mistake},
     kernel::{Binary, Unary},
+    memory::Place,
     ops::Ops,
-    tensor::{Fill, Tensor},
+    shape::{Meta, Shape},
+    tensor::{Fill, Tensor, WORTH_DEFERRING, formed, random_keys},
 };
 
-/// `fill * scale + shift`, in one pass and one block of memory.
+/// `fill * scale + shift`, in one pass and one block of memory. A large one takes its keys now, and is
+/// made when it is wanted.
 #[track_caller]
-fn scaled(name: &str, fill: Fill, shape: &[usize], scale: f64, shift: f64) -> Tensor {
-    Tensor::compute(name, &[], &mut |recording, _| {
-        smallvec::smallvec![fill.record(recording, shape) * scale + shift]
-    })
-    .remove(0)
+fn scaled(name: &'static str, fill: Fill, shape: &[usize], scale: f64, shift: f64) -> Tensor {
+    let (whole, site) = (
+        blame(name, || Meta::new(shape, DType::F32)).shape,
+        Location::caller(),
+    );
+    if whole.numel() < WORTH_DEFERRING {
+        return Tensor::compute(name, &[], &mut |recording, _| {
+            smallvec![fill.record(recording, shape) * scale + shift]
+        })
+        .remove(0);
+    }
+    let (is_normal, len) = (matches!(fill, Fill::Normal), whole.numel());
+    let keys = if is_normal {
+        random_keys()
+    } else {
+        [random_keys::<1>()[0]; 2]
+    };
+    let make = Arc::new(move |form: Form, place| {
+        // A GPU's logarithm may differ from the CPU's in the last bit.
+        let anchor =
+            (place != Place::Cpu && !is_normal).then(|| Tensor::scalar(0.0).moved_to(place));
+        let piece = |range: Range<usize>| {
+            let context = Context {
+                site,
+                ..Context::here()
+            };
+            let values = Tensor::compute_in(
+                context,
+                name,
+                anchor.as_ref().map(Tensor::input).as_slice(),
+                &mut |recording, _| {
+                    let (recorder, line) = (recording.recorder, Shape::new(&[len]));
+                    let all = if is_normal {
+                        recorder.normal(keys, line)
+                    } else {
+                        recorder.uniform(keys[0], line)
+                    };
+                    smallvec![
+                        (all.narrow(0, range.start, range.len()) * scale + shift).cast(form.dtype)
+                    ]
+                },
+            );
+            { values }.remove(0)
+        };
+        match place == Place::Cpu && form.quantization.is_none() {
+            true => piece(0..len).promise.force(),
+            false => formed(len, form, place, site, piece),
+        }
+    });
+    let (form, place) = (Form::plain(DType::F32), Place::Cpu);
+    Tensor::unmade(
+        whole,
+        Unmade {
+            make,
+            form,
+            place,
+            is_fleeting: false,
+        },
+    )
 }
 
 /// Uniform in `[-bound, bound)`.
@@ -78,7 +141,7 @@ pub fn trunc_normal(
         let x = x
             .binary(Binary::Max, x.number(*bounds.start()))
             .binary(Binary::Min, x.number(*bounds.end()));
-        smallvec::smallvec![x.cast(DType::F32)]
+        smallvec![x.cast(DType::F32)]
     })
     .remove(0)
 }

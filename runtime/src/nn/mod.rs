@@ -1,15 +1,18 @@
 //! Modules and layers. Their parameters have PyTorch's names, layouts and initial distributions.
 
 mod attention;
+mod average;
 mod basic;
 mod batch_norm;
 mod containers;
 mod conv;
 mod copy;
 mod fill;
+mod forms;
 mod gated;
 mod grouped_attention;
 pub mod init;
+mod lora;
 mod module;
 mod norm;
 mod picking;
@@ -32,7 +35,8 @@ pub use copy::{Copier, DeepCopy};
 pub(crate) use fill::{WeightSource, fill};
 pub use gated::SwiGlu;
 pub use grouped_attention::GroupedQueryAttention;
-pub(crate) use module::{Member, members};
+pub use lora::Lora;
+pub(crate) use module::{Member, members, state_of};
 pub use module::{Module, Visitor};
 pub use norm::{GroupNorm, LayerNorm, RmsNorm};
 pub(crate) use picking::{listed, notice_nothing_picked};

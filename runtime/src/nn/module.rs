@@ -10,13 +10,15 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{Copier, DeepCopy, State, Weights, picking, require_distinct};
+use super::{
+    Copier, DeepCopy, Linear, Lora, State, Weights, average, forms, lora, picking, require_distinct,
+};
 use crate::{
     device::Device,
-    dtype::Number,
-    engine::{Context, Core, Input, Store, StoreRole},
+    dtype::{DType, Number},
+    engine::Store,
     error::Result,
-    ops,
+    kernel::Quantization,
     step::{Grads, Var},
     tensor::{Buffer, Param, Tensor},
 };
@@ -28,6 +30,8 @@ pub(crate) struct Member {
     pub aliases: Vec<String>,
     pub store: Arc<Store>,
     pub is_param: bool,
+    /// It is a part of an adapter.
+    pub adapts: bool,
 }
 
 impl Member {
@@ -66,6 +70,8 @@ pub struct Visitor<'a> {
     /// Each store's position among the members, by its id.
     seen: FxHashMap<u64, usize>,
     members: &'a mut Vec<Member>,
+    /// It is shown each linear layer, with its name.
+    layers: &'a mut dyn FnMut(&str, &Linear),
 }
 
 impl Visitor<'_> {
@@ -76,6 +82,20 @@ impl Visitor<'_> {
         let _ = write!(self.path, "{}{name}", if length > 0 { "." } else { "" });
         module.visit(self);
         self.path.truncate(length);
+    }
+
+    pub(super) fn linear(&mut self, layer: &Linear) {
+        (self.layers)(&self.path, layer);
+        self.child("weight", &layer.weight);
+        self.child("bias", &layer.bias);
+        let own = self.members.len();
+        if let Some(adapter) = layer.adapter.get() {
+            self.child("lora_A.weight", &adapter.down);
+            self.child("lora_B.weight", &adapter.up);
+        }
+        self.members[own..]
+            .iter_mut()
+            .for_each(|member| member.adapts = true);
     }
 
     fn member(&mut self, store: &Arc<Store>, is_param: bool) {
@@ -95,6 +115,7 @@ impl Visitor<'_> {
                 aliases: Vec::new(),
                 store: store.clone(),
                 is_param,
+                adapts: false,
             });
         }
     }
@@ -107,11 +128,32 @@ impl fmt::Debug for Visitor<'_> {
 }
 
 pub(crate) fn members<M: Module + ?Sized>(module: &M) -> Vec<Member> {
+    walk(module, &mut |_, _| {})
+}
+
+/// As [`Module::state`]. With `as_stored`, a quantized weight gives its bytes.
+#[track_caller]
+pub(crate) fn state_of<M: Module + ?Sized>(module: &M, as_stored: bool) -> State {
+    let members = members(module);
+    if let Err(error) = require_own_names(&members) {
+        panic!("state at {}: {error}", Location::caller());
+    }
+    let stores = Vec::from_iter(members.iter().map(|member| &*member.store));
+    let snapshots = Tensor::snapshots_of(&stores, as_stored);
+    let names = members.into_iter().map(|member| member.name);
+    names.zip(snapshots).collect()
+}
+
+pub(super) fn walk<M: Module + ?Sized>(
+    module: &M,
+    layers: &mut dyn FnMut(&str, &Linear),
+) -> Vec<Member> {
     let mut members = Vec::new();
     module.visit(&mut Visitor {
         path: String::new(),
         seen: FxHashMap::default(),
         members: &mut members,
+        layers,
     });
     members
 }
@@ -180,7 +222,7 @@ pub trait Module {
     fn num_params(&self) -> usize {
         self.named_params()
             .iter()
-            .map(|(_, param)| param.0.meta.shape.numel())
+            .map(|(_, param)| param.0.shape.numel())
             .sum()
     }
 
@@ -190,7 +232,8 @@ pub trait Module {
     }
 
     /// Moves the parameters and buffers. Steps then run there, and optimizer state follows at its
-    /// next update. If they do not fit, all stay where they were.
+    /// next update. What a GPU has no room for lives on its host, and streams through it. If they do not
+    /// fit at all, all stay where they were.
     fn to(&self, device: &Device) -> Result<()> {
         device.take_parked()?;
         let members = members(self);
@@ -207,20 +250,56 @@ pub trait Module {
         Ok(())
     }
 
+    /// Converts the float parameters and buffers, or else none. Do it before [`Module::to`], and a large
+    /// weight never exists in another type. Optimizers round bf16 weights at random, so that small updates
+    /// count, and keep their moments in f32.
+    #[track_caller]
+    fn to_dtype(&self, dtype: DType) -> Result<()>
+    where
+        Self: Sized,
+    {
+        forms::to_dtype(members(self), dtype)
+    }
+
+    /// Stores in few bits the matrices and larger parameters whose names `pick` accepts, but for adapters,
+    /// and says how many they are. They are frozen for good. Ops and snapshots see them as floats of
+    /// their type, and whatever is loaded into them is quantized.
+    #[track_caller]
+    fn quantize(&self, pick: impl FnMut(&str) -> bool, quantization: Quantization) -> Result<usize>
+    where
+        Self: Sized,
+    {
+        forms::quantize(members(self), pick, quantization)
+    }
+
+    /// Gives an adapter to each [`Linear`] whose name, such as `blocks.0.query`, `pick` accepts, and says
+    /// how many they are. All but the adapters is frozen, so make the optimizer afterwards. It is an
+    /// error if none is picked, or one has an adapter already.
+    #[track_caller]
+    fn add_lora(&self, mut pick: impl FnMut(&str) -> bool, settings: Lora) -> Result<usize>
+    where
+        Self: Sized,
+    {
+        lora::add(self, &mut pick, settings)
+    }
+
+    /// Adds each adapter into its weight and removes it, and says how many there were. A quantized
+    /// weight becomes floats again, since rounding would lose what was learned.
+    #[track_caller]
+    fn merge_lora(&self) -> Result<usize>
+    where
+        Self: Sized,
+    {
+        lora::merge(self)
+    }
+
     /// Snapshots of the parameters and buffers. They cost memory only once training moves on.
     ///
     /// # Panics
     /// If two of them have one name.
     #[track_caller]
     fn state(&self) -> State {
-        let members = members(self);
-        if let Err(error) = require_own_names(&members) {
-            panic!("state at {}: {error}", Location::caller());
-        }
-        let stores = Vec::from_iter(members.iter().map(|member| &*member.store));
-        let snapshots = Tensor::snapshots_of(&stores);
-        let names = members.into_iter().map(|member| member.name);
-        names.zip(snapshots).collect()
+        state_of(self, false)
     }
 
     /// Sets the parameters and buffers, keeping their types and devices. If any name is missing or
@@ -286,53 +365,22 @@ pub trait Module {
     }
 
     /// Moves each parameter and buffer this share of the way to `other`'s, as an exponential moving
-    /// average does with `1 - decay`. Integer buffers are copied. If that fails, the old values stay
-    /// and this thread's next step or read returns the error.
+    /// average does with `1 - decay`. Integer buffers are copied, and bf16 is rounded at random, so that
+    /// small moves count. If that fails, the old values stay and this thread's next step or read returns the error.
     ///
     /// # Panics
-    /// If the two differ in their names or shapes.
+    /// If the two differ in their names or shapes, or in a quantized weight.
     #[track_caller]
     fn lerp_from(&self, other: &(impl Module + ?Sized), weight: impl Number)
     where
         Self: Sized,
     {
-        lerp(members(self), other.state(), weight.literal().float());
-    }
-}
-
-#[track_caller]
-fn lerp(members: Vec<Member>, target: State, weight: f64) {
-    let context = Context::here();
-    let shapes = members
-        .iter()
-        .map(|member| (member.name.as_str(), &*member.store.meta.shape));
-    if let Err(error) = require_own_names(&members).and_then(|()| target.require(shapes)) {
-        panic!("lerp_from at {}: {error}", context.site);
-    }
-    let core = Core::new(false, context.site);
-    let recorded = members.iter().try_for_each(|member| {
-        let inputs: [Input; 1] = [target[&member.name].input()];
-        core.assign(
-            context,
-            &member.store,
-            StoreRole::Buffer,
-            &inputs,
-            &mut |own, other| {
-                if own.dtype().is_float() {
-                    ops::lerp(own, other[0], own.number(weight))
-                } else {
-                    other[0]
-                }
-            },
-        )
-    });
-    let failure = recorded
-        .err()
-        .inspect(|_| core.discard())
-        .or_else(|| core.finish());
-    if let Some((error, member)) = failure.zip(members.first()) {
-        let note = format_args!("`lerp_from` at {} has changed nothing.", context.site);
-        Device::at(member.store.place()).park(error.noting(note));
+        average::lerp(
+            members(self),
+            members(other),
+            other.state(),
+            weight.literal().float(),
+        );
     }
 }
 

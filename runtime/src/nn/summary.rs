@@ -20,19 +20,26 @@ pub(super) fn table(members: &[Member]) -> String {
         aliases,
         store,
         is_param,
+        ..
     } in members
     {
-        let (count, frozen) = (store.meta.shape.numel(), Param(store.clone()).is_frozen());
+        let (count, frozen) = (store.shape.numel(), Param(store.clone()).is_frozen());
         params += count * usize::from(*is_param);
         trained += count * usize::from(*is_param && !frozen);
-        bytes += store.meta.bytes();
+        bytes += store.form().stored(store.shape).bytes();
         let mut notes = Vec::from_iter(aliases.iter().map(|alias| format!("tied to {alias}")));
         notes.extend(frozen.then(|| "frozen".into()));
+        notes.extend(
+            store
+                .form()
+                .quantization
+                .map(|format| format!("{format:?}")),
+        );
         notes.extend((!is_param).then(|| "buffer".into()));
         rows.push([
             name.clone(),
-            store.meta.dtype.to_string(),
-            format!("{:?}", store.meta.shape),
+            store.dtype().to_string(),
+            format!("{:?}", store.shape),
             grouped(count),
             Device::at(store.place()).to_string(),
             notes.join(", "),

@@ -15,10 +15,14 @@ use super::{
     state::misfit,
 };
 use crate::{
+    engine::{Form, Unmade},
     error::{Error, ErrorKind, Result, Site},
     explain::{Cause, notice},
     io::{self, quoted, safetensors::Checksums},
+    kernel::Quantization,
+    memory::Place,
     ops::Ops,
+    shape::Shape,
     tensor::Tensor,
 };
 
@@ -205,6 +209,31 @@ impl Weights {
         Ok(state)
     }
 
+    /// As [`Weights::state`], but a tensor in a file takes memory only while it is read.
+    #[track_caller]
+    pub(crate) fn fleeting_state(&self) -> Result<State> {
+        let site = Location::caller();
+        let tensor = |source: &WeightSource| match source {
+            WeightSource::Stored(stored) if stored.shape().iter().product::<usize>() > 64 => {
+                let (make, form) = (stored.maker(site), Form::plain(stored.dtype()?));
+                Ok(Tensor::unmade(
+                    Shape::new(stored.shape()),
+                    Unmade {
+                        make,
+                        form,
+                        place: Place::Cpu,
+                        is_fleeting: true,
+                    },
+                ))
+            }
+            _ => source.tensor(),
+        };
+        self.sources
+            .iter()
+            .map(|(name, source)| Ok((name, tensor(source)?)))
+            .collect()
+    }
+
     /// As [`Module::load`]: if any name is missing or left over, nothing changes.
     #[track_caller]
     pub fn load_into(&self, module: &(impl Module + ?Sized)) -> Result<()> {
@@ -228,7 +257,7 @@ impl Weights {
         let Some(site) = self.idle_rename else { return };
         let missing = BTreeSet::from_iter(&report.missing);
         let missing = members.iter().filter(|one| missing.contains(&one.name));
-        let shapes = BTreeSet::from_iter(missing.map(|one| &*one.store.meta.shape));
+        let shapes = BTreeSet::from_iter(missing.map(|one| &*one.store.shape));
         let fits = |name: &&String| shapes.contains(self.sources[*name].shape());
         let names = Vec::from_iter(report.unused.iter().filter(fits).map(|name| quoted(name)));
         if !names.is_empty() {
@@ -267,7 +296,7 @@ impl Weights {
                 None => report.missing.push(member.name.clone()),
                 Some(&(_, source)) => {
                     faults.extend(mismatch(member, &found)?);
-                    targets.push((&*member.store, source.clone(), member.store.place()));
+                    targets.push((&member.store, source.clone(), member.store.place()));
                 }
             }
         }
@@ -295,9 +324,30 @@ impl Weights {
 /// Why the tensors `found` under a member's names cannot be its value.
 #[track_caller]
 fn mismatch(member: &Member, found: &[(&String, &WeightSource)]) -> Result<Option<String>> {
-    let meta = member.store.meta;
-    for (name, source) in found {
+    let (meta, form) = (member.store.meta(), member.store.form());
+    for (name, source) in found
+        .iter()
+        .filter(|(_, source)| !source.is_packed_as(form, meta.shape))
+    {
         let (name, shape, dtype) = (quoted(name), source.shape(), source.dtype()?);
+        let fits = |format: &Quantization| {
+            source.is_packed_as(
+                Form {
+                    quantization: Some(*format),
+                    ..form
+                },
+                meta.shape,
+            )
+        };
+        if let Some(format) = [Quantization::Nf4, Quantization::Int8]
+            .into_iter()
+            .find(fits)
+            .filter(|_| meta.dtype.is_float())
+        {
+            return Ok(Some(format!(
+                "{name} was saved as `Quantization::{format:?}`, so `quantize` it that way first"
+            )));
+        }
         if *shape != *meta.shape {
             return Ok(Some(format!(
                 "{name} has shape {shape:?}, not {:?}",

@@ -34,6 +34,7 @@ impl Updater {
             numbers = round.leaders(numbers);
             checks.push(round.decide(recorder.zeros(square_sum.meta())));
         }
+        let keys = self.rounding_keys(targets, state);
         let assign = |old: &mut Expr<'r>, new: Expr<'r>| {
             let new = new.cast(old.dtype()).reshape(old.shape());
             let inputs = [&[*old, new][..], &checks].concat();
@@ -45,7 +46,11 @@ impl Updater {
         let counts = counts.cast(DType::F64) + advances;
         for target in targets.iter().filter(|target| target.gradient.numel() > 0) {
             let own_state = &mut state[target.state.clone()];
-            let old = Vec::from_iter(own_state.iter().map(|old| with_a_dimension(old.value)));
+            let old = Vec::from_iter(
+                own_state
+                    .iter()
+                    .map(|old| with_a_dimension(old.value.widened())),
+            );
             let new = (self.hyper.rule.update)(&Terms {
                 hyper: &self.hyper,
                 own: &own,
@@ -58,7 +63,12 @@ impl Updater {
                 moments: &old[1..],
             });
             // Each is assigned before the old values that it is computed from are overwritten.
-            for (written, new) in own_state.iter_mut().zip(new) {
+            for (written, mut new) in own_state.iter_mut().zip(new) {
+                if let Some(keys) = keys.filter(|_| written.value.dtype() == DType::Bf16) {
+                    new = new
+                        .cast(DType::F32)
+                        .rounded_at_random(element(keys, target.position));
+                }
                 if let Some(mut mirror) = written.mirror() {
                     assign(&mut mirror, new);
                     written.mirror = Some(mirror.node.value);

@@ -94,7 +94,7 @@ impl Updater {
         let params = Vec::from_iter(others.filter(|param| is_overdue(param, false)));
         let Some(first) = params.first() else { return };
         let describe =
-            |param: &&Arc<Store>| format!("{} of shape {:?}", param.describe(), param.meta.shape);
+            |param: &&Arc<Store>| format!("{} of shape {:?}", param.describe(), param.shape);
         let advice = match first.career.has_optimizer() {
             true => "another optimizer holds them, but its `step` is not being called",
             false => {

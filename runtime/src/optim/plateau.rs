@@ -1,7 +1,7 @@
 //! Lowering the learning rate when a measure stops improving.
 
 use super::{Optimizer, group::non_negative};
-use crate::{dtype::Number, error::Result, nn::State, tensor::Tensor};
+use crate::{device::DryRun, dtype::Number, error::Result, nn::State, tensor::Tensor};
 
 /// Lowers an optimizer's rate when a validation measure has stopped improving, as PyTorch's
 /// `ReduceLROnPlateau` does.
@@ -95,12 +95,16 @@ impl Plateau {
         }
     }
 
-    /// Takes one round's measure, and says whether it has lowered the rate. A NaN is no gain.
+    /// Takes one round's measure, and says whether it has lowered the rate. A NaN is no gain. Inside
+    /// `plan` it does nothing.
     pub fn step(
         &mut self,
         optimizer: &mut (impl Optimizer + ?Sized),
         measure: impl Number,
     ) -> bool {
+        if DryRun::current().is_some() {
+            return false;
+        }
         let measure = self.sign * measure.literal().float();
         self.bad_rounds = self.bad_rounds.saturating_add(1);
         if measure < self.best * (1.0 - self.threshold * self.best.signum()) {
@@ -136,6 +140,9 @@ impl Plateau {
     pub fn load_state(&mut self, state: impl AsRef<State>) -> Result<()> {
         let state = state.as_ref();
         state.require(STATE_NAMES.into_iter().map(|name| (name, &[][..])))?;
+        if DryRun::current().is_some() {
+            return Ok(());
+        }
         let [best, bad, left] = STATE_NAMES.map(|name| state[name].to_vec::<f64>());
         (self.best, self.bad_rounds, self.cooldown_left) =
             (self.sign * best?[0], bad?[0] as usize, left?[0] as usize);

@@ -44,7 +44,7 @@ impl Updater {
     pub fn may_pick_rows(&self, position: usize) -> bool {
         let trained = &self.trained[position];
         let is_still = || self.moments(trained).next().is_none() && self.decay_of(position) == 0.0;
-        (self.is_lazy(trained) || is_still()) && trained.param.0.meta.shape.numel() >= MIN_ELEMENTS
+        (self.is_lazy(trained) || is_still()) && trained.param.0.shape.numel() >= MIN_ELEMENTS
     }
 
     /// Narrows the targets to rows where it can, and gives values with their gradients' squares.

@@ -28,6 +28,12 @@ impl Updater {
         })
     }
 
+    /// All but those of frozen parameters that have never had any.
+    pub fn saved_moments(&self) -> impl Iterator<Item = (String, &Kept, &Param)> {
+        self.named_moments()
+            .filter(|(_, kept, param)| !param.is_frozen() || !kept.store.is_blank())
+    }
+
     fn count_names(&self) -> Vec<String> {
         self.trained
             .iter()
@@ -45,7 +51,7 @@ impl Updater {
             panic!("state at {}: {error}", Location::caller());
         }
         let moments = self
-            .named_moments()
+            .saved_moments()
             .map(|(name, kept, _)| (name, Tensor::snapshot_of(&kept.store)));
         let counts = self
             .count_names()
@@ -64,10 +70,22 @@ impl Updater {
         self.require_own_names()?;
         let layout = self.settings_layout(state);
         let (moments, count_names) = (Vec::from_iter(self.named_moments()), self.count_names());
+        // A parameter that has never been updated may have no moments.
+        let is_fresh = |name: &str| {
+            let count = name
+                .rsplit_once('.')
+                .map(|(param, _)| format!("{param}.step"));
+            let count =
+                count.filter(|count| state.get(count).is_some_and(|own| own.shape().is_empty()));
+            count.is_some_and(|count| {
+                DryRun::current().is_some() || amount(state, &count).is_ok_and(|count| count == 0.0)
+            })
+        };
         let scalars = count_names.iter().map(|name| (name.as_str(), &[][..]));
         state.require(
             moments
                 .iter()
+                .filter(|(name, ..)| state.get(name).is_some() || !is_fresh(name))
                 .map(|(name, kept, _)| (name.as_str(), &kept.whole.shape[..]))
                 .chain(scalars)
                 .chain(
@@ -90,17 +108,19 @@ impl Updater {
             .trained
             .first()
             .map_or(Place::Cpu, |trained| trained.param.0.place());
-        let kept = Vec::from_iter(moments.iter().map(|(name, ..)| match &self.replica {
-            Some(replica) => replica.kept(&state[name]),
-            None => state[name].clone(),
-        }));
+        let own = |whole: &Tensor| {
+            self.replica
+                .as_ref()
+                .map_or_else(|| whole.clone(), |replica| replica.kept(whole))
+        };
+        let kept = Vec::from_iter(moments.iter().map(|(name, ..)| state.get(name).map(own)));
         let stores = moments
             .iter()
             .zip(&kept)
-            .map(|((_, moment, param), kept)| (&moment.store, kept, param.0.place()));
+            .map(|((_, moment, param), kept)| (&moment.store, kept.as_ref(), param.0.place()));
         nn::fill(&Vec::from_iter(stores.chain([(
             &self.counts,
-            &counts,
+            Some(&counts),
             place,
         )])))?;
         if let Some(settings) = settings {

@@ -96,7 +96,8 @@ impl Updater {
             |member| {
                 let (name, param) = (member.name, Param(member.store));
                 let moments = Vec::from_iter(hyper.rule.moments.iter().filter_map(|kind| {
-                    let whole = Meta::new(&(kind.shape)(param.0.meta.shape)?, param.dtype());
+                    let whole =
+                        Meta::new(&(kind.shape)(param.0.shape)?, param.dtype().accumulator());
                     let store = store(&name, whole);
                     Some(Kept { kind, whole, store })
                 }));
@@ -147,9 +148,11 @@ impl Updater {
     /// Refuses a parameter that this optimizer cannot update.
     pub fn require_fit(&self, trained: &Trained, is_sharded: bool) -> Result<()> {
         let (name, rule) = (&trained.name, self.hyper.rule);
-        let message = if trained.param.dtype() == DType::Bf16 {
+        let is_stale = |kept: &Kept| kept.whole.dtype != trained.param.dtype().accumulator();
+        let message = if trained.moments.first().is_some_and(is_stale) {
             format!(
-                "`{name}` is bf16, which is too coarse to update. Keep weights in f32, and use `set_precision(Precision::Bf16)`"
+                "`{name}` has become {} since this optimizer was made. Make it after `to_dtype`",
+                trained.param.dtype()
             )
         } else if !rule.is_elementwise && trained.is_sparse() {
             format!(
@@ -241,7 +244,7 @@ impl Updater {
                     let targets = gradients.iter().enumerate().map(|(i, gradient)| Target {
                         position: chosen[i],
                         state: spans[i].clone(),
-                        gradient: gradient.cast(state[spans[i].start].value.dtype()),
+                        gradient: gradient.cast(state[spans[i].start].value.dtype().accumulator()),
                         rows: None,
                     });
                     let targets = targets.collect();
@@ -253,6 +256,20 @@ impl Updater {
         })?;
         step.core.expect_check(self.skips.as_deref());
         Ok(())
+    }
+
+    /// If any of the weights is bf16: a random key for each parameter. They follow from the counts, so
+    /// all ranks round alike, and so does a run that is resumed.
+    pub fn rounding_keys<'r>(
+        &self,
+        targets: &[Target<'r>],
+        state: &[Written<'r>],
+    ) -> Option<Expr<'r>> {
+        targets
+            .iter()
+            .find(|target| state[target.state.start].value.dtype() == DType::Bf16)?;
+        let counts = state[0].value.cast(DType::I64);
+        Some(counts * counts.integer(1 << 32) + counts.recorder.positions(counts.shape()))
     }
 
     /// Replaces each of `state` by its next version. The first is the counts.

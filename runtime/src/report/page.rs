@@ -88,6 +88,29 @@ fn largest_step(step: usize, peak: &Peak, sources: &mut Sources) -> Option<Strin
     ))
 }
 
+fn choices(device: &Device, sources: &mut Sources) -> Option<String> {
+    let (step, outlay) = device
+        .if_open()?
+        .pool
+        .allocator()
+        .history
+        .last_outlay
+        .clone()?;
+    let rows = outlay.choices.iter().take(LISTED).map(|choice| {
+        [
+            Bytes(choice.bytes).to_string(),
+            choice.saving.to_string(),
+            choice.location.to_string(),
+            sources.quote(choice.location),
+        ]
+    });
+    Some(format!(
+        "<h2>What was done to fit <small>step {step}, in about {:.2} times the time</small></h2>{}",
+        outlay.slowdown(),
+        table("choices", ["size", "choice", "line", "source"], rows)
+    ))
+}
+
 fn holders(device: &Device, sources: &mut Sources) -> String {
     let holders = device.holders();
     let rows = holders.iter().take(LISTED).map(|holder| {
@@ -137,6 +160,7 @@ pub(super) fn render(device: &Device) -> String {
 {over_steps}
 {}
 {}
+{}
 <div id="tip" hidden></div>
 <script>{SCRIPT}</script>
 </html>
@@ -145,6 +169,7 @@ pub(super) fn render(device: &Device) -> String {
         largest
             .and_then(|(step, peak)| largest_step(step, &peak, &mut sources))
             .unwrap_or_default(),
+        choices(device, &mut sources).unwrap_or_default(),
         holders(device, &mut sources),
     )
 }

@@ -135,7 +135,7 @@ impl Mean {
         let Some(storage) = self.sums.checked_content()? else {
             return Ok(self.on_host);
         };
-        let sums = tensor::elements::<f64>(&storage, self.sums.meta)?;
+        let sums = tensor::elements::<f64>(&storage, self.sums.meta(), self.sums.label.site)?;
         Device::at(storage.pool.place).take_earlier_failure()?;
         Ok([sums[0] + self.on_host[0], sums[1] + self.on_host[1]])
     }

@@ -20,7 +20,10 @@ impl ParamName {
         let name = param.label.name.lock().clone().unwrap_or_default();
         ParamName {
             name,
-            meta: param.meta,
+            meta: Meta {
+                shape: param.shape,
+                dtype: param.dtype().accumulator(),
+            },
         }
     }
 

@@ -99,10 +99,12 @@ impl<'s> Var<'s> {
         { watched }.remove(0)
     }
 
+    #[track_caller]
     pub(super) fn read<T: Element>(&self) -> Result<Vec<T>> {
+        let site = std::panic::Location::caller();
         self.step.note_read();
         self.step.core.read(self.node, |storage| {
-            tensor::elements(storage, self.node.meta)
+            tensor::elements(storage, self.node.meta, site)
         })
     }
 
@@ -117,6 +119,7 @@ impl<'s> Var<'s> {
     }
 
     /// The elements, as [`Tensor::to_vec`] gives them.
+    #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.read().map_err(Error::delivered)
     }

@@ -2,6 +2,7 @@
 
 mod create;
 mod display;
+mod forming;
 mod param;
 mod read;
 
@@ -10,6 +11,7 @@ use std::{fmt, panic::Location, sync::Arc};
 use smallvec::SmallVec;
 
 pub(crate) use create::Fill;
+pub(crate) use forming::{WORTH_DEFERRING, formed, random_keys};
 pub use param::{Buffer, Param};
 pub(crate) use read::{elements, single};
 
@@ -56,7 +58,16 @@ impl Tensor {
     /// Runs an op at once.
     #[track_caller]
     pub(crate) fn compute(name: &str, inputs: &[Input], op: &mut Op) -> SmallVec<[Tensor; 1]> {
-        let context = Context::here();
+        Tensor::compute_in(Context::here(), name, inputs, op)
+    }
+
+    #[track_caller]
+    pub(crate) fn compute_in(
+        context: Context,
+        name: &str,
+        inputs: &[Input],
+        op: &mut Op,
+    ) -> SmallVec<[Tensor; 1]> {
         let core = Core::new(false, context.site);
         let nodes = blame(name, || core.record(context, inputs, op));
         let mut results: SmallVec<_> = nodes
@@ -170,9 +181,10 @@ impl Tensor {
 
     /// The elements, in row-major order. They are converted if `T` is a float, or an integer type
     /// that holds them all; anything else is an error.
+    #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let storage = self.storage()?;
-        let values = elements(&storage, self.meta)?;
+        let values = elements(&storage, self.meta, Location::caller())?;
         self.require_sound()?;
         Device::at(storage.pool.place).take_earlier_failure()?;
         Ok(values)

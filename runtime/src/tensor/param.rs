@@ -6,15 +6,14 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use smallvec::smallvec;
-
-use super::{Fill, Tensor};
+use super::Tensor;
 use crate::{
-    device::{self, Device},
-    dtype::{DType, Literal},
-    engine::Store,
-    error::{Result, blame, mistake},
-    memory::{MemoryKind, Place, Storage},
+    device::Device,
+    dtype::DType,
+    engine::{Birth, Form, Held, Store},
+    error::{blame, mistake},
+    memory::MemoryKind,
+    shape::Meta,
 };
 
 /// Trained weights.
@@ -55,59 +54,64 @@ impl Tensor {
     /// A store's present value.
     #[track_caller]
     pub(crate) fn snapshot_of(store: &Store) -> Tensor {
-        Tensor::holding(store, store.content())
+        Tensor::snapshots_of(&[store], false).remove(0)
     }
 
-    /// Several stores' values at one moment.
+    /// Several stores' values at one moment. With `as_stored`, a quantized one gives its bytes.
     #[track_caller]
-    pub(crate) fn snapshots_of(stores: &[&Store]) -> Vec<Tensor> {
-        let mut snapshots = Vec::with_capacity(stores.len());
-        for (store, content) in stores.iter().zip(Store::contents(stores)) {
-            snapshots.push(Tensor::holding(store, content));
+    pub(crate) fn snapshots_of(stores: &[&Store], as_stored: bool) -> Vec<Tensor> {
+        let (site, mut snapshots) = (Location::caller(), Vec::with_capacity(stores.len()));
+        for (store, Held { form, content, .. }) in stores.iter().zip(Store::contents(stores)) {
+            let meta = Meta {
+                shape: store.shape,
+                dtype: form.dtype,
+            };
+            content
+                .iter()
+                .flatten()
+                .for_each(|storage| storage.keep_at(site));
+            snapshots.push(match (content, form.packed(store.shape)) {
+                (Some(Ok(bytes)), Some(_)) if as_stored => {
+                    Tensor::from_storage(form.stored(meta.shape), Ok(bytes))
+                }
+                (Some(Ok(bytes)), Some(packed)) => Tensor::unpacked(bytes, packed, meta, site),
+                (Some(content), _) => Tensor::from_storage(meta, content),
+                (None, _) => Tensor::blank(meta, site),
+            });
         }
         snapshots
     }
 
-    #[track_caller]
-    fn holding(store: &Store, content: Option<Result<Storage>>) -> Tensor {
-        match content {
-            Some(content) => {
-                if let Ok(storage) = &content {
-                    storage.keep_at(std::panic::Location::caller());
-                }
-                Tensor::from_storage(store.meta, content)
-            }
-            None => Tensor::filled(
-                "snapshot",
-                Fill::Constant(Literal::Int(0), store.meta.dtype),
-                &store.meta.shape,
-            ),
+    /// What a store of this type starts with. It is not made here if it can wait.
+    fn held(&self, form: Form) -> Held {
+        let unmade = self
+            .promise
+            .as_unmade()
+            .filter(|unmade| !unmade.is_fleeting);
+        Held {
+            form,
+            content: unmade.is_none().then(|| self.promise.force()),
+            birth: unmade.map(|unmade| Birth::new(unmade.make, form.dtype)),
         }
-    }
-
-    /// This tensor's data as `dtype` on `place`.
-    #[track_caller]
-    pub(crate) fn storage_as(&self, dtype: DType, place: Place) -> Result<Storage> {
-        let converted = Tensor::compute("to_dtype", &[self.input()], &mut |_, x| {
-            smallvec![x[0].cast(dtype)]
-        })
-        .remove(0);
-        device::moved(&converted.promise.force()?, place, Location::caller())
     }
 }
 
 #[track_caller]
 fn set(store: &Store, tensor: &Tensor) {
     blame("set", || {
-        if tensor.meta.shape != store.meta.shape {
+        if tensor.meta.shape != store.shape {
             mistake!(
                 "a tensor of shape {:?} cannot replace one of shape {:?}",
                 tensor.meta.shape,
-                store.meta.shape
+                store.shape
             );
         }
     });
-    match tensor.storage_as(store.meta.dtype, store.place()) {
+    if store.is_unborn() && (tensor.promise.as_unmade()).is_some_and(|unmade| !unmade.is_fleeting) {
+        let held = tensor.held(store.form());
+        return Store::change_all(&[store], |claimed| claimed[0].set_held(held));
+    }
+    match tensor.storage_as(store.form(), store.place(), Location::caller()) {
         Ok(storage) => store.set(storage),
         Err(error) => Device::at(store.place()).park(error.noting(format_args!(
             "`set` at {} has changed nothing.",
@@ -123,10 +127,10 @@ macro_rules! state {
             #[track_caller]
             pub fn new(tensor: impl AsRef<Tensor>) -> Self {
                 let tensor = tensor.as_ref();
-                $name(Store::new(
+                $name(Store::holding(
                     MemoryKind::Weights,
-                    tensor.meta,
-                    Some(tensor.promise.force()),
+                    tensor.meta.shape,
+                    tensor.held(Form::plain(tensor.meta.dtype)),
                     Location::caller(),
                 ))
             }
@@ -154,12 +158,12 @@ macro_rules! state {
 
             /// The size of each dimension.
             pub fn shape(&self) -> &[usize] {
-                &self.0.meta.shape
+                &self.0.shape
             }
 
             /// The type of the elements.
             pub fn dtype(&self) -> DType {
-                self.0.meta.dtype
+                self.0.dtype()
             }
 
             /// Where the value is.
@@ -174,7 +178,7 @@ macro_rules! state {
                     f,
                     "{}({:?} on {})",
                     stringify!($name),
-                    self.0.meta,
+                    self.0.meta(),
                     self.device()
                 )
             }
@@ -186,7 +190,16 @@ state!(Buffer);
 
 impl Param {
     /// A frozen parameter gets no gradient, so optimizers leave it alone.
+    ///
+    /// # Panics
+    /// If it is quantized, and is to be trained.
+    #[track_caller]
     pub fn set_frozen(&self, frozen: bool) {
+        assert!(
+            frozen || self.0.form().quantization.is_none(),
+            "{} is quantized, so it cannot be trained. Train an adapter beside it with `add_lora`",
+            self.0.describe()
+        );
         self.0.frozen.store(frozen, Ordering::Relaxed);
         if frozen {
             self.0.career.note_freezing();

@@ -3,7 +3,7 @@
 use crate::{
     device::{self, DryRun},
     dtype::{DType, Element, Literal, bf16},
-    error::{Error, ErrorKind, Result, blame, mistake},
+    error::{Error, ErrorKind, Result, Site, blame, mistake},
     memory::{Storage, filled},
     shape::Meta,
 };
@@ -46,7 +46,8 @@ fn encode<T: Element>(number: Literal) -> Option<T> {
     }
 }
 
-pub(crate) fn elements<T: Element>(storage: &Storage, meta: Meta) -> Result<Vec<T>> {
+/// `site` is the line that reads them.
+pub(crate) fn elements<T: Element>(storage: &Storage, meta: Meta, site: Site) -> Result<Vec<T>> {
     let count = meta.shape.numel();
     let unfit = || {
         let message = format!(
@@ -58,7 +59,8 @@ pub(crate) fn elements<T: Element>(storage: &Storage, meta: Meta) -> Result<Vec<
     if meta.dtype.is_float() && !T::DTYPE.is_float() {
         return Err(unfit());
     }
-    if !storage.pool.is_backed() && DryRun::current().is_some() {
+    if let Some(dry_run) = DryRun::current().filter(|_| !storage.pool.is_backed()) {
+        dry_run.note_read(site);
         return filled(encode(Literal::Int(1)).ok_or_else(unfit)?, count);
     }
     let mut fetched;

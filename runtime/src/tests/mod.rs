@@ -7,6 +7,7 @@ mod counters;
 mod dice;
 mod fp8;
 mod late;
+mod limits;
 mod programs;
 mod side_by_side;
 mod turns;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use self::programs::Options;
-use crate::{backend::fake, compile::Recompute, prelude::*};
+use crate::{backend::fake, fit, prelude::*};
 
 const SIDE: &str = "STEPSCOPE_TEST_SIDE";
 const MARK: &str = "observed: ";
@@ -31,11 +32,15 @@ fn program_count(usual: u64) -> u64 {
 
 /// Runs `body` in a process where no other test uses the devices.
 fn in_own_process(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    in_process_with("STEPSCOPE_POISON", body)
+}
+
+fn in_process_with(switch: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
     if env::var(SIDE).is_ok() {
         body()?;
         println!("{MARK}[1]");
     } else {
-        assert_eq!(observations("only", "STEPSCOPE_POISON"), [[1.0]]);
+        assert_eq!(observations("only", switch), [[1.0]]);
     }
     Ok(())
 }
@@ -119,30 +124,25 @@ fn random_programs_match_on_the_cpu() {
     compare_exactly(Device::cpu, 150);
 }
 
-#[test]
-fn random_programs_match_however_much_is_recomputed() {
-    let rungs = (1..=Recompute::TOP_RUNG).flat_map(Recompute::at_rung);
-    assert_recomputation_matches(&Vec::from_iter(rungs));
+fn compare_at_floors(device: fn() -> Device, count: u64) {
+    fit::ALWAYS_AT_FLOOR.store(env::var(SIDE).is_ok(), Ordering::Relaxed);
+    compare_exactly(device, count);
 }
 
 #[test]
-fn random_programs_match_when_recomputed_from_the_start() {
-    assert_recomputation_matches(&Recompute::from_start());
+fn random_programs_match_at_their_floors_on_the_cpu() {
+    compare_at_floors(Device::cpu, 60);
 }
 
-fn assert_recomputation_matches(ways: &[Recompute]) {
-    compare(program_count(108), 1e-6, |seed, _| {
-        Device::cpu().open()?.runners.each(|runner| {
-            runner.usual_recompute = ways[seed as usize % ways.len()];
-            runner.forget_plans();
-        });
-        let options = Options {
-            dtype: DType::F64,
-            fails: false,
-            flushes: false,
-        };
-        programs::run(seed, &Device::cpu(), options)
-    });
+#[test]
+fn random_programs_match_at_their_floors_on_a_device_with_a_host() {
+    compare_at_floors(Device::fake, 60);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_random_programs_match_at_their_floors() {
+    compare_at_floors(gpu, 1);
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn work_that_fits_alone_waits_for_the_memory_of_a_running_program() -> Result<()
         for work in [&step as &(dyn Fn() + Sync), &tensor] {
             let mut turn = pool.turn();
             turn.start_placing();
-            let room = pool.allocator().arena_room(0);
+            let room = LIMIT - pool.allocator().heap_need([], &[]);
             let lease = pool.lease(room, &[])?;
             turn.start_running();
             thread::scope(|scope| {

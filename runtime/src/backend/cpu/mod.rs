@@ -30,6 +30,7 @@ mod team;
 mod tests;
 mod tile;
 mod transpose;
+mod unpack;
 
 use std::{
     sync::Arc,
@@ -223,6 +224,13 @@ impl Cpu {
                     with_float!(first(), measure::run(team, *pieces, call))
                 }
                 Kernel::SquareSum => square_sum::run(team, call),
+                Kernel::Transfer => {
+                    let (from, to) = (call.inputs[0], call.outputs[0]);
+                    copy::bytes(team, to.address, from.address, from.bytes())
+                }
+                Kernel::Unpack(packed) => {
+                    with_float!(call.outputs[0].dtype, unpack::run(team, packed, call))
+                }
                 Kernel::Check(check) => self.check(
                     *check,
                     Span::<f64>::of(&call.inputs[0], 1).all()[0],
@@ -276,6 +284,8 @@ impl Backend for Cpu {
             | Kernel::Check(_)
             | Kernel::Cancellation
             | Kernel::Collective(_)
+            | Kernel::Transfer
+            | Kernel::Unpack(_)
             | Kernel::Foreign(_) => 0,
         }
     }

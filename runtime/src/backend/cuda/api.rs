@@ -72,6 +72,8 @@ function_table! {
         fn cuMemFree_v2(u64) -> Status;
         fn cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> Status;
         fn cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint) -> Status;
+        fn cuMemHostRegister_v2(*mut c_void, usize, c_uint) -> Status;
+        fn cuMemHostUnregister(*mut c_void) -> Status;
         fn cuMemFreeHost(*mut c_void) -> Status;
         fn cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, CUstream) -> Status;
         fn cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, CUstream) -> Status;

@@ -12,7 +12,9 @@ use crate::{
     kernel::Effect,
 };
 
+/// For kernels. One for each direction of transfers comes after them.
 pub(super) const LANES: usize = 4;
+const ALL_LANES: usize = LANES + 2;
 
 /// No argument lies at these. They stand for the device's signals, and for its arithmetic.
 const SIGNALS: Range<u64> = 0..1;
@@ -27,6 +29,13 @@ pub(super) struct Touch {
     pub writes: bool,
 }
 
+impl Touch {
+    pub fn conflicts_with(&self, other: &Touch) -> bool {
+        let shared = self.bytes.start.max(other.bytes.start);
+        shared < self.bytes.end.min(other.bytes.end) && (self.writes || other.writes)
+    }
+}
+
 pub(super) struct Branch {
     pub lane: usize,
     /// The earlier calls that it follows directly.
@@ -34,7 +43,7 @@ pub(super) struct Branch {
 }
 
 /// For each lane, one past the position of one of its calls, or zero for none.
-type Marks = [usize; LANES];
+type Marks = [usize; ALL_LANES];
 
 /// The last calls in each lane to touch a stretch of memory.
 #[derive(Clone, Copy, Default)]
@@ -45,7 +54,7 @@ struct Stretch {
 
 pub(super) fn touches(call: &Call, workspace_bytes: usize) -> Vec<Touch> {
     let span = |address: u64, bytes: usize| address..address + bytes as u64;
-    let of = |arg: &Arg| span(arg.address, arg.shape.numel() * arg.dtype.size());
+    let of = |arg: &Arg| span(arg.address, arg.bytes());
     let read = call.inputs.iter().map(of).map(|bytes| (bytes, false));
     let written = (call.outputs.iter().map(of))
         .chain([span(call.workspace, workspace_bytes)])
@@ -60,7 +69,11 @@ fn latest(a: Marks, b: Marks) -> Marks {
     std::array::from_fn(|lane| a[lane].max(b[lane]))
 }
 
-pub(super) fn arrange(calls: &[Vec<Touch>]) -> Vec<Branch> {
+/// `direction` gives that of the call in a position, if it is a transfer.
+pub(super) fn arrange(
+    calls: &[Vec<Touch>],
+    direction: impl Fn(usize) -> Option<usize>,
+) -> Vec<Branch> {
     let edges = calls.iter().flatten();
     let mut edges = Vec::from_iter(edges.flat_map(|touch| [touch.bytes.start, touch.bytes.end]));
     edges.sort_unstable();
@@ -90,12 +103,13 @@ pub(super) fn arrange(calls: &[Vec<Touch>]) -> Vec<Branch> {
         // A lane that must end first anyway costs no further wait. Failing that, the idlest.
         let past = latest(needed, before(needed));
         let free = (0..LANES).filter(|lane| past[*lane] == ends[*lane]);
-        let lane = (free.max_by_key(|lane| ends[*lane]))
+        let lane = (direction(position).map(|direction| LANES + direction))
+            .or_else(|| free.max_by_key(|lane| ends[*lane]))
             .or_else(|| (0..LANES).min_by_key(|lane| ends[*lane]))
             .expect("there are lanes");
         needed[lane] = ends[lane];
         let implied = before(needed);
-        let direct = (0..LANES).filter(|lane| needed[*lane] > implied[*lane]);
+        let direct = (0..ALL_LANES).filter(|lane| needed[*lane] > implied[*lane]);
         branches.push(Branch {
             lane,
             waits_for: direct.map(|lane| needed[lane] - 1).collect(),
@@ -139,7 +153,11 @@ mod tests {
             call(&[1], &[3]),
             call(&[3], &[0]),
         ];
-        let mut waits = Vec::from_iter(arrange(&calls).iter().map(|own| own.waits_for.to_vec()));
+        let mut waits = Vec::from_iter(
+            arrange(&calls, |_| None)
+                .iter()
+                .map(|own| own.waits_for.to_vec()),
+        );
         waits[4].sort_unstable();
         assert_eq!(waits, [vec![], vec![0], vec![0], vec![1], vec![2, 3]]);
     }
@@ -161,17 +179,13 @@ mod tests {
                 }
             };
             let calls = Vec::from_iter((0..64).map(|_| Vec::from_iter((0..3).map(&mut touch))));
-            let (branches, mut ancestors) = (arrange(&calls), Vec::<u64>::new());
+            let direction = |position| Some(position % 7).filter(|own| *own < 2);
+            let (branches, mut ancestors) = (arrange(&calls, direction), Vec::<u64>::new());
             for (later, branch) in branches.iter().enumerate() {
                 let waits = branch.waits_for.iter();
                 ancestors.push(waits.fold(0, |all, call| all | ancestors[*call] | 1 << call));
                 for earlier in 0..later {
-                    let conflicts = |a: &Touch| {
-                        calls[later].iter().any(|b| {
-                            let shared = a.bytes.start.max(b.bytes.start);
-                            shared < a.bytes.end.min(b.bytes.end) && (a.writes || b.writes)
-                        })
-                    };
+                    let conflicts = |a: &Touch| calls[later].iter().any(|b| a.conflicts_with(b));
                     let is_ordered = ancestors[later] >> earlier & 1 == 1;
                     let shares_lane = branches[earlier].lane == branch.lane;
                     assert!(is_ordered || !shares_lane && !calls[earlier].iter().any(conflicts));

@@ -1,6 +1,13 @@
 //! One GPU's context and stream, and the small resources that live in them.
 
-use std::{ffi::c_int, marker::PhantomData, ptr, sync::Arc, time::Duration};
+use std::{
+    ffi::c_int,
+    marker::PhantomData,
+    ops::Range,
+    ptr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use cudarc::driver::sys::{
     self, CUdevice, CUdevice_attribute as Attribute, CUevent, CUevent_flags, CUstream,
@@ -29,6 +36,14 @@ pub(super) struct Card {
 }
 
 impl Card {
+    pub const H100: Card = Card {
+        arch: 90,
+        multiprocessors: 132,
+        shared_memory: 227 << 10,
+        parameter_bytes: 32764,
+        launches_early: true,
+    };
+
     /// For bf16 and TF32, with asynchronous copies: from Ampere on.
     pub fn has_tensor_cores(&self) -> bool {
         self.arch >= 80
@@ -45,6 +60,8 @@ pub(super) struct Context {
     pub device: CUdevice,
     pub stream: CUstream,
     pub card: Card,
+    /// The addresses of far memory.
+    pub far: OnceLock<Range<u64>>,
     primary: Primary,
 }
 
@@ -81,6 +98,7 @@ impl Context {
             device,
             stream: ptr::null_mut(),
             card,
+            far: OnceLock::new(),
             primary,
         };
         let _entered = context.enter()?;

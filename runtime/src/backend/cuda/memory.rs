@@ -14,7 +14,10 @@ use crate::{
     memory::Driver,
 };
 
-const PAGE: usize = 2 << 20;
+pub(super) const PAGE: usize = 2 << 20;
+
+/// What is left of the card for kernels' code, graphs and libraries.
+const FOR_THE_DRIVER: usize = 256 << 20;
 
 /// Each page has a handle of its own, because a mapping can only be undone whole.
 pub(super) struct VirtualMemory {
@@ -112,7 +115,7 @@ impl Driver for VirtualMemory {
     }
 
     fn available(&self) -> usize {
-        self.context.memory().map_or(0, |(free, _)| free)
+        (self.context.memory()).map_or(0, |(free, _)| free.saturating_sub(FOR_THE_DRIVER))
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<u64> {

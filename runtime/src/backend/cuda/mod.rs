@@ -12,6 +12,7 @@ mod convolution;
 mod cublaslt;
 mod cudnn;
 mod entry;
+mod far;
 mod graph;
 mod kernels;
 mod library;
@@ -23,22 +24,27 @@ mod primary;
 mod products;
 mod queue;
 mod signals;
+mod simulated;
 #[cfg(test)]
 mod tests;
+mod transfers;
 mod upload;
 
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use self::{context::Context, memory::VirtualMemory, nvrtc::Compiler, queue::Queue};
-use crate::{backend::Backend, error::Result, memory::Driver};
+pub(crate) use self::simulated::Simulated;
+use self::{
+    context::Context, far::FarMemory, memory::VirtualMemory, nvrtc::Compiler, queue::Queue,
+};
+use crate::{backend::Gpu, error::Result, memory::Driver};
 
 /// The open GPUs, by ordinal.
 static OPEN: Mutex<Vec<(usize, Weak<Context>)>> = Mutex::new(Vec::new());
 
-/// Opens a GPU. Dropping both halves, after any captures, gives all of it back.
-pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Driver>, Box<dyn Backend>)> {
+/// Opens a GPU. Dropping its parts, after any captures, gives all of it back.
+pub(crate) fn open(ordinal: usize) -> Result<Gpu> {
     let context = Context::new(ordinal)?;
     let cuda = context.api.version() as u32 / 1000;
     let compiler = Compiler::find(cuda, context.card.arch)?;
@@ -47,7 +53,11 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Driver>, Box<dyn Backend>)
     let mut open = OPEN.lock();
     open.retain(|(_, context)| context.strong_count() > 0);
     open.push((ordinal, Arc::downgrade(&context)));
-    Ok((Box::new(memory), Box::new(queue)))
+    Ok(Gpu {
+        memory: Box::new(memory),
+        far: FarMemory::new(&context).map(|far| Box::new(far) as Box<dyn Driver>),
+        backend: Box::new(queue),
+    })
 }
 
 /// How many GPUs this process sees.

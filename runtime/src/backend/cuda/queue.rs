@@ -18,13 +18,14 @@ use super::{
     nvrtc::Compiler,
     products::{self, Products},
     signals::{Signals, Zeroed},
+    transfers::{self, Transfers},
     upload::Uploads,
 };
 use crate::{
     backend::{Backend, Call, Cancelled, Capture, Peers, Report, Start},
     cluster::Lines,
     error::Result,
-    kernel::Kernel::{Attention, AttentionGrad, Convolution, Matmul},
+    kernel::Kernel::{Attention, AttentionGrad, Convolution, Matmul, Transfer},
 };
 
 pub(super) struct Queue {
@@ -36,6 +37,7 @@ pub(super) struct Queue {
     signals: Signals,
     tickets: Zeroed,
     uploads: Uploads,
+    transfers: Transfers,
     /// The ends of the last two steps, the older first.
     step_ends: [Event; 2],
     /// What the context's card can do with this compiler.
@@ -43,6 +45,14 @@ pub(super) struct Queue {
     has_captured: bool,
     has_fp8: bool,
     context: Arc<Context>,
+}
+
+/// Which calls may run side by side.
+#[derive(Clone, Copy)]
+enum Order<'a> {
+    Chain,
+    TransfersBeside,
+    Branches(&'a [Branch]),
 }
 
 impl Queue {
@@ -67,6 +77,7 @@ impl Queue {
             signals: Signals::new(&context)?,
             tickets: Zeroed::tickets(&context)?,
             uploads: Uploads::new(context.clone())?,
+            transfers: Transfers::new(&context)?,
             step_ends: [Event::new(&context, false)?, Event::new(&context, false)?],
             context,
         };
@@ -91,7 +102,7 @@ impl Queue {
             kernels::delay::plan(plan, calls.len());
             Ok(())
         })?;
-        let (plan, functions) = self.prepare(plan, calls, &[], self.has_captured)?;
+        let (plan, functions) = self.prepare(plan, calls, Order::Chain, self.has_captured)?;
         let events = (0..=calls.len()).map(|_| Event::new(&self.context, true));
         let events = events.collect::<Result<Vec<_>>>()?;
         let mut unrecorded = events.iter();
@@ -105,19 +116,29 @@ impl Queue {
         Ok(())
     }
 
-    /// All that can fail. With no `branches`, the calls are one chain. `recurring` allows set-up that pays only over many runs.
+    /// All that can fail. `recurring` allows set-up that pays only over many runs.
     fn prepare(
         &mut self,
         mut plan: Commands,
         calls: &[Call],
-        branches: &[Branch],
+        order: Order,
         recurring: bool,
     ) -> Result<(Commands, Vec<Function>)> {
         self.cudnn.start_program();
+        self.transfers.begin_list();
+        let is_beside = matches!(order, Order::TransfersBeside);
         for (position, call) in calls.iter().enumerate() {
-            let lane = branches.get(position).map_or(0, |branch| branch.lane);
+            let lane = match order {
+                Order::Branches(branches) => branches[position].lane % branches::LANES,
+                Order::Chain | Order::TransfersBeside => 0,
+            };
             plan.tickets = self.tickets.tickets_of(lane);
+            if is_beside {
+                let touches = branches::touches(call, workspace(&self.card, call));
+                self.transfers.plan(&mut plan, call, touches)?;
+            }
             plan.call(call.workspace, |plan| match &call.kernel {
+                Transfer if is_beside => Ok(()),
                 Attention(_) | AttentionGrad(_) => {
                     attention::plan(&mut self.cudnn, plan, call, recurring);
                     Ok(())
@@ -136,19 +157,27 @@ impl Queue {
                 }
             })?;
         }
+        if is_beside {
+            self.transfers.end_list(&mut plan);
+            plan.call(0, |_| Ok(()))?;
+        }
         let functions = self.modules.resolve(plan.launches())?;
         Ok((plan, functions))
     }
 }
 
+pub(super) fn workspace(card: &Card, call: &Call) -> usize {
+    match &call.kernel {
+        Attention(_) | AttentionGrad(_) => attention::workspace(card, call),
+        Convolution(spec) => convolution::workspace(card, spec, call),
+        Matmul(product) => products::workspace(card, product, call),
+        _ => kernels::workspace(card, call),
+    }
+}
+
 impl Backend for Queue {
     fn workspace(&self, call: &Call) -> usize {
-        match &call.kernel {
-            Attention(_) | AttentionGrad(_) => attention::workspace(&self.card, call),
-            Convolution(spec) => convolution::workspace(&self.card, spec, call),
-            Matmul(product) => products::workspace(&self.card, product, call),
-            _ => kernels::workspace(&self.card, call),
-        }
+        workspace(&self.card, call)
     }
 
     unsafe fn launch(&mut self, calls: &[Call], times: Option<&mut Vec<Duration>>) -> Result<()> {
@@ -157,7 +186,11 @@ impl Backend for Queue {
             // SAFETY: by the caller's terms.
             return unsafe { self.time(calls, times) };
         }
-        let (plan, functions) = self.prepare(self.new_plan(), calls, &[], false)?;
+        let order = match calls.iter().any(|call| call.kernel == Transfer) {
+            true => Order::TransfersBeside,
+            false => Order::Chain,
+        };
+        let (plan, functions) = self.prepare(self.new_plan(), calls, order, false)?;
         // SAFETY: by the caller's terms.
         unsafe { plan.issue(&self.context, &functions, || Ok(())) }
     }
@@ -180,8 +213,10 @@ impl Backend for Queue {
     unsafe fn capture(&mut self, calls: &[Call]) -> Result<Option<Capture>> {
         let _entered = self.context.enter()?;
         let touches = |call| branches::touches(call, self.workspace(call));
-        let branches = branches::arrange(&Vec::from_iter(calls.iter().map(touches)));
-        let (plan, functions) = self.prepare(self.new_plan(), calls, &branches, true)?;
+        let direction = |position| transfers::direction(&self.context, &calls[position]);
+        let branches = branches::arrange(&Vec::from_iter(calls.iter().map(touches)), direction);
+        let (plan, functions) =
+            self.prepare(self.new_plan(), calls, Order::Branches(&branches), true)?;
         self.has_captured = true;
         // SAFETY: by the caller's terms.
         match unsafe { CudaGraph::capture(&self.context, plan, functions, &branches) } {
@@ -201,12 +236,24 @@ impl Backend for Queue {
     }
 
     unsafe fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        if self.context.is_far(address) {
+            self.context.synchronize()?;
+            // SAFETY: by the caller's terms. This is the host's memory, and no work is queued.
+            unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+            return Ok(());
+        }
         let _entered = self.context.enter()?;
         // SAFETY: by the caller's terms.
         unsafe { self.uploads.send(address, bytes) }
     }
 
     unsafe fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        if self.context.is_far(address) {
+            self.context.synchronize()?;
+            // SAFETY: by the caller's terms. This is the host's memory, and no work is queued.
+            unsafe { (address as *const u8).copy_to(bytes.as_mut_ptr(), bytes.len()) };
+            return Ok(());
+        }
         let _entered = self.context.enter()?;
         let Context { api, stream, .. } = *self.context;
         if !bytes.is_empty() {
@@ -218,13 +265,9 @@ impl Backend for Queue {
     }
 
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
         let _entered = self.context.enter()?;
-        let Context { api, stream, .. } = *self.context;
         // SAFETY: by the caller's terms.
-        unsafe { driver!(api, cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) }
+        unsafe { self.context.copy(to, from, bytes, self.context.stream) }
     }
 
     fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {

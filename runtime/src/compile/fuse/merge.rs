@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     compile::program::{Fate, Program, Source},
-    graph::ValueId,
+    graph::{Phase, ValueId},
     kernel::When,
 };
 
@@ -133,7 +133,8 @@ impl<'p> Merger<'p> {
     ) -> Option<usize> {
         let is_cut_off =
             later.when == When::Always && self.barriers[first] != self.barriers[second];
-        if is_cut_off || earlier.phase.is_forward() != later.phase.is_forward() {
+        let period = |nest: &Nest| (nest.phase.is_forward(), nest.phase == Phase::Past);
+        if is_cut_off || period(earlier) != period(later) {
             return None;
         }
         let between = |value| self.readers_in(value, first + 1..second);

@@ -10,6 +10,7 @@ use crate::{
     },
     dtype::DType,
     graph::Primitive,
+    kernel::Kernel,
 };
 
 /// A smaller value is kept if making it again would take a kernel of its own.
@@ -46,6 +47,11 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
     }
     let mut remakes = vec![None::<Remake>; program.slots.len()];
     for (_, work, value) in forward_outputs(program) {
+        // A quantized weight is never kept as floats.
+        if let Primitive::Kernel(Kernel::Unpack(_)) = work.primitive {
+            remakes[value] = Some(smallvec![value as u32, work.inputs[0].value]);
+            continue;
+        }
         let is_one_pass =
             work.primitive.is_elementwise() || matches!(work.primitive, Primitive::Slice(_));
         if !is_one_pass || work.stretches_briefly() || program.slots[value].fate > Fate::Saved {

@@ -6,9 +6,9 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::{
     compile::dims::merged,
-    graph::{Primitive, Work},
+    graph::{Primitive, ValueRef, Work},
     kernel::{Axis, Kernel, Lookup, Reduction, Window},
-    shape::Shape,
+    shape::{Meta, Shape},
 };
 
 /// The rows `range` of `len`.
@@ -44,14 +44,39 @@ struct Loops {
     operands: SmallVec<[Dims; 4]>,
 }
 
+/// The tile's rows of a value, as a window on it.
+pub(super) fn rows_of(value: &ValueRef, inner: usize, tile: &Tile) -> Window {
+    let slab = tile.len * inner;
+    let dims = [
+        (value.meta.shape.numel() / slab, slab as isize),
+        (tile.range.len() * inner, 1),
+    ];
+    Window::new(tile.range.start * inner, dims)
+}
+
+pub(super) fn seen_as(value: ValueRef, shape: Shape) -> ValueRef {
+    let meta = Meta {
+        shape,
+        ..value.meta
+    };
+    ValueRef { meta, ..value }
+}
+
 impl Tile {
+    pub fn all(len: usize, each: usize) -> impl Iterator<Item = Tile> {
+        (0..len).step_by(each).map(move |first| Tile {
+            len,
+            range: first..len.min(first + each),
+        })
+    }
+
     /// Of a size that the rows divide.
-    fn share(&self, size: usize) -> usize {
+    pub fn share(&self, size: usize) -> usize {
         size / self.len * self.range.len()
     }
 
     /// If the rows, `inner` elements apart, lie within a dimension: its steps to each row.
-    fn steps(&self, inner: usize, size: usize, stride: usize) -> Option<usize> {
+    pub fn steps(&self, inner: usize, size: usize, stride: usize) -> Option<usize> {
         let steps = inner
             .checked_div(stride)
             .filter(|steps| steps * stride == inner)?;

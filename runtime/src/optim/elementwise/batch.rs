@@ -9,8 +9,8 @@ use super::{
     template::Template,
 };
 use crate::{
-    autodiff::Expr,
-    dtype::DType,
+    autodiff::{Expr, TO_NEIGHBOUR, round_at_random},
+    dtype::{DType, Literal},
     engine::Written,
     graph::ValueRef,
     kernel::{Access, Domain, Fused, Instruction, Kernel, Op, Reuse, Scalar, When},
@@ -59,7 +59,7 @@ impl Form {
     }
 }
 
-/// After the coefficients, each parameter's inputs are its gradient; its weight, moments and mirror,
+/// After the coefficients, and the keys and the number by which any bf16 weights are rounded, each parameter's inputs are its gradient; its weight, moments and mirror,
 /// which are also its outputs; for picked rows, their indices and their old weights and moments;
 /// and for masked rows, which are used.
 pub(super) struct Batch {
@@ -76,6 +76,10 @@ fn strided(strides: [usize; 2]) -> Access {
     access
 }
 
+fn rounds(forms: &[Form]) -> bool {
+    forms.iter().any(|form| form.dtype == DType::Bf16)
+}
+
 impl Batch {
     pub fn fits(&self, targets: &[Target], state: &[Written], stored: DType) -> bool {
         let forms = targets.iter().map(|target| Form::of(target, state));
@@ -90,7 +94,7 @@ impl Batch {
         let pads = mirrors > 0
             && forms.iter().all(|form| form.rows.is_none())
             && bare.map(|form| form.len).sum::<usize>() <= MAX_PADDING;
-        let (mut inputs, mut outputs) = (vec![Reuse::None], 0);
+        let (mut inputs, mut outputs) = (vec![Reuse::None; if rounds(&forms) { 3 } else { 1 }], 0);
         let (mut maps, mut padding) = (Vec::with_capacity(forms.len()), 0);
         for form in &forms {
             let (mut code, first_output) = (Code::default(), outputs);
@@ -118,13 +122,27 @@ impl Batch {
                 sources.fill_with(|| input(Reuse::None));
             }
             let operands = [gradient].into_iter().chain(sources);
-            let old = Vec::from_iter(operands.map(|x| code.load(x, form.dtype, at.clone())));
+            let wide = form.dtype.accumulator();
+            let old = Vec::from_iter(operands.enumerate().map(|(place, x)| {
+                let loaded = code.load(x, if place == 1 { form.dtype } else { wide }, at.clone());
+                code.cast(loaded, wide)
+            }));
             let mut new = template.apply(&mut code, form.position, stored, old.clone());
             if form.rows.is_some_and(|rows| rows.is_masked) {
                 let is_used = code.load(input(Reuse::None), DType::Bool, strided([1, 0]));
                 for (new, old) in new.iter_mut().zip(&old[1..]) {
-                    *new = code.scalar(Scalar::Select, form.dtype, &[is_used, *new, *old]);
+                    *new = code.scalar(Scalar::Select, wide, &[is_used, *new, *old]);
                 }
+            }
+            if form.dtype == DType::Bf16 {
+                let key = code.load(1, DType::I64, only(form.position));
+                let args = Vec::from_iter([key].into_iter().chain(index));
+                let draw =
+                    code.emit(Instruction::new(Op::Uniform, wide, &args).through(to.clone()));
+                let operands = [new[0], draw, code.load(2, wide, only(0))];
+                new[0] = round_at_random(operands, |scalar, dtype, args| {
+                    code.scalar(scalar, dtype, args)
+                });
             }
             let is_padded = pads && !form.is_mirrored && form.len > 0;
             let rounded = (form.is_mirrored || is_padded).then(|| code.cast(new[0], DType::Bf16));
@@ -157,6 +175,7 @@ impl Batch {
     pub fn record<'r>(
         &self,
         coefficients: Expr<'r>,
+        keys: Option<Expr<'r>>,
         targets: &[Target<'r>],
         state: &mut [Written<'r>],
     ) {
@@ -164,6 +183,17 @@ impl Batch {
         let mut outputs = Vec::with_capacity(self.fused.outputs);
         let operand = |expr: &Expr| expr.node.operand();
         inputs.push(operand(&coefficients));
+        if let Some(keys) = keys.filter(|_| rounds(&self.forms)) {
+            inputs.extend(
+                [
+                    keys,
+                    keys.recorder
+                        .number(Literal::Float(TO_NEIGHBOUR), DType::F32),
+                ]
+                .iter()
+                .map(operand),
+            );
+        }
         for target in targets {
             let own = &state[target.state.clone()];
             inputs.push(operand(&target.gradient));

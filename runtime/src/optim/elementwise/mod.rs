@@ -57,6 +57,7 @@ impl Updater {
         coefficients.take_if(|(_, meta)| meta.dtype != widest);
         let (kernel, meta) = coefficients.get_or_insert_with(|| template.coefficients(widest));
 
+        let keys = self.rounding_keys(&targets, state);
         let (counts, numbers) = (state[0].value, self.numbers(recorder, &targets));
         let numbers = round.map_or(numbers, |round| round.decide(numbers));
         let inputs = [
@@ -74,7 +75,7 @@ impl Updater {
                 batch.take_if(|batch| !batch.fits(targets, state, widest));
                 batch
                     .get_or_insert_with(|| Batch::new(template, targets, state, widest))
-                    .record(results[1], targets, state);
+                    .record(results[1], keys, targets, state);
             }
         }
     }

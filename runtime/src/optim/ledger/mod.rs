@@ -132,7 +132,7 @@ impl Ledger {
             None => {
                 let store = Store::new(
                     MemoryKind::Optimizer,
-                    param.meta,
+                    ParamName::of(param).meta,
                     None,
                     self.total.label.site,
                 );

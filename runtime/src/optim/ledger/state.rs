@@ -64,7 +64,7 @@ impl Ledger {
         };
         let total = state
             .get(TOTAL)
-            .filter(|total| total.meta == self.total.meta);
+            .filter(|total| total.meta == self.total.meta());
         let total = total.ok_or_else(|| unfit(format!("it has no f64 number `{TOTAL}`")))?;
         let weight = total.to_vec::<f64>()?[0];
         if !(0.0..f64::INFINITY).contains(&weight) {

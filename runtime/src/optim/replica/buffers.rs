@@ -63,7 +63,7 @@ impl Buffers {
         let parts = Vec::from_iter(self.stores.iter().enumerate().map(|(position, store)| {
             let own = self.values.get(position);
             as_floats(own.map_or_else(
-                || recorder.zeros(store.meta),
+                || recorder.zeros(store.meta()),
                 |value| recorder.expr(*value).untracked(),
             ))
         }));
@@ -71,7 +71,7 @@ impl Buffers {
         let mut rest = sums.iter();
         for (store, parts) in self.stores.iter().zip(parts) {
             let parts = rest.by_ref().take(parts.len());
-            let parts = parts.map(|part| part.cast(store.meta.dtype));
+            let parts = parts.map(|part| part.cast(store.meta().dtype));
             let value = parts.reduce(|a, b| a + b).expect("each has a part").node;
             recorder.retain(&value);
             self.received.borrow_mut().push(value);

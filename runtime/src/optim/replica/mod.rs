@@ -69,6 +69,7 @@ impl Updater {
             store: trained.param.0.clone(),
             aliases: Vec::new(),
             is_param: true,
+            adapts: false,
         }));
         let layout = fingerprint((sharded, group.bucket_bytes, self.settings()));
         let own = Request::new(Purpose::Replicate, [layout, 0, 0]);
@@ -205,7 +206,7 @@ impl Replica {
                 .filter(|(_, ranks)| *ranks > 0)
             {
                 let gradient = grads.of(&trained.param).unwrap_or_else(|| {
-                    let meta = trained.param.0.meta;
+                    let meta = trained.param.0.meta();
                     let mut zeros = step.record("step", &[], &mut |recording, _| {
                         smallvec![recording.recorder.zeros(meta)]
                     });

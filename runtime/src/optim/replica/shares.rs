@@ -28,10 +28,10 @@ fn own_share(whole: &Tensor, (rank, ranks): (usize, usize)) -> Tensor {
 /// For each parameter, new stores with one rank's share of its moments.
 pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<Vec<Kept>>> {
     let cut = |name: &str, whole: &Arc<Store>| -> Result<_> {
-        let len = share(whole.meta.shape.numel(), place.0, place.1).len();
+        let len = share(whole.shape.numel(), place.0, place.1).len();
         let part = |_| own_share(&Tensor::snapshot_of(whole), place).storage();
         let content = whole.content().map(part).transpose()?;
-        let meta = Meta::new(&[len], whole.meta.dtype);
+        let meta = Meta::new(&[len], whole.dtype());
         let store = Store::new(
             MemoryKind::Optimizer,
             meta,
@@ -55,7 +55,7 @@ impl Replica {
     /// Shows each whole moment to `take`, one at a time so that the device needs room for no more.
     #[track_caller]
     pub(super) fn gather_moments(&self, updater: &Updater, take: &mut dyn FnMut(String, Tensor)) {
-        for (name, kept, _) in updater.named_moments() {
+        for (name, kept, _) in updater.saved_moments() {
             take(name, self.group.gather(&kept.store, kept.whole));
         }
     }
@@ -74,7 +74,7 @@ impl Replica {
                 state.insert(name, Tensor::from_storage(whole.meta, on_host));
             }),
             otherwise => {
-                for (name, kept, _) in updater.named_moments() {
+                for (name, kept, _) in updater.saved_moments() {
                     let whole = match &otherwise {
                         Some(Err(error)) => Tensor::from_storage(kept.whole, Err(error.clone())),
                         _ => Tensor::zeros(&kept.whole.shape[..]),

@@ -92,7 +92,10 @@ macro_rules! optimizer {
             /// As [`Optimizer::set_lr`], from any number.
             #[track_caller]
             pub fn set_lr(&mut self, lr: impl Number) {
-                self.0.hyper.rate = non_negative("the learning rate", lr);
+                let rate = non_negative("the learning rate", lr);
+                if $crate::device::DryRun::current().is_none() {
+                    self.0.hyper.rate = rate;
+                }
             }
 
             /// As [`Optimizer::load_state`], from an owned or borrowed state.

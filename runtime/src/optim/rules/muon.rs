@@ -99,8 +99,8 @@ impl Muon {
     pub fn new(module: &(impl Module + ?Sized), lr: impl Number) -> Self {
         let members = nn::members(module);
         let others = (members.iter())
-            .filter(|member| member.is_param && member.store.meta.shape.len() != 2)
-            .map(|member| format!("`{}` of shape {:?}", member.name, member.store.meta.shape));
+            .filter(|member| member.is_param && member.store.shape.len() != 2)
+            .map(|member| format!("`{}` of shape {:?}", member.name, member.store.shape));
         let others = Vec::from_iter(others);
         assert!(
             others.is_empty(),

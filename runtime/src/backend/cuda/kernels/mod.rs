@@ -23,6 +23,7 @@ mod resample;
 mod running_sum;
 mod sort;
 mod square_sum;
+mod unpack;
 
 use super::{attention, commands::Commands, context::Card, convolution};
 use crate::{backend::Call, kernel::Kernel};
@@ -58,6 +59,14 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::Collective(_) => unreachable!("the queue runs collectives"),
         Kernel::Measure { pieces } => measure::plan(plan, *pieces, call),
         Kernel::SquareSum => square_sum::plan(plan, call),
+        Kernel::Unpack(packed) => unpack::plan(plan, packed, call),
+        Kernel::Transfer => {
+            let (from, to) = (call.inputs[0], call.outputs[0]);
+            // SAFETY: a plan is issued with the context current, on the terms of its calls.
+            plan.library(move |own| unsafe {
+                own.copy(to.address, from.address, from.bytes(), own.stream)
+            })
+        }
         Kernel::Check(check) => cancel::check(plan, *check, call),
         Kernel::Cancellation => cancel::cancellation(plan, call),
         Kernel::Foreign(kernel) => foreign::plan(plan, kernel, call),

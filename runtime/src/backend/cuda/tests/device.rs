@@ -40,7 +40,11 @@ fn gpu_hidden_by_the_environment_is_named() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_memory_grows_in_place_and_survives_running_out() {
-    let (mut driver, mut backend) = cuda::open(0).unwrap();
+    let crate::backend::Gpu {
+        memory: mut driver,
+        mut backend,
+        ..
+    } = cuda::open(0).unwrap();
     let (page, all) = (
         driver.page(),
         driver.capacity().next_multiple_of(driver.page()),

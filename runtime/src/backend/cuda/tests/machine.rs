@@ -31,7 +31,11 @@ pub struct Machine {
 
 impl Machine {
     pub fn gpu() -> Machine {
-        let (mut driver, backend) = cuda::open(0).unwrap();
+        let crate::backend::Gpu {
+            memory: mut driver,
+            backend,
+            ..
+        } = cuda::open(0).unwrap();
         let arena = driver.reserve(ARENA_BYTES).unwrap();
         // SAFETY: the range has just been reserved.
         unsafe { driver.map(arena, ARENA_BYTES) }.unwrap();

@@ -3,11 +3,21 @@
 //!
 //! Pages are mapped when first needed and stay mapped, as a cache, until something else needs the
 //! room. Because both ranges grow in place, no change of shapes strands a segment.
+//!
+//! A GPU has a second allocator, of *far* memory: the host's, pinned, which its kernels can reach.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+mod moves;
 
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+};
+
+pub(crate) use self::moves::Destination;
 use super::{
-    ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Peak, Ranges, gaps_between,
+    ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Needs, Peak, Ranges,
+    gaps_between,
     leases::{Leases, Load},
 };
 use crate::error::{Error, ErrorKind, Result};
@@ -62,6 +72,9 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
     pub history: History,
     /// For tests: how many more requests succeed.
     pub grants_left: Option<usize>,
+    pub far: Option<Box<Allocator>>,
+    /// Inside `plan`.
+    pub needs: Option<Needs>,
 }
 
 impl<D: Driver + ?Sized> Allocator<D> {
@@ -95,6 +108,8 @@ impl<D: Driver + ?Sized> Allocator<D> {
             serial: 0,
             history: History::default(),
             grants_left: None,
+            far: None,
+            needs: None,
         })
     }
 
@@ -107,7 +122,35 @@ impl<D: Driver + ?Sized> Allocator<D> {
     }
 
     pub fn arena_base(&self) -> u64 {
-        self.regions[Zone::Arena as usize].base
+        self.addresses(Zone::Arena).start
+    }
+
+    pub(super) fn addresses(&self, zone: Zone) -> Range<u64> {
+        let region = &self.regions[zone as usize];
+        region.base..region.base + region.span as u64
+    }
+
+    /// `None` for an address of far memory.
+    fn zone_of(&self, address: u64) -> Option<Zone> {
+        let mut zones = [Zone::Heap, Zone::Arena].into_iter();
+        zones.find(|zone| self.addresses(*zone).contains(&address))
+    }
+
+    /// A block's record, wherever it is.
+    pub fn holding(&self, address: u64) -> Option<&Holding> {
+        (self.blocks.get(&address)).or_else(|| self.far.as_ref()?.holding(address))
+    }
+
+    /// Its own blocks, and then those in far memory.
+    pub fn all_blocks(&self) -> impl Iterator<Item = (&u64, &Holding)> {
+        let far = self.far.iter().flat_map(|far| &far.blocks);
+        self.blocks.iter().chain(far)
+    }
+
+    /// The figures of far memory, which are zeros if there is none.
+    pub fn far_statistics(&self) -> Statistics {
+        let far = self.far.as_ref();
+        far.map(|far| far.statistics).unwrap_or_default()
     }
 
     /// The size of the block that serves a request.
@@ -142,14 +185,29 @@ impl<D: Driver + ?Sized> Allocator<D> {
             .min(self.limit.unwrap_or(usize::MAX))
     }
 
-    /// The largest arena that fits beside the heap's blocks and `more` bytes of new ones.
-    pub fn arena_room(&self, more: usize) -> usize {
-        let page = self.driver.page();
-        let heap = &self.regions[Zone::Heap as usize];
-        let mapped: usize = heap.mapped.iter().map(|run| run.len()).sum();
-        let cached: usize = self.cached(Zone::Heap).iter().map(Range::len).sum();
-        let heap = mapped - cached + more.next_multiple_of(page);
-        self.ceiling().saturating_sub(heap) / page * page
+    /// The bytes of the pages that the heap would need without the blocks at these addresses, and
+    /// with new ones of these sizes.
+    pub fn heap_need(&self, leaving: impl IntoIterator<Item = u64>, new: &[usize]) -> usize {
+        let (heap, page) = (&self.regions[Zone::Heap as usize], self.page());
+        let mut free = heap.free.clone();
+        for address in leaving {
+            let offset = (address - heap.base) as usize;
+            let bytes = self.blocks.get(&address).map_or(0, |holding| holding.bytes);
+            free.insert(offset..offset + bytes);
+        }
+        let (mut need, mut end) = (0_usize, 0);
+        for bytes in new.iter().map(|bytes| self.rounded(*bytes)) {
+            match free.best_fit(bytes) {
+                Some(offset) => free.remove(offset..offset + bytes),
+                None => need = need.saturating_add(bytes),
+            }
+        }
+        for run in free.gaps(0..heap.span) {
+            let start = (run.start / page * page).max(end);
+            end = run.end.next_multiple_of(page);
+            need = need.saturating_add(end - start);
+        }
+        need
     }
 
     /// The runs of the arena that unfinished steps and running programs occupy.
@@ -187,10 +245,17 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.statistics.peak_allocated = 0;
         self.peak = Peak::default();
         self.note_peak(None);
+        self.far.iter_mut().for_each(|far| far.reset_peak());
     }
 
-    /// Unmaps every page that holds nothing.
+    /// Unmaps every page that holds nothing, in far memory too.
     pub fn empty_cache(&mut self) {
+        self.trim_all();
+        self.far.iter_mut().for_each(|far| far.trim_all());
+    }
+
+    /// The same, of its own pages alone.
+    pub fn trim_all(&mut self) {
         self.trim(Zone::Heap);
         self.trim(Zone::Arena);
     }
@@ -206,20 +271,45 @@ impl<D: Driver + ?Sized> Allocator<D> {
     pub(super) fn allocate(&mut self, holding: Holding) -> Result<u64> {
         self.take_grant(holding.bytes)?;
         let heap = &self.regions[Zone::Heap as usize];
-        let Some(offset) = heap.free.best_fit(holding.bytes) else {
-            return Err(self.shortage(holding.bytes));
-        };
-        // Taken first, so that emptying the cache spares the pages that it already has.
-        let range = offset..offset + holding.bytes;
-        self.regions[Zone::Heap as usize].free.remove(range.clone());
-        if let Err(error) = self.back(Zone::Heap, range.clone()) {
-            self.regions[Zone::Heap as usize].free.insert(range);
-            return Err(error);
+        match heap.free.best_fit(holding.bytes) {
+            Some(offset) => self.allocate_at(Zone::Heap, offset, holding),
+            None => Err(self.shortage(holding.bytes)),
         }
-        Ok(self.register(Zone::Heap, offset, holding))
     }
 
-    pub(super) fn free(&mut self, zone: Zone, address: u64) {
+    pub(super) fn allocate_far(&mut self, holding: Holding) -> Result<u64> {
+        let bytes = holding.bytes;
+        self.take_grant(bytes)?;
+        let Some(far) = &mut self.far else {
+            return Err(self.shortage(bytes));
+        };
+        let address = far.allocate(holding).map_err(|error| {
+            error.noting("That is the host's memory, which holds what the GPU has no room for.")
+        })?;
+        far.note_peak(None);
+        Ok(address)
+    }
+
+    pub(super) fn allocate_at(
+        &mut self,
+        zone: Zone,
+        offset: usize,
+        holding: Holding,
+    ) -> Result<u64> {
+        // Taken first, so that emptying the cache spares the pages that it already has.
+        let range = offset..offset + holding.bytes;
+        self.regions[zone as usize].free.remove(range.clone());
+        if let Err(error) = self.back(zone, range.clone()) {
+            self.regions[zone as usize].free.insert(range);
+            return Err(error);
+        }
+        Ok(self.register(zone, offset, holding))
+    }
+
+    pub(super) fn free(&mut self, address: u64) {
+        let Some(zone) = self.zone_of(address) else {
+            return self.far.as_mut().expect("it is far").free(address);
+        };
         let holding = self
             .blocks
             .remove(&address)
@@ -233,7 +323,9 @@ impl<D: Driver + ?Sized> Allocator<D> {
     }
 
     pub(super) fn edit(&mut self, address: u64, edit: impl FnOnce(&mut Holding)) {
-        let holding = self.blocks.get_mut(&address).expect("the block is live");
+        let Some(holding) = self.blocks.get_mut(&address) else {
+            return self.far.as_mut().expect("it is live").edit(address, edit);
+        };
         self.by_kind[holding.kind as usize] -= holding.bytes;
         self.history.lines.remove(holding);
         edit(holding);
@@ -243,6 +335,10 @@ impl<D: Driver + ?Sized> Allocator<D> {
             self.history.current.reclassify(serial, holding);
         }
         self.by_kind[holding.kind as usize] += holding.bytes;
+        let state = self.by_kind[MemoryKind::Optimizer as usize];
+        self.needs
+            .iter_mut()
+            .for_each(|needs| needs.note_state(state));
     }
 
     /// Gives one program what is free of the arena's first `extent` bytes, and the places of the
@@ -281,6 +377,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.leases.set_load(lease, load);
         if let Some(running) = program {
             self.kernels += running.kernels;
+            self.history.outlay.add(running);
             self.note_peak(program);
         }
     }
@@ -307,6 +404,9 @@ impl<D: Driver + ?Sized> Allocator<D> {
             serial: self.serial,
         };
         self.history.note(&peak);
+        self.needs
+            .iter_mut()
+            .for_each(|needs| needs.note_peak(&peak));
         if peak.bytes() > self.statistics.peak_allocated {
             self.statistics.peak_allocated = peak.bytes();
             self.peak = peak;
@@ -317,6 +417,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
         holding.serial = (holding.kind == MemoryKind::Tensors).then_some(self.serial);
         self.serial += 1;
         let address = self.regions[zone as usize].base + offset as u64;
+        holding.address.store(address, Ordering::Relaxed);
         self.by_kind[holding.kind as usize] += holding.bytes;
         self.statistics.allocated += holding.bytes;
         self.history.lines.add(&holding);
@@ -329,7 +430,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
         let page = self.driver.page();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
         self.map(zone, pages.clone()).or_else(|_| {
-            self.empty_cache();
+            self.trim_all();
             self.map(zone, pages)
         })
     }

@@ -1,0 +1,127 @@
+//! Making a program's kernels fit a number of bytes.
+//!
+//! A [`Scene`] has what is known of the kernels and their values. `walk` goes through them in order,
+//! counting memory and time. Whenever the next one would not fit, `victims` picks the value that costs
+//! the least time for each byte freed: it is dropped and made again as `remake` says, or crosses
+//! the `link` to the host and back. Kernels are repeated as they are, so no bit changes.
+
+mod link;
+mod remake;
+mod scene;
+mod step;
+mod victims;
+mod walk;
+
+use std::sync::Arc;
+
+pub(crate) use self::scene::Scene;
+use super::{Fate, Program, Schedule, Source, Target, Whereabouts};
+use crate::{
+    graph::Primitive,
+    kernel::{Effect, Kernel},
+    memory::Choice,
+};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Budget<'a> {
+    /// For the values in the arena.
+    pub bytes: usize,
+    /// For those that wait on the host. Zero if there is none to go to.
+    pub far_bytes: usize,
+    /// By slot of the recorded program: where an input is, or where exported state is to be.
+    pub whereabouts: &'a [Whereabouts],
+    /// An inherited value that cannot be made again keeps its place to the end, so that the plan does
+    /// not depend on where that is.
+    pub spares_inherited: bool,
+    pub temper: Temper,
+}
+
+/// How readily values go to the host. A walk cannot tell how crowded the arena will be when they are due
+/// back, so several tempers are tried.
+#[derive(Clone, Copy)]
+pub(crate) struct Temper {
+    /// It counts on fetching one part in so many of the budget ahead.
+    lead: usize,
+    /// It takes the host's memory to be so many times as dear as it is.
+    thrift: f64,
+}
+
+impl Temper {
+    pub const USUAL: Temper = Temper { lead: 16, thrift: 1.0 };
+
+    /// Fewer for a long program, which takes longer to walk, and in which luck evens out.
+    pub fn all(scene: &Scene) -> impl Iterator<Item = Temper> {
+        const LONG: usize = 3000;
+        let others = [(4, 0.4), (16, 0.4), (64, 8.0)].map(|(lead, thrift)| Temper { lead, thrift });
+        [Temper::USUAL].into_iter().chain(others).take(if scene.steps.len() < LONG { 4 } else { 2 })
+    }
+}
+
+/// A program that is within its budget.
+pub(crate) struct Squeezed {
+    program: Program,
+    /// By slot: that of the scene whose value it has.
+    originals: Vec<u32>,
+    dropped: Vec<usize>,
+    choices: Vec<Choice>,
+    /// The most bytes that it has in the arena at once.
+    pub peak: usize,
+    pub nanoseconds: usize,
+    /// The same, with what later programs will spend on the values that it drops, and the host's rent.
+    pub cost: usize,
+    /// The inherited values that leave the arena before it starts.
+    pub shed: Vec<(usize, Whereabouts)>,
+}
+
+impl Squeezed {
+    /// Removes the copies and the work that nothing reads after all, and sheds what is inherited in vain.
+    fn tidy(&mut self) {
+        let Program { slots, works } = &mut self.program;
+        let mut is_read = Vec::from_iter(slots.iter().map(|slot| slot.fate != Fate::Temporary));
+        let (mut is_sent, mut is_kept) = (vec![false; slots.len()], vec![true; works.len()]);
+        for (work, is_kept) in works.iter().zip(&mut is_kept).rev() {
+            *is_kept = work.effect() != Effect::None
+                || work.is_barrier()
+                || (work.outputs.iter()).any(|output| is_read[output.value as usize]);
+            for input in work.inputs.iter().filter(|_| *is_kept) {
+                is_read[input.value as usize] = true;
+                is_sent[input.value as usize] |=
+                    work.primitive == Primitive::Kernel(Kernel::Transfer);
+            }
+        }
+        let mut is_kept = is_kept.into_iter();
+        works.retain(|work| {
+            let holds = work.primitive == Primitive::Hold && is_sent[work.inputs[0].value as usize];
+            is_kept.next() == Some(true) || holds
+        });
+        let is_idle = |slot: &usize| {
+            let own = &slots[*slot];
+            own.source == Source::Arena
+                && own.whereabouts != Whereabouts::Dropped
+                && !is_read[*slot]
+        };
+        self.shed.retain(|(slot, _)| is_read[*slot]);
+        (self.shed).extend(
+            (0..slots.len())
+                .filter(is_idle)
+                .map(|slot| (slot, Whereabouts::Dropped)),
+        );
+    }
+
+    pub fn schedule(&self, scene: &Scene, target: &Target) -> Schedule {
+        log::trace!("squeezed:\n{}", self.program);
+        let maker = |original: &u32| scene.makers.get(*original as usize).copied().flatten();
+        let makers = Vec::from_iter(self.originals.iter().map(maker));
+        let mut schedule = Schedule::new(&self.program, &makers, scene.redo.clone(), target);
+        (schedule.outcomes.iter_mut()).for_each(|own| own.slot = self.originals[own.slot] as usize);
+        schedule.dropped.clone_from(&self.dropped);
+        let footprint = Arc::make_mut(&mut schedule.footprint);
+        (footprint.nanoseconds, footprint.usual_nanoseconds) =
+            (self.nanoseconds, scene.usual_nanoseconds);
+        footprint.choices = Choice::joined(
+            self.choices.iter().chain(&scene.tiled).cloned(),
+            usize::saturating_add,
+        );
+        schedule
+    }
+}

@@ -1,0 +1,251 @@
+//! Low-rank adapters on linear layers.
+
+use std::{collections::BTreeSet, panic::Location, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{Copier, DeepCopy, Module, init, listed, module::walk};
+use crate::{
+    dtype::Number,
+    engine::{Form, Held, Store},
+    error::{Error, ErrorKind, Result},
+    ops::Ops,
+    step::Var,
+    tensor::{Param, Tensor},
+};
+
+/// The settings of [`Module::add_lora`]. A layer then gives `x · weightᵀ + alpha / rank * x · Aᵀ · Bᵀ`, where
+/// `A` and `B` are named and start as in `peft`.
+///
+/// ```
+/// use stepscope::prelude::*;
+///
+/// let model = vec![nn::Linear::new(64, 64), nn::Linear::new(64, 2)];
+/// model.add_lora(|name| name == "0", Lora::new(8).alpha(16))?;
+/// assert_eq!(model.named_params()[2].0, "0.lora_A.weight");
+/// assert_eq!(model.merge_lora()?, 1);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Lora {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+}
+
+impl Lora {
+    /// With an alpha equal to the rank, and no dropout.
+    ///
+    /// # Panics
+    /// If the rank is zero.
+    #[track_caller]
+    pub fn new(rank: usize) -> Self {
+        assert!(rank > 0, "an adapter's rank is one at least");
+        Lora {
+            rank,
+            alpha: rank as f64,
+            dropout: 0.0,
+        }
+    }
+
+    /// The adapter counts `alpha / rank` times.
+    pub fn alpha(self, alpha: impl Number) -> Self {
+        Lora {
+            alpha: alpha.literal().float(),
+            ..self
+        }
+    }
+
+    /// Drops this share of the adapter's inputs, in training.
+    pub fn dropout(self, rate: impl Number) -> Self {
+        Lora {
+            dropout: rate.literal().float(),
+            ..self
+        }
+    }
+
+    fn scale(&self) -> f64 {
+        self.alpha / self.rank as f64
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Adapter {
+    pub down: Param,
+    pub up: Param,
+    settings: Lora,
+}
+
+impl Adapter {
+    /// `y` is the layer's own result for `x`.
+    #[track_caller]
+    pub fn add_to<'s>(&self, y: Var<'s>, x: &Var<'s>) -> Var<'s> {
+        let x = if self.settings.dropout > 0.0 {
+            x.dropout(self.settings.dropout)
+        } else {
+            x.clone()
+        };
+        let change =
+            (x.linear(&self.down).linear(&self.up) * self.settings.scale()).to_dtype(y.dtype());
+        y + change
+    }
+}
+
+/// A layer's place for one. A clone is the same place.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Socket(Arc<Mutex<Option<Arc<Adapter>>>>);
+
+// Its lock is held only to copy or replace a pointer.
+impl std::panic::RefUnwindSafe for Socket {}
+impl std::panic::UnwindSafe for Socket {}
+
+impl Socket {
+    pub fn get(&self) -> Option<Arc<Adapter>> {
+        self.0.lock().clone()
+    }
+}
+
+impl DeepCopy for Socket {
+    fn copy_with(&self, copier: &mut Copier) -> Self {
+        let copy = self.get().map(|own| Adapter {
+            down: own.down.copy_with(copier),
+            up: own.up.copy_with(copier),
+            settings: own.settings,
+        });
+        Socket(Arc::new(Mutex::new(copy.map(Arc::new))))
+    }
+}
+
+struct Layer {
+    name: String,
+    weight: Param,
+    socket: Socket,
+}
+
+/// Each once, under the first name by which `pick` accepts it. All the names come with them.
+fn layers(
+    module: &impl Module,
+    pick: &mut dyn FnMut(&str) -> bool,
+) -> Result<(Vec<Layer>, Vec<String>)> {
+    let (mut picked, mut names, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+    walk(module, &mut |name, layer| {
+        names.push(format!("`{name}`"));
+        if pick(name) && seen.insert(Arc::as_ptr(&layer.adapter.0)) {
+            picked.push(Layer {
+                name: name.to_owned(),
+                weight: layer.weight.share(),
+                socket: layer.adapter.clone(),
+            });
+        }
+    });
+    match picked.iter().any(|layer| layer.weight.0.is_only_planned()) {
+        true => refuse(
+            "inside `plan`, only a module that was made there can gain or lose adapters".to_owned(),
+        ),
+        false => Ok((picked, names)),
+    }
+}
+
+fn refuse<T>(message: String) -> Result<T> {
+    Err(Error::new(ErrorKind::Usage, message))
+}
+
+#[track_caller]
+pub(super) fn add(
+    module: &impl Module,
+    pick: &mut dyn FnMut(&str) -> bool,
+    settings: Lora,
+) -> Result<usize> {
+    let (layers, names) = layers(module, pick)?;
+    if layers.is_empty() {
+        return refuse(format!(
+            "`add_lora` picks no `nn::Linear`; their names are: {}",
+            listed(&names)
+        ));
+    }
+    let mut adapters = Vec::new();
+    for Layer {
+        name,
+        weight,
+        socket,
+    } in &layers
+    {
+        let (&[outputs, inputs], None) = (weight.shape(), socket.get()) else {
+            return refuse(format!(
+                "`{name}` has an adapter already, or a weight that is no matrix"
+            ));
+        };
+        let down = init::uniform(
+            [settings.rank, inputs],
+            (inputs.max(1) as f64).sqrt().recip(),
+        );
+        let [down, up] = [down, Tensor::zeros([outputs, settings.rank])]
+            .map(|own| own.to_dtype(weight.dtype().accumulator()));
+        let (down, up) = (Param::new(down), Param::new(up));
+        (&down, &up).to(&weight.device())?;
+        adapters.push(Arc::new(Adapter { down, up, settings }));
+    }
+    for (layer, adapter) in layers.iter().zip(adapters) {
+        *layer.socket.0.lock() = Some(adapter);
+    }
+    let rest = super::members(module)
+        .into_iter()
+        .filter(|member| member.is_param && !member.adapts);
+    rest.for_each(|member| Param(member.store).set_frozen(true));
+    Ok(layers.len())
+}
+
+/// After a failure, each layer is either merged or as it was, and computes the same.
+#[track_caller]
+pub(super) fn merge(module: &impl Module) -> Result<usize> {
+    let (site, mut layers) = (Location::caller(), layers(module, &mut |_| true)?.0);
+    layers.retain(|layer| layer.socket.get().is_some());
+    let mut own_names = BTreeSet::new();
+    let members = walk(module, &mut |name, layer| {
+        let is_first = |own: &&Layer| own.weight.0.id == layer.weight.0.id;
+        if layers
+            .iter()
+            .find(is_first)
+            .is_some_and(|own| Arc::ptr_eq(&own.socket.0, &layer.adapter.0))
+        {
+            own_names.insert(format!("{name}.weight").trim_start_matches('.').to_owned());
+        }
+    });
+    for member in members
+        .iter()
+        .filter(|member| member.names().any(|name| own_names.contains(name)))
+    {
+        if let Some(other) = member.names().find(|name| !own_names.contains(*name)) {
+            return refuse(format!(
+                "a weight with an adapter is tied to `{other}`, which merging would change too"
+            ));
+        }
+    }
+    for Layer { weight, socket, .. } in &layers {
+        let Some(adapter) = socket.get() else {
+            continue;
+        };
+        let change = adapter
+            .up
+            .snapshot()
+            .to_dtype(adapter.up.dtype().accumulator())
+            .matmul(adapter.down.snapshot());
+        let (sum, form) = (
+            weight.snapshot() + change * adapter.settings.scale(),
+            Form::plain(weight.dtype()),
+        );
+        let content = Some(Ok(sum
+            .storage_as(form, weight.0.place(), site)
+            .map_err(Error::delivered)?));
+        Store::change_all(&[&weight.0], |claimed| {
+            claimed[0].set_held(Held {
+                form,
+                content,
+                birth: None,
+            });
+            *socket.0.lock() = None;
+        });
+    }
+    Ok(layers.len())
+}
