@@ -14,6 +14,8 @@ pub fn time(device: &Device, mut job: Job, warmup: usize, steps: usize) -> Resul
     let first_loss = read((job.step)(0)?)?;
     device.synchronize()?;
     let first_step_s = start.elapsed().as_secs_f64();
+    println!("{} parameters on {device}", job.params);
+    println!("the first step took {first_step_s:.2} s\n{}", device.memory());
 
     // What making the model took is not the step's memory.
     device.empty_cache();
@@ -32,8 +34,7 @@ pub fn time(device: &Device, mut job: Job, warmup: usize, steps: usize) -> Resul
     device.synchronize()?;
     let (step_ms, last_loss, memory) = (ms_each(), read(loss)?, device.memory());
 
-    println!("{} parameters on {device}", job.params);
-    println!("{step_ms:.3} ms a step, after a first step of {first_step_s:.2} s");
+    println!("then {step_ms:.3} ms a step");
     if let Some((first, last)) = first_loss.zip(last_loss) {
         println!("the loss went from {first:.4} to {last:.4}");
     }

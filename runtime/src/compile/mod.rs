@@ -36,7 +36,7 @@ mod verify;
 
 use std::sync::Arc;
 
-pub(crate) use budget::{Budget, Scene, Squeezed, Temper};
+pub(crate) use budget::{Budget, Scene, Squeezed};
 pub(crate) use fuse::unfused;
 pub(crate) use place::{Placement, Surroundings};
 pub(crate) use program::{Fate, Program, Slot, Source, Whereabouts};

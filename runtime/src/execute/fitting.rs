@@ -91,7 +91,9 @@ impl Runner {
         }
         // At most twice: as it is, and with its past.
         loop {
-            let known = (job.may_recur).then(|| self.plans.take(job.program, !remembered)).flatten();
+            let known = (job.may_recur)
+                .then(|| self.plans.take(job.program, !remembered))
+                .flatten();
             let mut refused = None;
             if let Some(mut known) = known {
                 match self.fitter(job, None).grant(&mut known, true, turn)? {
@@ -102,7 +104,9 @@ impl Runner {
             }
             let is_new = refused.is_none() && job.program.is_plain() && !has_recalled;
             if is_new {
-                let mut usual = usual.take().unwrap_or_else(|| self.fitter(job, None).usual(turn));
+                let mut usual = usual
+                    .take()
+                    .unwrap_or_else(|| self.fitter(job, None).usual(turn));
                 match self.fitter(job, None).grant(&mut usual, false, turn)? {
                     Some(grant) => return Ok((usual, grant)),
                     None => refused = Some(usual),

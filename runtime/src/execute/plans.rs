@@ -23,10 +23,9 @@ pub(super) struct Plans {
 impl Plans {
     /// A dry run wants `only_squeezed` ones: those depend on what came before, so it must use the same.
     pub fn take(&mut self, program: &Program, only_squeezed: bool) -> Option<Box<Compiled>> {
-        let position = self
-            .entries
-            .iter()
-            .rposition(|(known, own)| (own.squeeze.is_some() || !only_squeezed) && known == program)?;
+        let position = self.entries.iter().rposition(|(known, own)| {
+            (own.squeeze.is_some() || !only_squeezed) && known == program
+        })?;
         Some(self.entries.remove(position).1)
     }
 

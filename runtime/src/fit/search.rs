@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     backend::Binding,
-    compile::{Budget, Roofline, Source, Squeezed, Temper, Whereabouts},
+    compile::{Budget, Roofline, Source, Squeezed, Whereabouts},
     error::{Error, Result},
     memory::{Allocator, Turn},
 };
@@ -95,33 +95,17 @@ impl Fitter<'_> {
             .saturating_sub(sent.chain(new).sum());
         drop(allocator);
         let whereabouts = self.whereabouts(leaving);
-        let mut best = None::<Squeezed>;
-        for temper in Temper::all(&form.scene)
-            .take(if far_bytes > 0 { usize::MAX } else { 1 })
-        {
-            let squeezed = form.scene.squeeze(Budget {
-                bytes,
-                far_bytes: far_bytes / 8 * 7,
-                whereabouts: &whereabouts,
-                spares_inherited: false,
-                temper,
-            });
-            best = [best, squeezed]
-                .into_iter()
-                .flatten()
-                .min_by_key(|own| own.cost);
-            if best
-                .as_ref()
-                .is_some_and(|best| best.cost <= form.scene.usual_nanoseconds / 64 * 65)
-            {
-                break;
-            }
-        }
+        let squeezed = form.scene.squeeze(Budget {
+            bytes,
+            far_bytes: far_bytes / 8 * 7,
+            whereabouts: &whereabouts,
+            is_for_floor: false,
+        })?;
         Some(Way {
             form: form.clone(),
             leaving: leaving.to_vec(),
             whereabouts,
-            squeezed: best?,
+            squeezed,
         })
     }
 

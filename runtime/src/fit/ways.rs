@@ -10,7 +10,7 @@ use super::{
     state::{self, Movable},
 };
 use crate::{
-    compile::{Budget, Recipe, Scene, Settled, Source, Temper, Whereabouts},
+    compile::{Budget, Recipe, Scene, Settled, Source, Whereabouts},
     memory::MemoryKind,
 };
 
@@ -126,8 +126,7 @@ impl Fitter<'_> {
                 0
             },
             whereabouts: &[],
-            spares_inherited: false,
-            temper: Temper::USUAL,
+            is_for_floor: false,
         };
         let sizes = TRIED_TILES.map(|share| 1 << (room / share).max(1).ilog2());
         let whole = forms.whole.scene.squeeze(budget).map(|way| way.cost);
@@ -204,8 +203,7 @@ impl Fitter<'_> {
                 bytes,
                 far_bytes: if has_far { usize::MAX / 2 } else { 0 },
                 whereabouts: &whereabouts,
-                spares_inherited: true,
-                temper: Temper::USUAL,
+                is_for_floor: true,
             })
         };
         let mut low = scene.least_bytes(has_far);

@@ -15,6 +15,7 @@ mod walk;
 use std::sync::Arc;
 
 pub(crate) use self::scene::Scene;
+use self::walk::Walk;
 use super::{Fate, Program, Schedule, Source, Target, Whereabouts};
 use crate::{
     graph::Primitive,
@@ -30,30 +31,36 @@ pub(crate) struct Budget<'a> {
     pub far_bytes: usize,
     /// By slot of the recorded program: where an input is, or where exported state is to be.
     pub whereabouts: &'a [Whereabouts],
-    /// An inherited value that cannot be made again keeps its place to the end, so that the plan does
-    /// not depend on where that is.
-    pub spares_inherited: bool,
-    pub temper: Temper,
+    /// Only fitting matters. An inherited value that cannot be made again keeps its place to the end, so
+    /// that the plan does not depend on where that is.
+    pub is_for_floor: bool,
 }
 
-/// How readily values go to the host. A walk cannot tell how crowded the arena will be when they are due
-/// back, so several tempers are tried.
-#[derive(Clone, Copy)]
-pub(crate) struct Temper {
-    /// It counts on fetching one part in so many of the budget ahead.
-    lead: usize,
-    /// It takes the host's memory to be so many times as dear as it is.
-    thrift: f64,
-}
-
-impl Temper {
-    pub const USUAL: Temper = Temper { lead: 16, thrift: 1.0 };
-
-    /// Fewer for a long program, which takes longer to walk, and in which luck evens out.
-    pub fn all(scene: &Scene) -> impl Iterator<Item = Temper> {
-        const LONG: usize = 3000;
-        let others = [(4, 0.4), (16, 0.4), (64, 8.0)].map(|(lead, thrift)| Temper { lead, thrift });
-        [Temper::USUAL].into_iter().chain(others).take(if scene.steps.len() < LONG { 4 } else { 2 })
+impl Scene {
+    /// `None` if the kernels cannot be made to fit.
+    ///
+    /// A walk cannot tell how crowded the arena will be when a value is due back from the host. So each
+    /// further one is told how long the earlier ones have waited for each.
+    pub fn squeeze(&self, budget: Budget) -> Option<Squeezed> {
+        const MOST_WALKS: usize = 5;
+        /// Waits of less than this share of the time are let be.
+        const NEGLIGIBLE: usize = 100;
+        let (mut waits, mut best) = (vec![0; self.facts.len()], None::<Squeezed>);
+        for _ in 0..MOST_WALKS {
+            let before: usize = waits.iter().sum();
+            let Some(squeezed) = Walk::through(self, budget, &mut waits) else {
+                break;
+            };
+            let waited = waits.iter().sum::<usize>() - before;
+            best = [best, Some(squeezed)]
+                .into_iter()
+                .flatten()
+                .min_by_key(|own| own.cost);
+            if waited <= self.usual_nanoseconds / NEGLIGIBLE || budget.is_for_floor {
+                break;
+            }
+        }
+        best
     }
 }
 

@@ -20,7 +20,7 @@ const TRIED_ON_LINK: usize = 6;
 const LONG_WAIT: f64 = 0.125;
 
 /// Taking as much of the host's memory as the budget must save this share of the time.
-const HOST_RENT: f64 = 0.02;
+const HOST_RENT: f64 = 0.015;
 
 /// In nanoseconds for each byte: more than any recomputation costs.
 const DEAR: f64 = 1e3;
@@ -135,7 +135,7 @@ impl Walk<'_> {
             &self.values[slot],
             self.scene.facts[slot].bytes,
         );
-        let rent = (self.rent(bytes) as f64 * self.budget.temper.thrift) as usize;
+        let rent = self.rent(bytes) + self.waits[slot];
         let store = match value.far {
             Some(_) => 0,
             None if self.far_used + bytes > self.budget.far_bytes => return None,
@@ -170,6 +170,8 @@ impl Walk<'_> {
         let worth = self.idle_until(slot).filter(|_| has_link).map(|next| {
             let relief = self.relief(next);
             let spared = victim.as_ref().map_or(DEAR, |victim| victim.score * relief);
+            let waited = self.waits[slot] as f64 / self.scene.facts[slot].bytes as f64;
+            let spared = (spared - waited).max(spared / 1e3);
             // Small values would fill the first places, and free little.
             let size =
                 (256.0 * self.scene.facts[slot].bytes as f64 / self.budget.bytes as f64).min(1.0);

@@ -24,6 +24,9 @@ use crate::{
 const MOST_GROWTH: usize = 12;
 const MOST_EFFORT: usize = 600;
 
+/// A value may set out from the host as early as this share of the budget takes to fetch.
+const LEAD: usize = 8;
+
 /// How many far values are looked at, to see whether the first must set out.
 const LOOKAHEAD: usize = 24;
 
@@ -62,6 +65,8 @@ pub(super) struct Walk<'s> {
     pub scene: &'s Scene,
     pub budget: Budget<'s>,
     pub values: Vec<Value>,
+    /// By slot: how long kernels have waited for its fetches, in this walk and earlier ones.
+    pub waits: &'s mut [usize],
     /// Among the scene's own kernels.
     pub at: usize,
     pub clock: usize,
@@ -84,23 +89,25 @@ pub(super) struct Walk<'s> {
     pub result: Squeezed,
 }
 
-impl Scene {
-    /// `None` if the kernels cannot be made to fit.
-    pub fn squeeze(&self, budget: Budget) -> Option<Squeezed> {
-        let mut walk = Walk::new(self, budget)?;
-        for at in 0..=self.order.len() {
+impl<'s> Walk<'s> {
+    pub fn through(
+        scene: &'s Scene,
+        budget: Budget<'s>,
+        waits: &'s mut [usize],
+    ) -> Option<Squeezed> {
+        let mut walk = Walk::new(scene, budget, waits)?;
+        for at in 0..=scene.order.len() {
             walk.visit(at)?;
         }
         Some(walk.finish())
     }
-}
 
-impl<'s> Walk<'s> {
-    fn new(scene: &'s Scene, budget: Budget<'s>) -> Option<Self> {
+    fn new(scene: &'s Scene, budget: Budget<'s>, waits: &'s mut [usize]) -> Option<Self> {
         let (slots, end) = (&scene.program.slots, scene.order.len());
         let mut walk = Walk {
             scene,
             budget,
+            waits,
             values: vec![Value::default(); slots.len()],
             at: 0,
             clock: 0,
@@ -159,7 +166,7 @@ impl<'s> Walk<'s> {
         value.uses.clone_from(&fact.uses);
         if given.source == Source::Arena
             && fact.maker.is_none()
-            && self.budget.spares_inherited
+            && self.budget.is_for_floor
             && !value.uses.is_empty()
         {
             add_use(&mut value.uses, self.scene.order.len(), Need::Anywhere);
@@ -210,8 +217,7 @@ impl<'s> Walk<'s> {
     pub fn fetching_time(&self, at: usize, bytes: usize) -> std::ops::Range<usize> {
         let (starts, ahead) = (
             &self.scene.starts,
-            self.up
-                .duration((self.budget.bytes / self.budget.temper.lead).max(bytes)),
+            self.up.duration((self.budget.bytes / LEAD).max(bytes)),
         );
         starts[at].saturating_sub(ahead).max(starts[self.at])..starts[at]
     }
@@ -458,7 +464,10 @@ impl<'s> Walk<'s> {
             input.value = home.or(value.near).or(value.far)?;
             match value.far == Some(input.value) {
                 true => far_bytes += reach.unwrap_or(0),
-                false => self.clock = self.clock.max(value.ready),
+                false => {
+                    self.waits[slot] += value.ready.saturating_sub(self.clock);
+                    self.clock = self.clock.max(value.ready);
+                }
             }
         }
         let mut made = Vec::new();

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A nest does not keep a larger temporary waiting: its launch is not what it spends time on.
-const MAX_WAITING_BYTES: usize = 1 << 20;
+pub(super) const MAX_WAITING_BYTES: usize = 1 << 20;
 
 fn likeness(nest: &Nest) -> u64 {
     let mut hasher = FxHasher::default();

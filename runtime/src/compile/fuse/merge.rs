@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::{
     choose::MAX_WAIT,
+    group::MAX_WAITING_BYTES,
     join::join,
     nest::{Nest, Unit},
 };
@@ -27,6 +28,8 @@ struct Merger<'p> {
     /// By position, counting that one.
     kernels: Vec<usize>,
     barriers: Vec<usize>,
+    /// By position: where the earliest part of the unit there began.
+    origins: Vec<usize>,
 }
 
 pub(super) fn merge<'p>(
@@ -47,6 +50,7 @@ pub(super) fn merge<'p>(
         readers: vec![SmallVec::new(); program.slots.len()],
         kernels: running_count(&|unit| is_frugal || matches!(unit, Unit::Kernel(_))),
         barriers: running_count(&|unit| unit.is_barrier()),
+        origins: (0..units.len()).collect(),
         units: units.iter().map(|_| None).collect(),
     };
     for (position, unit) in units.into_iter().enumerate() {
@@ -122,6 +126,7 @@ impl<'p> Merger<'p> {
         })?;
         self.remove(partner);
         self.remove(position);
+        self.origins[place] = self.origins[partner].min(self.origins[position]);
         self.enter(place, Unit::Nest(nest));
         Some(place)
     }
@@ -152,7 +157,14 @@ impl<'p> Merger<'p> {
                 .and_then(|last| self.units[*last as usize].as_ref());
             last.is_some_and(|unit| unit.bases().contains(&input))
         };
+        // A chain of pastes could otherwise sink link by link, and keep all its parts waiting.
+        let is_bulky =
+            |input: ValueId| self.program.slots[input as usize].bytes > MAX_WAITING_BYTES;
+        let has_waited = self.kernels[second] - self.kernels[self.origins[first]] > MAX_WAIT
+            && earlier.outputs.iter().any(|output| output.is_pasted)
+            && earlier.loads().any(|(_, input, _)| is_bulky(input));
         let can_sink = is_near
+            && !has_waited
             && earlier
                 .outputs
                 .iter()
