@@ -308,7 +308,9 @@ fn an_error_of_its_own_still_wins_where_the_steps_would_panic() {
         let read = |x| {
             #[eval_step]
             {
-                step.input(x).matmul(x).sum().item()
+                // A right factor is needed whole, so no tiling makes this fit.
+                let square = step.input(x).matmul(x);
+                square.matmul(&square).sum().item()
             }
         };
         inputs.iter().map(read).collect()

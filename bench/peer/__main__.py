@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch._dynamo  # An optimizer would import it later, when other runs are waiting.
+import torch._functorch.config
 
 from . import (
     bert,
@@ -76,6 +77,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--warmup", type=int, default=6)
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--lengths", type=Path, help="the translator's batches")
+    parser.add_argument("--memory-budget", type=float, help="`activation_memory_budget`, 0 to 1")
     parser.add_argument(
         "--wait", action="store_true", help="compile, say so, and wait for a line before timing"
     )
@@ -101,6 +103,8 @@ def main() -> int:
     build = BUILDERS[arguments.workload]
     setup = Setup(arguments.device, arguments.tiny, arguments.layers, arguments.lengths)
     torch.backends.cudnn.benchmark = True
+    if arguments.memory_budget is not None:
+        torch._functorch.config.activation_memory_budget = arguments.memory_budget
     if arguments.wait:
         prepared = {}
         if any("compiled" in mode for mode in arguments.modes):

@@ -15,7 +15,10 @@ pub fn time(device: &Device, mut job: Job, warmup: usize, steps: usize) -> Resul
     device.synchronize()?;
     let first_step_s = start.elapsed().as_secs_f64();
     println!("{} parameters on {device}", job.params);
-    println!("the first step took {first_step_s:.2} s\n{}", device.memory());
+    println!(
+        "the first step took {first_step_s:.2} s\n{}",
+        device.memory()
+    );
 
     // What making the model took is not the step's memory.
     device.empty_cache();

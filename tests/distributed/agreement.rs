@@ -105,7 +105,8 @@ pub fn one_rank_out_of_memory_fails_the_step_for_all(world: &World) -> Result<()
         let rows = if is_last(world) { 0..1 << 19 } else { 0..4 };
         let batch = batch(9, rows);
         device.set_memory_limit(Some(device.memory().reserved + (8 << 20)));
-        let outcome = update(net, opt, &batch, |tokens| tokens);
+        // A sort needs all its rows at once, so no tiling makes this fit.
+        let outcome = update(net, opt, &batch, |tokens| tokens.sort(0, false).0);
         device.set_memory_limit(None);
         let part = match is_last(world) {
             true => "out of memory on".to_owned(),

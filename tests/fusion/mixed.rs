@@ -235,7 +235,7 @@ fn run(
         }
         // So many ops cut a step, even if nothing needs them.
         if way == Way::WithReads && cuts.below(16) == 0 {
-            (0..4096).for_each(|_| drop(step.zeros([1])));
+            (0..16_384).for_each(|_| drop(step.zeros([1])));
         }
         let last = maker.values[maker.values.len() - 1].clone();
         kept.extend((maker.dice.below(5) == 0).then(|| last.detach()));

@@ -146,7 +146,8 @@ fn a_step_that_cannot_fit_is_an_error_and_training_goes_on(device: &Device) -> R
     let before = crate::common::weights(&trainer.layers);
     let small = std::mem::replace(&mut trainer.x, Tensor::zeros([1 << 21, WIDTH]));
     device.empty_cache();
-    device.set_memory_limit(Some(device.memory().reserved + (64 << 20)));
+    let floor = device.plan(|| trainer.update_if_positive(&[1.0]))?.floor;
+    device.set_memory_limit(Some(floor - (4 << 20)));
     let outcome = trainer.update_if_positive(&[1.0]);
     let unchanged = crate::common::weights(&trainer.layers) == before;
     trainer.x = small;

@@ -13,7 +13,7 @@ enum Read {
 }
 
 #[train_step(call)]
-fn train(layers: &Vec<nn::Linear>, opt: &mut AdamW, rows: usize, read: Read) -> Result<()> {
+fn train(layers: &[nn::Linear], opt: &mut AdamW, rows: usize, read: Read) -> Result<()> {
     let x = step.ones([rows, layers[0].weight.shape()[1]]);
     let logits = layers.iter().fold(x, |x, layer| layer.forward(&x.tanh()));
     let loss = logits.cross_entropy(step.zeros([rows]).to_dtype(DType::I64));

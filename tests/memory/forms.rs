@@ -12,6 +12,8 @@ on_both_devices!(
     nf4_takes_the_nearest_of_its_values,
     int8_is_within_half_a_step,
     small_updates_of_bf16_weights_add_up,
+    new_optimizers_round_differently,
+    running_statistics_stay_wide,
     adapters_on_a_quantized_model_train_resume_and_merge,
 );
 
@@ -51,7 +53,7 @@ fn a_large_weight_is_the_same_however_it_is_born(device: &Device) -> Result<()> 
 fn making_and_loading_take_no_f32_copy() -> Result<()> {
     let (_alone, device, path) = (crate::common::alone(), Device::cpu(), scratch("large"));
     start_afresh(&device)?;
-    let new = || Vec::from_iter((0..32).map(|_| nn::Linear::new(512, 512).without_bias()));
+    let new = || Vec::from_iter((0..128).map(|_| nn::Linear::new(512, 512).without_bias()));
     new().save(&path)?;
     let mut seen = Vec::new();
     for loads_first in [true, false] {
@@ -67,9 +69,9 @@ fn making_and_loading_take_no_f32_copy() -> Result<()> {
             model.load(&path)?;
         }
         model.to(&device)?;
-        assert_eq!(device.memory().allocated, 32 * 512 * 512 * 9 / 16);
+        assert_eq!(device.memory().allocated, 128 * 512 * 512 * 9 / 16);
         assert!(
-            device.memory().peak_allocated < 16 << 20,
+            device.memory().peak_allocated < 64 << 20,
             "{}",
             device.memory()
         );
@@ -160,11 +162,80 @@ fn int8_is_within_half_a_step(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn small_updates_of_bf16_weights_add_up(device: &Device) -> Result<()> {
+#[train_step(call)]
+fn push(weight: &Param, opt: &mut dyn Optimizer) -> Result<()> {
+    opt.step((step.param(weight).sum() * -1.0).backward())
+}
+
+fn new_optimizers_round_differently(device: &Device) -> Result<()> {
+    start_afresh(device)?;
+    let weight = Param::new(Tensor::ones([256]).to_dtype(DType::Bf16).to(device)?);
+    (0..200).try_for_each(|_| push(&weight, &mut Sgd::new(&weight, 1e-3)))?;
+    let moved = values(&weight.snapshot());
+    assert!(moved.iter().all(|x| (1.02..1.45).contains(x)), "{moved:?}");
+    Ok(())
+}
+
+fn running_statistics_stay_wide(device: &Device) -> Result<()> {
     #[train_step(call)]
-    fn push(weight: &Param, opt: &mut dyn Optimizer) -> Result<()> {
-        opt.step((step.param(weight).sum() * -1.0).backward())
+    fn observe(norm: &nn::BatchNorm, x: &Tensor) {
+        let _ = norm.forward(&step.input(x));
     }
+    start_afresh(device)?;
+    let norm = nn::BatchNorm::new(1).momentum(0.01).deep_copy();
+    norm.to_dtype(DType::Bf16)?;
+    norm.to(device)?;
+    // Its variance is 1.125, so the first move is a sixth of bf16's gap.
+    let x = Tensor::from_slice(&[0.75_f32, -0.75], [2, 1]).to_dtype(DType::Bf16);
+    (0..100).for_each(|_| observe(&norm, &x));
+    let expected = 1.125 - 0.125 * 0.99_f32.powi(100);
+    assert!((norm.running_var.snapshot().item()? - expected).abs() < 1e-3);
+    Ok(())
+}
+
+#[test]
+fn a_padding_row_takes_no_copy_of_its_table() -> Result<()> {
+    let (_alone, device) = (crate::common::alone(), Device::cpu());
+    start_afresh(&device)?;
+    let new = || {
+        device.seed(1);
+        nn::Embedding::new(1024, 512)
+    };
+    let padded = new().padding_idx(1);
+    assert_eq!(device.memory().allocated, 0);
+    let mut expected = values(&new().weight.snapshot());
+    expected[512..1024].fill(0.0);
+    assert!(values(&padded.weight.snapshot()) == expected);
+    Ok(())
+}
+
+#[test]
+fn a_frozen_weight_that_has_been_updated_keeps_its_moments() -> Result<()> {
+    let _alone = crate::common::alone();
+    let weight = Param::new(Tensor::ones([4]));
+    let mut opt = Sgd::new(&weight, 0.1);
+    push(&weight, &mut opt)?;
+    weight.set_frozen(true);
+    let state = opt.momentum(0.9).state();
+    Sgd::new(&weight, 0.1).momentum(0.9).load_state(&state)
+}
+
+#[test]
+fn a_wide_average_follows_a_narrow_quantized_model() -> Result<()> {
+    let (_alone, model) = (crate::common::alone(), vec![nn::Linear::new(64, 4)]);
+    model.to_dtype(DType::Bf16)?;
+    model.quantize(|_| true, Quantization::Nf4)?;
+    model.add_lora(|_| true, Lora::new(1))?;
+    let average = model.deep_copy();
+    average.to_dtype(DType::F32)?;
+    let up = |model: &Vec<nn::Linear>| model.named_params().pop().unwrap().1;
+    up(&model).set(Tensor::ones([4, 1]));
+    average.lerp_from(&model, 0.25);
+    assert_eq!(values(&up(&average).snapshot()), [0.25; 4]);
+    Ok(())
+}
+
+fn small_updates_of_bf16_weights_add_up(device: &Device) -> Result<()> {
     start_afresh(device)?;
     type Make = fn(&Param) -> Box<dyn Optimizer>;
     let makers: [Make; 3] = [
@@ -203,7 +274,7 @@ fn small_updates_of_bf16_weights_add_up(device: &Device) -> Result<()> {
 }
 
 #[train_step(if opt.is_some())]
-fn fit(model: &Vec<nn::Linear>, opt: Option<&mut AdamW>) -> Result<f32> {
+fn fit(model: &[nn::Linear], opt: Option<&mut AdamW>) -> Result<f32> {
     let x = step
         .arange(16 * 128)
         .reshape([16, 128])
@@ -286,6 +357,9 @@ fn mistakes_with_adapters_are_refused() -> Result<()> {
     assert!(refusal(model.add_lora(|_| true, Lora::new(1))).contains("already"));
     assert!(refusal(model.merge_lora()).contains("tied to `1.weight`"));
     assert!(model.to_dtype(DType::U8).is_err());
+    let real = nn::Linear::new(2, 2);
+    let planned = || (&real, nn::Linear::new(2, 2)).add_lora(|name| name == "1", Lora::new(1));
+    assert!(Device::cpu().plan(planned).is_err() && !real.weight.is_frozen());
     Ok(())
 }
 

@@ -10,9 +10,11 @@ use crate::{
     pytorch::{encode, judge},
 };
 
+type Expression = dyn for<'s> Fn(&[Var<'s>]) -> Var<'s>;
+
 struct Geometry {
     tensors: Vec<Tensor>,
-    ours: Box<dyn for<'s> Fn(&[Var<'s>]) -> Var<'s>>,
+    ours: Box<Expression>,
     /// Of `x` and `w`, in f64.
     pytorch: String,
 }

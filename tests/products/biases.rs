@@ -142,7 +142,7 @@ on_both_devices!(
 );
 
 #[train_step(call)]
-fn learn(params: &Vec<Param>, opt: &mut Sgd, bias: Bias, reads: bool) -> Result<()> {
+fn learn(params: &[Param], opt: &mut Sgd, bias: Bias, reads: bool) -> Result<()> {
     let x = [step.param(&params[0]), step.param(&params[1])];
     opt.step(layers(&x, bias, true, reads).sum().backward())
 }

@@ -106,7 +106,7 @@ fn a_sum_of_short_products_is_one(device: &Device) -> Result<()> {
             let mut total = x[0].i((0, 0)).expand([1030, 1025]);
             for pair in x.chunks(2) {
                 let term = pair[0].tanh().matmul(&pair[1]);
-                total = total + if apart { -(-term) } else { term };
+                total += if apart { -(-term) } else { term };
             }
             total.sin().sum_dim(0, false)
         })

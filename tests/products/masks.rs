@@ -63,7 +63,7 @@ impl Masks {
             scores = (scores / cap).tanh() * cap;
         }
         if self.is_biased {
-            scores = scores + &x[3];
+            scores += &x[3];
         }
         let last = Tensor::full([x[0].size(0)], keys.saturating_sub(queries)).to_dtype(DType::I64);
         let starts = step.input(self.starts.as_ref().unwrap_or(&last));

@@ -37,6 +37,8 @@ pub(crate) struct Store {
     pub frozen: AtomicBool,
     /// Optimizers leave alone the rows of a sparse table that have no gradient.
     pub sparse: AtomicBool,
+    /// A running average, whose small moves bf16 would round away.
+    pub stays_wide: AtomicBool,
     /// That of an optimizer which trains it and skips gradients that are not finite.
     pub skips: Mutex<Weak<Skips>>,
     /// Every change but a replicated update is noted here, for the other ranks.
@@ -228,6 +230,7 @@ impl Store {
             shape,
             frozen: AtomicBool::new(false),
             sparse: AtomicBool::new(false),
+            stays_wide: AtomicBool::new(false),
             skips: Mutex::default(),
             career: Career::default(),
             edit: LastEdit::default(),

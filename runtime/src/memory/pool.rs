@@ -64,6 +64,9 @@ pub(crate) struct Pool {
     allocator: Mutex<Allocator>,
 }
 
+/// The address of a real block, and its imitation.
+type Twin = (u64, Block);
+
 impl Pool {
     pub fn host() -> Result<Arc<Self>> {
         Pool::new(Place::Cpu, Backing::Host, Box::new(HostDriver::new()), None)
@@ -103,9 +106,9 @@ impl Pool {
         }))
     }
 
-    /// An unbacked pool with this one's limits and blocks, each of which is given with the address
-    /// of the real one. They lie alike, since that decides which pages they share.
-    pub fn imitation(&self) -> Result<(Arc<Self>, Vec<(u64, Block)>)> {
+    /// An unbacked pool with this one's limits and blocks.
+    /// They lie alike, since that decides which pages they share.
+    pub fn imitation(&self) -> Result<(Arc<Self>, Vec<Twin>)> {
         let real = self.allocator();
         let far_page = real.far.as_ref().map(|far| far.page());
         let (pool, mut blocks) = (

@@ -15,7 +15,8 @@ use crate::{
 
 /// Whether both are quantized, to the same bytes.
 fn are_one_quantized(own: &Store, other: &Store) -> bool {
-    if own.form().quantization.is_none() || own.form() != other.form() {
+    let quantization = own.form().quantization;
+    if quantization.is_none() || quantization != other.form().quantization {
         return false;
     }
     let both = Tensor::snapshots_of(&[own, other], true);

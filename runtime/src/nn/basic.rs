@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use stepscope_macros::Module;
 
-use super::{Copier, DeepCopy, Visitor, init, lora::Socket};
+use super::{Copier, DeepCopy, Visitor, forms, init, lora::Socket};
 use crate::{
     dtype::Number,
     ops::Ops,
@@ -125,9 +125,14 @@ impl Embedding {
     #[must_use]
     #[track_caller]
     pub fn padding_idx(self, row: usize) -> Self {
-        let table = self.weight.snapshot();
-        self.weight
-            .set(table.slice_scatter(table.narrow(0, row, 1).zeros_like(), 0, row));
+        let rows = self.weight.shape()[0];
+        assert!(
+            row < rows,
+            "padding_idx: row {row} is outside a table of {rows}"
+        );
+        forms::edit(&self.weight, move |table| {
+            table.slice_scatter(table.narrow(0, row, 1).zeros_like(), 0, row)
+        });
         Embedding {
             padding: Some(row),
             ..self

@@ -107,6 +107,9 @@ impl BatchNorm {
     pub fn new(channels: usize) -> Self {
         let running_mean = Buffer::new(Tensor::zeros([channels]));
         let running_var = Buffer::new(Tensor::ones([channels]));
+        for running in [&running_mean, &running_var] {
+            running.0.stays_wide.store(true, Relaxed);
+        }
         BatchNorm {
             weight: Param::new(Tensor::ones([channels])),
             bias: Param::new(Tensor::zeros([channels])),

@@ -58,8 +58,12 @@ impl Copier {
             let copy = Store::holding(store.label.kind, store.shape, store.held(), self.site);
             copy.frozen
                 .store(store.frozen.load(Ordering::Relaxed), Ordering::Relaxed);
-            copy.sparse
-                .store(store.sparse.load(Ordering::Relaxed), Ordering::Relaxed);
+            for (flag, own) in [
+                (&copy.sparse, &store.sparse),
+                (&copy.stays_wide, &store.stays_wide),
+            ] {
+                flag.store(own.load(Ordering::Relaxed), Ordering::Relaxed);
+            }
             copy
         });
         copy.clone()

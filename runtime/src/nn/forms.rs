@@ -1,12 +1,15 @@
 //! Changing the type of a module's weights, and quantizing them.
 
-use std::panic::Location;
+use std::{
+    panic::Location,
+    sync::{Arc, atomic::Ordering},
+};
 
 use super::{Member, notice_nothing_picked};
 use crate::{
     device::Device,
     dtype::DType,
-    engine::{Birth, Form, Held, Store},
+    engine::{Birth, Form, Held, Maker, Store},
     error::{Error, ErrorKind, Result, Site},
     kernel::Quantization,
     tensor::{Param, Tensor},
@@ -43,16 +46,16 @@ fn reformed(store: &Store, form: Form, site: Site) -> Result<Held> {
 }
 
 #[track_caller]
-fn reform(members: &[Member], change: impl Fn(Form) -> Form) -> Result<()> {
+fn reform(members: &[Member], change: impl Fn(&Store) -> Form) -> Result<()> {
     let site = Location::caller();
     let stores = members.iter().map(|member| &*member.store);
-    let stores = Vec::from_iter(stores.filter(|store| change(store.form()) != store.form()));
+    let stores = Vec::from_iter(stores.filter(|store| change(store) != store.form()));
     stores
         .iter()
         .try_for_each(|store| Device::at(store.place()).take_parked())?;
     let all = stores
         .iter()
-        .map(|store| reformed(store, change(store.form()), site));
+        .map(|store| reformed(store, change(store), site));
     let all = all.collect::<Result<Vec<_>>>().map_err(Error::delivered)?;
     Store::change_all(&stores, |claimed| {
         claimed
@@ -61,6 +64,28 @@ fn reform(members: &[Member], change: impl Fn(Form) -> Form) -> Result<()> {
             .for_each(|(store, held)| store.set_held(held))
     });
     Ok(())
+}
+
+/// Changes the elements of a store. One that is yet to be made stays so.
+#[track_caller]
+pub(super) fn edit(
+    param: &Param,
+    change: impl Fn(Tensor) -> Tensor + Send + Sync + std::panic::RefUnwindSafe + 'static,
+) {
+    let (site, held, shape) = (Location::caller(), param.0.held(), param.0.shape);
+    let Some(birth) = held.birth.clone().filter(|_| !param.0.is_only_planned()) else {
+        return param.set(change(param.snapshot()));
+    };
+    let whole = birth.make.clone();
+    let make: Maker = Arc::new(move |form, place| {
+        let plain = Form::plain(form.dtype);
+        let made = Tensor::from_storage(plain.stored(shape), whole(plain, place));
+        change(made).storage_as(form, place, site)
+    });
+    let birth = Some(Birth { make, ..birth });
+    Store::change_all(&[&param.0], |claimed| {
+        claimed[0].set_held(Held { birth, ..held })
+    });
 }
 
 #[track_caller]
@@ -72,7 +97,13 @@ pub(super) fn to_dtype(mut members: Vec<Member>, dtype: DType) -> Result<()> {
         return Err(Error::new(ErrorKind::Usage, message));
     }
     members.retain(|member| member.store.dtype().is_float());
-    reform(&members, |form| Form { dtype, ..form })
+    reform(&members, |store| Form {
+        dtype: match store.stays_wide.load(Ordering::Relaxed) {
+            true => dtype.accumulator(),
+            false => dtype,
+        },
+        ..store.form()
+    })
 }
 
 #[track_caller]
@@ -93,9 +124,9 @@ pub(super) fn quantize(
             rest.iter().map(|member| &*member.name).collect(),
         );
     }
-    reform(&picked, |form| Form {
+    reform(&picked, |store| Form {
         quantization: Some(quantization),
-        ..form
+        ..store.form()
     })?;
     let real = picked
         .iter()

@@ -164,6 +164,14 @@ pub(super) fn add(
             listed(&names)
         ));
     }
+    let mut rest = super::members(module);
+    rest.retain(|member| member.is_param && !member.adapts);
+    if let Some(real) = rest.iter().find(|member| member.store.is_only_planned()) {
+        let name = &real.name;
+        return refuse(format!(
+            "inside `plan`, `add_lora` cannot freeze `{name}`, which was made outside"
+        ));
+    }
     let mut adapters = Vec::new();
     for Layer {
         name,
@@ -189,10 +197,7 @@ pub(super) fn add(
     for (layer, adapter) in layers.iter().zip(adapters) {
         *layer.socket.0.lock() = Some(adapter);
     }
-    let rest = super::members(module)
-        .into_iter()
-        .filter(|member| member.is_param && !member.adapts);
-    rest.for_each(|member| Param(member.store).set_frozen(true));
+    (rest.into_iter()).for_each(|member| Param(member.store).set_frozen(true));
     Ok(layers.len())
 }
 

@@ -2,6 +2,8 @@
 
 use std::panic::Location;
 
+use rustc_hash::FxHashSet;
+
 use super::{
     settings::amount,
     updater::{Kept, Updater},
@@ -28,10 +30,24 @@ impl Updater {
         })
     }
 
-    /// All but those of frozen parameters that have never had any.
+    /// All but those of frozen parameters that have never been updated.
     pub fn saved_moments(&self) -> impl Iterator<Item = (String, &Kept, &Param)> {
+        // One rank's share may be blank while another's is not, and all must list the same.
+        let is_sharded = self.replica.as_ref().is_some_and(|own| own.is_sharded());
+        let may_skip = move |kept: &Kept, param: &Param| {
+            param.is_frozen() && (is_sharded || kept.store.is_blank())
+        };
+        let mut updated = FxHashSet::default();
+        if DryRun::current().is_none()
+            && (self.named_moments()).any(|(_, kept, param)| may_skip(kept, param))
+        {
+            let counts = Tensor::snapshot_of(&self.counts).to_vec::<f32>();
+            let has_count = |i: usize| counts.as_ref().map_or(true, |counts| counts[i] > 0.0);
+            let all = self.trained.iter().enumerate();
+            updated.extend(all.filter_map(|(i, own)| has_count(i).then_some(own.param.0.id)));
+        }
         self.named_moments()
-            .filter(|(_, kept, param)| !param.is_frozen() || !kept.store.is_blank())
+            .filter(move |(_, kept, param)| !may_skip(kept, param) || updated.contains(&param.0.id))
     }
 
     fn count_names(&self) -> Vec<String> {

@@ -42,6 +42,8 @@ pub(super) struct Target<'r> {
     pub state: Range<usize>,
     pub gradient: Expr<'r>,
     pub rows: Option<Box<Rows<'r>>>,
+    /// A random number in `[0, 1)`, so that a new optimizer does not round as the last one did.
+    pub salt: Option<Expr<'r>>,
 }
 
 pub(super) struct Trained {
@@ -237,15 +239,21 @@ impl Updater {
                 .start_if_idle(&gradients, |i| self.may_pick_rows(chosen[i]));
             (stores.iter()).for_each(|(store, _)| store.edit.note(Some(&step.core)));
         }
+        // Ranks draw apart, and must round alike.
+        let is_coarse = |&own: &usize| self.trained[own].param.dtype() == DType::Bf16;
+        let salt = (round.is_none() && chosen.iter().any(is_coarse)).then(|| step.rand([]));
+        gradients.extend(salt.as_ref().map(|salt| salt.node));
         let context = step.context();
         blame("step", || {
             step.core
                 .update(context, &stores, &gradients, &mut |state, gradients| {
+                    let (gradients, salt) = gradients.split_at(chosen.len());
                     let targets = gradients.iter().enumerate().map(|(i, gradient)| Target {
                         position: chosen[i],
                         state: spans[i].clone(),
                         gradient: gradient.cast(state[spans[i].start].value.dtype().accumulator()),
                         rows: None,
+                        salt: salt.first().copied(),
                     });
                     let targets = targets.collect();
                     match round {
@@ -258,18 +266,19 @@ impl Updater {
         Ok(())
     }
 
-    /// If any of the weights is bf16: a random key for each parameter. They follow from the counts, so
-    /// all ranks round alike, and so does a run that is resumed.
+    /// If any of the weights is bf16: a random key for each parameter. They follow from the counts and
+    /// the random stream, so a run that is resumed rounds alike.
     pub fn rounding_keys<'r>(
         &self,
         targets: &[Target<'r>],
         state: &[Written<'r>],
     ) -> Option<Expr<'r>> {
-        targets
+        let coarse = targets
             .iter()
             .find(|target| state[target.state.start].value.dtype() == DType::Bf16)?;
         let counts = state[0].value.cast(DType::I64);
-        Some(counts * counts.integer(1 << 32) + counts.recorder.positions(counts.shape()))
+        let keys = counts * counts.integer(1 << 32) + counts.recorder.positions(counts.shape());
+        Some((coarse.salt).map_or(keys, |salt| keys + (salt * 2_f64.powi(61)).cast(DType::I64)))
     }
 
     /// Replaces each of `state` by its next version. The first is the counts.

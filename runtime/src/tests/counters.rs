@@ -165,7 +165,7 @@ fn script(dice: &mut Dice, is_long: bool) -> (Vec<Action>, Option<Fault>) {
     ];
     actions.extend((0..dice.roll(3)).map(|_| [Action::Read, Action::Nest][dice.roll(2)]));
     if is_long && dice.roll(4) == 0 {
-        actions.push(Action::Work(4_200));
+        actions.push(Action::Work(16_500));
     }
     for position in 1..actions.len() {
         actions.swap(position, dice.roll(position + 1));

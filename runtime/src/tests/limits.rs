@@ -243,7 +243,10 @@ fn squeezed(seed: u64, device: &Device) -> Result<Trainer> {
     device.set_memory_limit(None);
     let mut trainer = Trainer::new(seed, device)?;
     let plan = device.plan(|| steps(&mut trainer, 2))?;
-    device.set_memory_limit(Some(plan.floor + plan.peak.saturating_sub(plan.floor) / 4));
+    // Restored state need not lie in the heap as tightly as the state that was planned for.
+    let slack = 4 * device.open()?.pool.allocator().page();
+    let limit = plan.floor + plan.peak.saturating_sub(plan.floor) / 4 + slack;
+    device.set_memory_limit(Some(limit));
     trainer.seen.clear();
     Ok(trainer)
 }

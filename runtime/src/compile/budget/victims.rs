@@ -97,7 +97,7 @@ impl Walk<'_> {
         }
     }
 
-    fn to_drop(&mut self, slot: usize) -> Option<Victim> {
+    fn dropping(&mut self, slot: usize) -> Option<Victim> {
         let (next, scene) = (self.idle_until(slot)?, self.scene);
         let is_too_late = next.need != Need::Later && next.at > scene.horizon;
         let is_wanted_now = next.at == self.at && next.need >= Need::Anywhere;
@@ -129,7 +129,7 @@ impl Walk<'_> {
             as usize
     }
 
-    fn to_move(&self, slot: usize) -> Option<Victim> {
+    fn moving(&self, slot: usize) -> Option<Victim> {
         let (next, value, bytes) = (
             self.idle_until(slot)?,
             &self.values[slot],
@@ -163,7 +163,7 @@ impl Walk<'_> {
     /// Works out its place in both orders, and gives what dropping it would cost.
     fn rank(&mut self, slot: usize) -> Option<Victim> {
         self.effort += 1;
-        let victim = self.to_drop(slot);
+        let victim = self.dropping(slot);
         self.candidates
             .set(TO_DROP, slot, victim.as_ref().map(|victim| victim.score));
         let has_link = self.budget.far_bytes > 0 || self.values[slot].far.is_some();
@@ -208,11 +208,11 @@ impl Walk<'_> {
             self.rank(slot);
         }
         let movers = self.leaders(TO_MOVE, TRIED_ON_LINK);
-        let mut victims = Vec::from_iter(movers.into_iter().filter_map(|slot| self.to_move(slot)));
+        let mut victims = Vec::from_iter(movers.into_iter().filter_map(|slot| self.moving(slot)));
         victims.extend(
             self.leaders(TO_DROP, 1)
                 .first()
-                .and_then(|slot| self.to_drop(*slot)),
+                .and_then(|slot| self.dropping(*slot)),
         );
         victims
             .into_iter()

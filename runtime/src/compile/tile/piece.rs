@@ -18,6 +18,9 @@ pub(super) struct Tile {
     pub range: Range<usize>,
 }
 
+/// An operand's cut, and the shape that it leaves.
+type Portion = (Cut, Shape);
+
 /// What a tile's work takes or gives of an operand.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
 pub(super) enum Cut {
@@ -124,7 +127,7 @@ impl Loops {
         operand: usize,
         inner: usize,
         tile: &Tile,
-    ) -> Option<(usize, SmallVec<[(Cut, Shape); 4]>)> {
+    ) -> Option<(usize, SmallVec<[Portion; 4]>)> {
         let locate = |dim: usize| {
             Some((
                 dim,
@@ -271,7 +274,7 @@ fn view(
     is_of_source: bool,
     inner: usize,
     tile: &Tile,
-) -> Option<(Arc<Window>, [(Cut, Shape); 2])> {
+) -> Option<(Arc<Window>, [Portion; 2])> {
     let mut dims = merged(window.shape.iter().copied().zip(window.strides));
     let within = |dim: usize| dims[..dim].iter().map(|(size, _)| size).product::<usize>();
     let locate = |dim: usize| {

@@ -52,6 +52,10 @@ pub(super) fn cut(updater: &Updater, place: (usize, usize)) -> Result<Vec<Vec<Ke
 }
 
 impl Replica {
+    pub fn is_sharded(&self) -> bool {
+        self.sharded
+    }
+
     /// Shows each whole moment to `take`, one at a time so that the device needs room for no more.
     #[track_caller]
     pub(super) fn gather_moments(&self, updater: &Updater, take: &mut dyn FnMut(String, Tensor)) {

@@ -97,6 +97,7 @@ fn both_ways<W: Float, const FROM: usize, const TO: usize>(
             line,
         );
     }
+    #[expect(clippy::needless_range_loop, reason = "`j` is a column")]
     for j in 0..TO {
         for (i, result) in each_lane(
             #[inline(always)]

@@ -34,11 +34,18 @@ fn is_faster_as_ours(spec: &Convolution, dtype: DType) -> bool {
         }
 }
 
+/// On an H200, cuDNN 9 never returned from such a convolution in three dimensions.
+fn is_strided_and_dilated(spec: &Convolution) -> bool {
+    spec.sweeps.iter().any(|sweep| sweep.stride > 1)
+        && spec.sweeps.iter().any(|sweep| sweep.dilation > 1)
+}
+
 fn suits(spec: &Convolution, dtype: DType) -> bool {
     let has_elements = |side| spec.len(side) > 0;
     [Side::X, Side::W, Side::Y].into_iter().all(has_elements)
         && (spec.sweeps.iter()).all(|sweep| sweep.places == sweep.whole_places())
         && !is_faster_as_ours(spec, dtype)
+        && !is_strided_and_dilated(spec)
         // Which engine it picks, and so a result's last bits, would depend on what came before.
         && !*DETERMINISTIC
         && !*WITHOUT_CUDNN
@@ -84,10 +91,13 @@ pub(in crate::backend::cuda) fn offer(
 }
 
 fn graph(spec: &Convolution, dtype: DType) -> OpGraph {
-    let mut graph = OpGraph::default();
-    graph.unwanted = match uses_tensor_cores(spec, dtype) {
+    let unwanted: &[Note] = match uses_tensor_cores(spec, dtype) {
         true => &[Note::NarrowsSums, Note::NarrowsInputs],
         false => &[Note::NarrowsSums, Note::NarrowsInputs, Note::TensorCores],
+    };
+    let mut graph = OpGraph {
+        unwanted,
+        ..OpGraph::default()
     };
     // It has two spatial dimensions or three.
     let dims = if spec.sweeps[0] == Sweep::NONE { 2 } else { 3 };

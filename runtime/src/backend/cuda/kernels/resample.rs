@@ -48,7 +48,11 @@ pub(super) fn plan(plan: &mut Commands, spec: &Resample, call: &Call) {
     let widest: usize = if from == DType::Bf16 { 8 } else { 4 };
     let (blend, pack) = (
         spec.blend as usize,
-        if spec.inner % widest == 0 { widest } else { 1 },
+        if spec.inner.is_multiple_of(widest) {
+            widest
+        } else {
+            1
+        },
     );
     let grid = Grid::new((out.shape.numel() / pack).div_ceil(THREADS), THREADS);
     launch!(plan, entry!(SOURCE, resample<from, to, choice, blend, pack>), grid;
