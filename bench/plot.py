@@ -19,10 +19,11 @@ def time_against_memory(workload: str, runs: list[Line]) -> str:
         own = sorted((run for run in runs if key in run), key=lambda run: run["peak_reserved"])
         points = [(run["peak_reserved"] / 2**30, run["step_ms"]) for run in own]
         axes.plot([x for x, _ in points], [y for _, y in points], "o-", color=colour, label=label)
-        for run, point in zip(own, points, strict=True):
+        for number, (run, point) in enumerate(zip(own, points, strict=True)):
             if key == "budget":
+                offset = (-6, -14 if number % 2 else 6)
                 axes.annotate(
-                    f"{run[key]:g}", point, (3, 6), textcoords="offset points", color=colour
+                    f"{run[key]:g}", point, offset, textcoords="offset points", color=colour
                 )
     axes.set(title=workload, xlabel="Peak reserved memory (GiB)", ylabel="Step time (ms)")
     axes.set_xlim(left=0)
