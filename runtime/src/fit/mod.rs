@@ -58,6 +58,8 @@ pub(crate) struct Squeeze {
     /// The arena that it was made to fit, and the one that it would have liked.
     room: usize,
     pub ample: usize,
+    /// State went to the host for it. With less room that state is back, and must be sent again.
+    has_moved_state: bool,
     /// The inherited values that leave the arena before it starts.
     shed: Vec<(usize, Whereabouts)>,
 }
@@ -221,7 +223,12 @@ impl Fitter<'_> {
         if let Some(squeeze) = &compiled.squeeze {
             turn.be_alone();
             let room = self.room([], &compiled.schedule.exported_sizes());
-            if !(compiled.extent()..=squeeze.room + squeeze.room / 4).contains(&room) {
+            let least = if squeeze.has_moved_state {
+                squeeze.room
+            } else {
+                compiled.extent()
+            };
+            if !(least..=squeeze.room + squeeze.room / 4).contains(&room) {
                 return Ok(None);
             }
             self.shed(&squeeze.shed)?;

@@ -55,6 +55,7 @@ impl Fitter<'_> {
             squeeze: Some(Squeeze {
                 room: 0,
                 ample: 0,
+                has_moved_state: way.leaving.iter().any(|own| own.address().is_some()),
                 shed,
             }),
             is_spread: false,
