@@ -83,6 +83,9 @@ impl Runner {
         turn: &mut Turn,
     ) -> Result<(Box<Compiled>, Grant)> {
         let remembered = job.pool.is_backed() && job.may_recur;
+        if job.may_recur {
+            self.plans.turn_to(job.pool);
+        }
         let mut has_recalled = false;
         let mut usual = None;
         if !job.pool.is_backed() {

@@ -1,6 +1,8 @@
 //! A bounded table of compiled programs.
 
-use crate::{compile::Program, fit::Compiled};
+use std::sync::{Arc, Weak};
+
+use crate::{compile::Program, fit::Compiled, memory::Pool};
 
 const MAX_PLANS: usize = 64;
 
@@ -18,10 +20,21 @@ pub(super) struct Plans {
     entries: Vec<(Program, Box<Compiled>)>,
     /// The length of the last program beyond [`MAX_WORKS`]. Such a one is kept only if it recurs.
     last_giant: usize,
+    /// The one that the squeezed plans were made in.
+    pool: Weak<Pool>,
 }
 
 impl Plans {
-    /// A dry run wants `only_squeezed` ones: those depend on what came before, so it must use the same.
+    /// Which squeezed plan runs depends on those that are known. So a dry run, which has a pool of its
+    /// own, starts with none, and so does the real run that it foretells.
+    pub fn turn_to(&mut self, pool: &Arc<Pool>) {
+        if self.pool.as_ptr() != Arc::as_ptr(pool) {
+            self.entries.retain(|(_, own)| own.squeeze.is_none());
+            self.pool = Arc::downgrade(pool);
+        }
+    }
+
+    /// A dry run wants `only_squeezed` ones, and leaves the others to real runs.
     pub fn take(&mut self, program: &Program, only_squeezed: bool) -> Option<Box<Compiled>> {
         let position = self.entries.iter().rposition(|(known, own)| {
             (own.squeeze.is_some() || !only_squeezed) && known == program
