@@ -50,7 +50,7 @@ fn check_plans_under_limits() -> Result<()> {
         (Workload::LlamaLongPlain, 6 << 10, 1.25),
         (Workload::Llama8bNf4, 7 << 10, 1.4),
         (Workload::Llama8bLong, 24 << 10, 1.4),
-        (Workload::Llama3b, 16 << 10, 4.6),
+        (Workload::Llama3b, 16 << 10, 3.0),
         (Workload::Resnet50, 1917, 1.3),
         (Workload::Unet, 1697, 1.3),
     ] {

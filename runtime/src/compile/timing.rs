@@ -21,7 +21,7 @@ impl Roofline {
     /// far memory where it lies.
     pub const UP: usize = 41;
     pub const DOWN: usize = 50;
-    pub const IN_PLACE: usize = 12;
+    pub const IN_PLACE: usize = 35;
 
     /// What a Hopper card reaches in training, and what a few cores do.
     pub fn of(place: Place) -> Self {
