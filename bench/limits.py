@@ -15,13 +15,14 @@ from pathlib import Path
 import plot
 from catalog import WORKLOADS
 from child import POLL_S, Child, Line
-from compare import ROOT, TARGET, binary
+from compare import EXAMPLES, ROOT, TARGET, binary
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workload", nargs="?", choices=WORKLOADS, default="gpt2", help="[gpt2]")
+    plain = [name for name, it in WORKLOADS.items() if not (name in EXAMPLES or it.without_cudnn)]
+    add("workload", nargs="?", choices=plain, default="gpt2", help="[gpt2]")
     add("--limits", nargs="+", type=int, default=[4759, 3400, 2200], help="ours, MiB")
     add("--budgets", nargs="+", type=float, default=[1, 0.6, 0.3, 0.1], help="PyTorch's")
     add("--binaries", type=Path, help="a folder of the examples, already built")

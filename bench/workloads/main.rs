@@ -2,7 +2,7 @@
 //! Each has a twin in `bench/peer`.
 
 mod bert;
-#[path = "../../examples/common/mod.rs"]
+#[path = "../../models/src/bin/stepscope-lm/command/mod.rs"]
 mod common;
 mod decode;
 mod depthwise;

@@ -8,17 +8,24 @@ pub enum Column {
     Named(String),
     /// From 0, though people count from 1.
     At(usize),
+    /// A bare number, which a header such as pandas' may also have as a name.
+    Number(usize),
 }
 
 impl FromStr for Column {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().parse::<usize>() {
-            Ok(0) => Err("columns are counted from 1"),
-            Ok(number) => Ok(Column::At(number - 1)),
-            Err(_) if text.trim().is_empty() => Err("expected a column's name or number"),
-            Err(_) => Ok(Column::Named(name(text))),
+        let text = text.trim();
+        let counted = text.strip_prefix("at:");
+        match counted.unwrap_or(text).parse::<usize>() {
+            Ok(0) => Err("columns are counted from 1. For one that is named 0, give name:0"),
+            Ok(number) if counted.is_some() => Ok(Column::At(number - 1)),
+            Ok(number) => Ok(Column::Number(number)),
+            Err(_) if text.is_empty() => Err("expected a column's name or number"),
+            Err(_) => Ok(Column::Named(name(
+                text.strip_prefix("name:").unwrap_or(text),
+            ))),
         }
     }
 }
@@ -27,6 +34,16 @@ impl Column {
     /// Its place among `width` columns. The header may be empty.
     pub fn find(&self, header: &[String], width: usize) -> Result<usize, String> {
         match self {
+            Column::Number(number) => {
+                let named = places(header, |name| name.parse() == Ok(*number));
+                match named.iter().find(|place| **place != number - 1) {
+                    Some(other) => Err(format!(
+                        "column {} is named {number}. Give name:{number} for it, or at:{number} to count from the left",
+                        other + 1
+                    )),
+                    None => Column::At(number - 1).find(header, width),
+                }
+            }
             Column::At(place) if *place < width => Ok(*place),
             Column::At(place) => Err(format!(
                 "there is no column {}, since the table has {width}",
@@ -78,6 +95,14 @@ impl ColumnPair {
 /// A header's cell in lower case, without the `#` that NumPy puts before the first.
 pub fn name(cell: &str) -> String {
     cell.trim_start_matches('#').trim().to_lowercase()
+}
+
+/// Such as `column 3 ("score")`, to tell the user what was taken.
+pub fn describe(header: &[String], place: usize) -> String {
+    match header.get(place) {
+        Some(name) => format!("column {} ({name:?})", place + 1),
+        None => format!("column {}", place + 1),
+    }
 }
 
 /// The columns whose [`name`] is accepted.

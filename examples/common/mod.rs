@@ -3,8 +3,8 @@
 // Each example uses a part of this.
 #![allow(dead_code, unused_imports)]
 
-// It lies in the crate that is published, which can hold no file from outside.
 pub mod columns;
+// It lies in the crate that is published, which can hold no file from outside.
 #[path = "../../models/src/bin/stepscope-lm/command/mod.rs"]
 mod command;
 mod files;
@@ -12,6 +12,6 @@ mod numbers;
 mod rows;
 
 pub use command::*;
-pub use files::{read_bytes, read_text};
+pub use files::read_whole;
 pub use numbers::{Numbers, number};
 pub use rows::{all_rows, next_row};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use stepscope::prelude::*;
+use stepscope::{data::TextFile, prelude::*};
 
 use crate::common::{self, Outcome};
 
@@ -55,6 +55,14 @@ pub struct Corpus {
 /// Far more than any device trains on at once.
 const MAX_BATCH_TOKENS: usize = 1 << 26;
 
+fn read(path: &Path) -> Outcome<Vec<u8>> {
+    let bytes = common::read_whole(TextFile::open_as_bytes(path)?, path)?;
+    if bytes.contains(&0) && str::from_utf8(&bytes).is_err() {
+        return Err(format!("{path:?} is not text. Save the file as UTF-8").into());
+    }
+    Ok(bytes)
+}
+
 impl Corpus {
     pub fn load(path: Option<&Path>, context: usize, rows: usize) -> Outcome<Self> {
         if rows * context > MAX_BATCH_TOKENS {
@@ -64,8 +72,7 @@ impl Corpus {
             )
             .into());
         }
-        let mut training =
-            path.map_or_else(|| Ok(OWN_TEXT.concat().into_bytes()), common::read_bytes)?;
+        let mut training = path.map_or_else(|| Ok(OWN_TEXT.concat().into_bytes()), read)?;
         let (length, least) = (training.len(), ((context + 1) * 10).div_ceil(9));
         if let Some(path) = path.filter(|_| length < least) {
             return Err(format!(

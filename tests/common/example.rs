@@ -11,8 +11,14 @@ pub fn example(name: &str) -> Command {
     let folder: PathBuf = test.ancestors().nth(2).unwrap().into();
     let profile = folder.file_name().unwrap().to_str().unwrap();
     let profile = if profile == "debug" { "dev" } else { profile };
+    // Other packages would give other features, and so a second build of the library. Only the
+    // models have `serde_json` keep keys in order.
+    let has_models = serde_json::json!({"b": 0, "a": 0})
+        .to_string()
+        .starts_with("{\"b");
     let built = Command::new(env!("CARGO"))
         .args(["build", "--quiet", "--profile", profile, "--example", name])
+        .args((!has_models).then_some("--package=stepscope-workspace"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .status();
     assert!(built.unwrap().success(), "the example does not build");
@@ -28,11 +34,14 @@ pub fn results(output: &Output) -> serde_json::Value {
     serde_json::from_str(text.lines().last().unwrap()).unwrap()
 }
 
-/// The one line of a run that must be refused without a panic.
+/// The one error of a run that must be refused without a panic. It may have said which columns it took.
 #[track_caller]
 pub fn refusal(output: &Output) -> String {
     let errors = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(matches!(output.status.code(), Some(1 | 2)), "{errors}");
-    assert_eq!(errors.lines().count(), 1, "{errors}");
+    let lines = errors
+        .lines()
+        .filter(|line| !line.starts_with("translating column"));
+    assert_eq!(lines.count(), 1, "{errors}");
     errors
 }

@@ -1,7 +1,7 @@
 //! Which column holds the digit, and which the pixels.
 
 use crate::{
-    common::columns::{Column, names_ids, places},
+    common::columns::{Column, name, names_ids, places},
     images::{CLASSES, Images},
 };
 
@@ -29,7 +29,8 @@ pub struct Layout {
 impl Layout {
     /// The header is empty, or has `width` names.
     pub fn new(header: &[String], width: usize, flags: &ColumnFlags) -> Result<Layout, String> {
-        let mut ignored = places(header, names_ids);
+        let ids = places(header, names_ids);
+        let mut ignored = ids.clone();
         for column in &flags.ignore_columns {
             ignored.push(column.find(header, width)?);
         }
@@ -46,6 +47,14 @@ impl Layout {
             }
             (None, only) => only.first().copied(),
         };
+        // `class_id` is named as `image_id` is.
+        let is_of_something = |column: &&usize| name(&header[**column]).contains(['_', '-']);
+        if let Some(column) = ids.iter().find(is_of_something).filter(|_| named.is_none()) {
+            return Err(format!(
+                "{:?} could be an id or the digit. Say which column holds the digit with --label-column",
+                header[*column]
+            ));
+        }
         let label = named.or(pixels.last().copied()).unwrap_or_default();
         pixels.retain(|column| *column != label && !labels.contains(column));
         sort_by_name(&mut pixels, header);

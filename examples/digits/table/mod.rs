@@ -11,7 +11,7 @@ use layout::{Layout, SMALLEST_AREA, digit};
 use stepscope::data::{Row, Table, TextFile};
 
 use crate::{
-    common::{Numbers, Outcome, next_row, number},
+    common::{Numbers, Outcome, columns::describe, next_row, number},
     images::Images,
 };
 
@@ -53,6 +53,7 @@ pub fn read(path: &Path, flags: &ColumnFlags) -> Outcome<Images> {
     layout
         .confirm(&images)
         .map_err(|cause| format!("{path:?}: {cause}"))?;
+    eprintln!("{path:?}: the digit is {}", describe(&header, layout.label));
     Ok(images)
 }
 

@@ -62,6 +62,15 @@ fn files_read_as_people_save_them() {
             format!("Answer,{named}\n{digit_first}"),
             "--label-column answer",
         ),
+        (format!("{numbered}16\n{ROWS}"), "--label-column name:16"),
+        (
+            format!("{numbered}16\n{digit_first}"),
+            "--label-column at:1",
+        ),
+        (
+            format!("class_id,{named}\n{digit_first}"),
+            "--label-column class_id",
+        ),
         (digit_first, "--label-column 1"),
         (indexed, "--ignore-columns 1"),
         (with_files, "--ignore-columns 1 --label-column 2"),
@@ -105,8 +114,21 @@ fn a_mistake_names_its_place_or_its_flag() {
             format!("{named}label,class\n{}", ROWS.replace('\n', ",1\n")),
             "could both be",
         ),
+        (
+            format!(
+                "class_id,{named}fold\n{}",
+                rows(|id, pixels, digit| format!("{digit},{pixels},{id}"))
+            ),
+            "an id or the digit",
+        ),
     ] {
         let error = parse(&text, "").unwrap_err();
         assert!(error.contains(expected), "{error}");
     }
+    let numbered = String::from_iter((0..16).map(|pixel| format!("{pixel},")));
+    let error = parse(&format!("{numbered}16\n{ROWS}"), "--label-column 16").unwrap_err();
+    assert!(
+        error.contains("name:16") && error.contains("at:16"),
+        "{error}"
+    );
 }

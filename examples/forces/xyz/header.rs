@@ -19,11 +19,13 @@ pub struct Columns {
     pub element: usize,
     pub position: usize,
     pub force: usize,
+    force_key: String,
     pub count: usize,
 }
 
 pub struct Header {
     pub energy: f64,
+    energy_key: String,
     pub columns: Columns,
     pub cell: Option<Cell>,
 }
@@ -32,19 +34,27 @@ impl Header {
     pub fn parse(line: &str, keys: &Keys) -> Result<Header, String> {
         let pairs = pairs(line);
         let value = |key: &str| pairs.iter().find(|it| it.0 == key).map(|it| it.1);
-        let energy = match energy(&pairs, keys.energy_key.as_deref())? {
-            Some(energy) => number(energy)?,
+        let (energy_key, energy) = match energy(&pairs, keys.energy_key.as_deref())? {
+            Some((key, energy)) => (key, number(energy)?),
             // Plain XYZ may have the energy alone on this line.
             None => {
-                number(line).map_err(|_| format!("there is no `energy=` in {}", quote(line)))?
+                let missing = |_| format!("there is no `energy=` in {}", quote(line));
+                ("energy".to_owned(), number(line).map_err(missing)?)
             }
         };
         let columns = value("properties").unwrap_or("species:S:1:pos:R:3:forces:R:3");
         Ok(Header {
             energy,
+            energy_key,
             columns: Columns::parse(columns, keys.forces_key.as_deref())?,
             cell: value("lattice").map_or(Ok(None), |edges| cell(edges, value("pbc")))?,
         })
+    }
+
+    /// The names of what is learned.
+    pub fn keys(&self) -> String {
+        let (energy, forces) = (quote(&self.energy_key), quote(&self.columns.force_key));
+        format!("{energy} and {forces}")
     }
 }
 
@@ -77,16 +87,21 @@ impl Columns {
         let position = synonym(&vectors, &["pos", "positions"], "coord")?;
         let is_force = |(name, _): &&(String, usize)| name.contains("force");
         let force = choose(&vectors, is_force, forces_key, "--forces-key")?;
+        let (force_key, force) = force.ok_or_else(|| missing("forces"))?;
         Ok(Columns {
             element: element.ok_or_else(|| missing("species"))?,
             position: position.ok_or_else(|| missing("pos"))?,
-            force: force.ok_or_else(|| missing("forces"))?,
+            force,
+            force_key,
             count,
         })
     }
 }
 
-fn energy<'a>(pairs: &[(String, &'a str)], key: Option<&str>) -> Result<Option<&'a str>, String> {
+fn energy<'a>(
+    pairs: &[(String, &'a str)],
+    key: Option<&str>,
+) -> Result<Option<(String, &'a str)>, String> {
     // ASE writes one calculation's `free_energy` beside its `energy`.
     let has_plain = pairs.iter().any(|(name, _)| name == "energy");
     let is_energy = |(name, _): &&(String, &str)| {
@@ -99,13 +114,13 @@ fn energy<'a>(pairs: &[(String, &'a str)], key: Option<&str>) -> Result<Option<&
     choose(pairs, is_energy, key, "--energy-key")
 }
 
-/// The value that `key` names, or else that of the candidates, which must agree.
+/// The entry that `key` names, or else that of the candidates, which must agree.
 fn choose<T: Copy + PartialEq>(
     entries: &[(String, T)],
     is_candidate: impl Fn(&&(String, T)) -> bool,
     key: Option<&str>,
     flag: &str,
-) -> Result<Option<T>, String> {
+) -> Result<Option<(String, T)>, String> {
     let mut found = entries.iter().filter(|entry| match key {
         Some(key) => entry.0 == key.to_lowercase(),
         None => is_candidate(entry),
@@ -116,7 +131,7 @@ fn choose<T: Copy + PartialEq>(
         });
     };
     match found.find(|other| other.1 != one.1) {
-        None => Ok(Some(one.1)),
+        None => Ok(Some(one.clone())),
         Some(other) if other.0 == one.0 => Err(format!("{} is given twice", quote(&one.0))),
         Some(other) => Err(format!(
             "{} and {} could both be meant. Choose one with {flag}",

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use header::Header;
 pub use header::Keys;
+use stepscope::data::TextFile;
 
 use crate::{
     cell::{length, minus},
@@ -26,7 +27,8 @@ type Fault = (usize, String);
 
 /// The frames of one molecule, whose atoms may come in any order.
 pub fn read(path: &Path, keys: &Keys) -> Outcome<Vec<Frame>> {
-    let frames = parse(&common::read_text(path)?, keys);
+    let text = String::from_utf8(common::read_whole(TextFile::open(path)?, path)?)?;
+    let frames = parse(&text, keys);
     Ok(frames.map_err(|(line, cause)| format!("{path:?}, line {line}: {cause}"))?)
 }
 
@@ -46,7 +48,7 @@ fn parse(text: &str, keys: &Keys) -> Result<Vec<Frame>, Fault> {
         .is_some()
     {}
 
-    let mut frames = Vec::<Frame>::new();
+    let (mut frames, mut learned) = (Vec::<Frame>::new(), None);
     while let Some((start, line)) = lines.find(|(_, line)| !line.starts_with('#')) {
         let count = atom_count(line).ok_or_else(|| {
             let cause = format!("expected a frame's number of atoms, not {}", quote(line));
@@ -69,7 +71,16 @@ fn parse(text: &str, keys: &Keys) -> Result<Vec<Frame>, Fault> {
         if count < 2 {
             continue;
         }
-        let frame = frame(body[0], &body[1..], keys)?;
+        let (at, comment) = body[0];
+        let header = Header::parse(comment, keys).map_err(|cause| (at, cause))?;
+        let (these, first) = (header.keys(), learned.get_or_insert_with(|| header.keys()));
+        if these != *first {
+            let cause = format!(
+                "this frame has {these}, and the first has {first}. Results of two methods cannot be mixed: give each a file of its own"
+            );
+            return Err((at, cause));
+        }
+        let frame = frame(at, &header, &body[1..])?;
         if let Some(first) = frames.first().filter(|it| it.formula() != frame.formula()) {
             let (first, this) = (first.formula(), frame.formula());
             let cause = format!(
@@ -79,10 +90,11 @@ fn parse(text: &str, keys: &Keys) -> Result<Vec<Frame>, Fault> {
         }
         frames.push(frame);
     }
-    if frames.is_empty() {
+    let Some(learned) = learned else {
         let cause = "there is no frame of two or more atoms. Each starts with its number of atoms, alone on a line";
         return Err((1, cause.to_owned()));
-    }
+    };
+    eprintln!("learning {learned}");
     Ok(frames)
 }
 
@@ -95,15 +107,10 @@ fn atom_count(line: &str) -> Option<usize> {
         .filter(|_| fields.next().is_none())
 }
 
-fn frame(
-    (at, comment): (usize, &str),
-    lines: &[(usize, &str)],
-    keys: &Keys,
-) -> Result<Frame, Fault> {
-    let header = Header::parse(comment, keys).map_err(|cause| (at, cause))?;
+fn frame(at: usize, header: &Header, lines: &[(usize, &str)]) -> Result<Frame, Fault> {
     let atoms = lines
         .iter()
-        .map(|(at, line)| atom(&header, line).map_err(|cause| (*at, cause)));
+        .map(|(at, line)| atom(header, line).map_err(|cause| (*at, cause)));
     let mut atoms = atoms.collect::<Result<Vec<_>, _>>()?;
     if let Some(cell) = &header.cell {
         cell.unwrap(&mut atoms);

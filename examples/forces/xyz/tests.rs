@@ -128,3 +128,11 @@ fn faults_name_their_line_and_cause() {
         assert!(fault.0 == line && fault.1.contains(cause), "{fault:?}");
     }
 }
+
+#[test]
+fn frames_of_two_methods_are_not_mixed() {
+    for change in [("energy=", "MACE_energy="), ("forces", "MACE_forces")] {
+        let (line, cause) = parse(&(WATER.to_owned() + &with(&[change]))).unwrap_err();
+        assert!(line == 7 && cause.contains("\"mace_"), "{line}: {cause}");
+    }
+}

@@ -3,14 +3,14 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashSet, path::Path};
+use std::path::Path;
 
 use stepscope::data::{Row, Table, TextFile};
 
 use crate::{
     common::{
         Numbers, Outcome, all_rows,
-        columns::{ColumnPair, is_numbered, name, names_ids, places},
+        columns::{ColumnPair, describe, is_numbered, name, names_ids, places},
         number,
     },
     library::Molecule,
@@ -35,7 +35,7 @@ pub fn read(path: &Path, chosen: Option<&ColumnPair>) -> Outcome<Vec<Molecule>> 
     let places = match chosen {
         Some(chosen) => chosen.find(header, width),
         None if header.is_empty() || is_numbered(header) => unnamed(header, width, records),
-        None => named(header),
+        None => named(header).and_then(|places| unrivalled(places, header, records)),
     };
     let places = places.map_err(|cause| table.fault(top.line, cause))?;
 
@@ -54,6 +54,8 @@ pub fn read(path: &Path, chosen: Option<&ColumnPair>) -> Outcome<Vec<Molecule>> 
             title.line
         );
     }
+    let [smiles, score] = places.map(|place| describe(header, place));
+    eprintln!("{path:?}: the SMILES are {smiles}, and the scores {score}");
     Ok(molecules)
 }
 
@@ -69,7 +71,9 @@ fn header(rows: &[Row], chosen: Option<&ColumnPair>) -> Option<usize> {
         chosen.is_some_and(|chosen| chosen.is_named_by(&row.cells)) || named(&row.cells).is_ok()
     };
     let could_name = |row: &Row| {
-        is_numbered(&row.cells) || row.cells.len() > 1 && !has_molecule(row) && !has_number(row)
+        // `pIC50` is spelled as a molecule, but leaves its rings open.
+        let is_data = has_number(row) || row.cells.iter().any(|cell| is_molecule(cell));
+        is_numbered(&row.cells) || row.cells.len() > 1 && !is_data
     };
     above
         .iter()
@@ -81,7 +85,6 @@ fn named(header: &[String]) -> Result<[usize; 2], String> {
     let column = |word: &str| {
         let mut found = places(header, |name| name == word);
         if found.is_empty() {
-            let is_derived = |name: &str| names_ids(name) || name.contains("rank");
             found = places(header, |name| name.contains(word) && !is_derived(name));
         }
         match found[..] {
@@ -99,6 +102,30 @@ fn named(header: &[String]) -> Result<[usize; 2], String> {
     }
 }
 
+fn is_derived(name: &str) -> bool {
+    names_ids(name) || name.contains("rank")
+}
+
+fn is_molecule(cell: &str) -> bool {
+    smiles::is_spelled_as_one(cell) && smiles::closes_its_rings(cell)
+}
+
+/// A name that only holds the word, such as `sa_score`, counts where no other column has numbers.
+fn unrivalled(found: [usize; 2], header: &[String], records: &[Row]) -> Result<[usize; 2], String> {
+    let has_numbers = |column: usize| {
+        let mut cells = records.iter().filter_map(|row| row.cells.get(column));
+        cells.any(|cell| number(cell).is_some())
+    };
+    let mut others = places(header, |name| !is_derived(name)).into_iter();
+    match others.find(|column| !found.contains(column) && has_numbers(*column)) {
+        Some(other) if name(&header[found[1]]) != "score" => Err(format!(
+            "{:?} and {:?} could both be the `score` column. {REMEDY}",
+            header[found[1]], header[other]
+        )),
+        _ => Ok(found),
+    }
+}
+
 fn no_header() -> String {
     format!("expected a header that names one `smiles` and one `score` column. {REMEDY}")
 }
@@ -113,16 +140,14 @@ fn unnamed(header: &[String], width: usize, records: &[Row]) -> Result<[usize; 2
         return Err(no_header());
     }
     let cells = |column: usize| records.iter().filter_map(move |row| row.cells.get(column));
-    let is_molecule =
-        |cell: &&String| smiles::is_spelled_as_one(cell) && smiles::closes_its_rings(cell);
-    if cells(first).filter(is_molecule).count() * 2 <= records.len() {
+    if cells(first).filter(|cell| is_molecule(cell)).count() * 2 <= records.len() {
         return Err(format!(
             "column {} does not hold SMILES. {REMEDY}",
             first + 1
         ));
     }
-    let ids: Option<HashSet<u64>> = cells(first + 1).map(|cell| cell.parse().ok()).collect();
-    if ids.is_some_and(|ids| ids.len() == records.len()) {
+    let is_count = |cell: &String| number(cell).is_some_and(|it| it >= 0.0 && it.fract() == 0.0);
+    if cells(first + 1).all(is_count) {
         let (smiles, score) = (first + 1, first + 2);
         return Err(format!(
             "column {score} seems to hold ids. If they are scores, give --columns {smiles},{score}"

@@ -34,6 +34,8 @@ fn the_right_columns_are_read() {
         ),
         ("", "N,M,S", Some("2,3")),
         ("id,mol,dG\n", "N,M,S", Some("2,3")),
+        ("smiles,pIC50\n", "M,S", Some("1,2")),
+        ("smiles,weight,score\n", "M,N,S", None),
         ("Run 7\nid,dG,mol\n", "N,S,M", Some("mol,dg")),
     ] {
         assert_eq!(parse(top, row, columns).as_ref(), Ok(&clean), "{top}{row}");
@@ -48,6 +50,9 @@ fn a_doubt_names_the_flag_that_settles_it() {
         ("", "ZN,S"),
         ("", "CN,S"),
         ("", "M N"),
+        ("", "M 7"),
+        ("", "M,100N.0"),
+        ("smiles,vina,sa_score\n", "M,S,N"),
         ("smiles,weight\n", "M,S"),
         ("smiles,vina_score,glide_score\n", "M,S,S"),
         ("smiles,score,score\n", "M,S,S"),

@@ -3,7 +3,7 @@
 use stepscope::data::Row;
 use unicode_normalization::UnicodeNormalization;
 
-use super::{ColumnFlags, Fault};
+use super::{ColumnFlags, Fault, layout::is_reference};
 use crate::common::columns::{is_numbered, name, names_ids};
 
 /// A header is looked for in this many rows.
@@ -82,11 +82,18 @@ fn kind(row: &Row, next: Option<&Row>) -> Kind {
         .any(|name| names_ids(name) && !name.is_empty());
     let is_telling = |name: &&String| has_word_of(name, &[SOURCES, TARGETS, TEXTS, LANGUAGES]);
     let is_terse = |name: &String| name.len() <= 3 && name.bytes().all(|c| c.is_ascii_lowercase());
+    // Whatever its language, a word above a column of numbers is that column's name.
+    let heads_numbers = next.is_some_and(|next| {
+        let mut columns = row.cells.iter().zip(&next.cells);
+        row.cells.len() > 2
+            && columns.any(|(cell, below)| is_reference(below) && !is_reference(cell))
+    });
     match texts[..] {
         [one, other, ..] if one != other || has_ids => Kind::Header,
         [_] if has_ids && row.cells.len() > 2 => Kind::Header,
         _ if texts.iter().any(is_telling)
             || has_ids
+            || heads_numbers
             || row.cells[0].is_empty() && row.cells.len() > 2 =>
         {
             Kind::Doubtful

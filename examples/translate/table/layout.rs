@@ -10,15 +10,14 @@ use crate::common::columns::{is_numbered, name, names_ids, places};
 /// A column is judged by this many of its cells.
 const SAMPLE: usize = 1000;
 
-/// Without names they are the first two. Further ones, such as a credit, are ignored.
+/// The two columns of text, from left to right unless their names say otherwise.
 pub fn sentence_columns(
     header: &[String],
     width: usize,
     records: &[&Row],
 ) -> Result<[usize; 2], String> {
     let mut texts = Vec::from_iter((0..width).filter(|column| holds_text(records, *column, width)));
-    let is_named = !header.is_empty() && !is_numbered(header);
-    if is_named {
+    if !header.is_empty() && !is_numbered(header) {
         let named = places(header, names_text);
         // Two columns need no more telling apart, and `id` may then be Indonesian.
         if width > 2 {
@@ -35,7 +34,7 @@ pub fn sentence_columns(
             )
         };
         match (&role(names_source)[..], &role(names_target)[..], &texts[..]) {
-            (&[source], &[target], _) if source != target => return Ok([source, target]),
+            (&[source], &[target], [_, _]) if source != target => return Ok([source, target]),
             (&[source], [], &[first, second]) if source == second => return Ok([second, first]),
             ([], &[target], &[first, second]) if target == first => return Ok([second, first]),
             _ => {}
@@ -43,7 +42,6 @@ pub fn sentence_columns(
     }
     let doubt = match texts[..] {
         [source, target] => return Ok([source, target]),
-        [0, 1, ..] if !is_named => return Ok([0, 1]),
         [_, _, ..] => "more than two columns hold text",
         _ => "fewer than two columns hold sentences, as against ids or tags",
     };
@@ -56,13 +54,19 @@ fn holds_text(records: &[&Row], column: usize, width: usize) -> bool {
     let sample = records.iter().step_by(records.len().div_ceil(SAMPLE));
     let cells = sample.filter_map(|row| row.cells.get(column));
     let cells = Vec::from_iter(cells.filter(|cell| !cell.is_empty()));
-    let are_ids = cells.iter().filter(|cell| is_id(cell)).count() * 5 >= cells.len() * 4;
-    // Such as `eng`, or `train` and `test`.
-    let are_tags = width > 2
-        && cells.len() > 1
-        && cells.iter().all(|cell| !cell.contains(' '))
-        && HashSet::<&&String>::from_iter(&cells).len() <= cells.len().div_ceil(10);
-    !are_ids && !are_tags
+    let mostly =
+        |is: fn(&str) -> bool| cells.iter().filter(|cell| is(cell)).count() * 5 >= cells.len() * 4;
+    // Such as `eng`, `small talk`, or `train` and `test`.
+    let are_tags =
+        cells.len() > 1 && HashSet::<&&String>::from_iter(&cells).len() <= cells.len().div_ceil(10);
+    // A remark beside a few of the pairs.
+    let is_sparse = cells.len() * 2 <= records.len().min(SAMPLE) / 2;
+    !(mostly(is_id) || width > 2 && (are_tags || is_sparse || mostly(is_reference)))
+}
+
+/// Such as `Gen 1:2`, `Lesson 4`, or the credit in Tatoeba's pairs.
+pub fn is_reference(cell: &str) -> bool {
+    cell.ends_with(|c: char| c.is_ascii_digit()) || cell.starts_with("CC-BY")
 }
 
 /// Such as `1276`, `s-0042`, `2024-01-31 12:00` or `menu.file_open`.

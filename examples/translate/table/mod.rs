@@ -11,7 +11,10 @@ use stepscope::data::{Row, Table, TextFile};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::{
-    common::{Outcome, all_rows, columns::ColumnPair},
+    common::{
+        Outcome, all_rows,
+        columns::{ColumnPair, describe},
+    },
     sentences::Sentences,
 };
 
@@ -100,5 +103,8 @@ fn pairs(rows: &[Row], has_tabs: bool, flags: &ColumnFlags) -> Result<Vec<Senten
             target: text(target, "translation")?,
         })
     };
-    records.iter().map(pair).collect()
+    let pairs = records.iter().map(pair).collect::<Result<_, _>>()?;
+    let (from, to) = (describe(header, source), describe(header, target));
+    eprintln!("translating {from} into {to}");
+    Ok(pairs)
 }

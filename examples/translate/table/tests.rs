@@ -38,6 +38,11 @@ fn table(top: &str, row: &str) -> String {
 fn the_right_columns_are_read() {
     for (top, row, flags) in [
         ("", "S\tT\tby user N", ""),
+        ("", "S\tT\tCC-BY 2.0 #N (someone)", ""),
+        ("", "Gen 1:N\tS\tT", ""),
+        ("", "small talk\tS\tT", ""),
+        ("source\ttext\ttranslation\n", "the news\tS\tT", ""),
+        ("0\t1\t2\n", "N\tT\tS", "--columns name:2,at:2"),
         ("", "S;T", ""),
         ("My phrases\n\n", "S\tT", ""),
         ("English\tFrench\n", "S\tT", ""),
@@ -67,7 +72,17 @@ fn a_doubt_names_the_flag_that_settles_it() {
     for (top, row, expected) in [
         ("", "N\tS", "--columns"),
         ("", "N\teng\tS", "--columns"),
-        ("", "N\tS\tT\tby user N", "--columns"),
+        ("", "topic N of three\tS\tT", "--columns"),
+        (
+            "source\ttext\ttranslation\n",
+            "the N news\tS\tT",
+            "--columns",
+        ),
+        (
+            "verset\tanglais\tallemand\n",
+            "Gen 1:N\tS\tT",
+            "--header-line 1",
+        ),
         ("en\tfr\tcredit\n", "\tT\tby user N", "--columns"),
         ("en\tfr\tde\n", "S\tT\tT", "--columns"),
         ("English\tOccitan\n", "S\tT", "--header-line 1"),

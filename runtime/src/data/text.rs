@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use encoding_rs::{Decoder, DecoderResult, UTF_8};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 
 use crate::{
@@ -32,10 +32,11 @@ pub(super) const MAX_RECORD_BYTES: usize = 1 << 28;
 pub struct TextFile {
     pub(super) path: PathBuf,
     bytes: Box<dyn BufRead + Send>,
-    /// `None` after the file's end.
+    /// `None` if the bytes pass as they are.
     decoder: Option<Decoder>,
-    piece: String,
+    piece: Vec<u8>,
     taken: usize,
+    has_ended: bool,
     /// What follows the piece is not text.
     is_malformed: bool,
     follows_return: bool,
@@ -60,12 +61,23 @@ impl TextFile {
             path: path.to_owned(),
             bytes,
             decoder: Some(UTF_8.new_decoder()),
-            piece: String::new(),
+            piece: Vec::new(),
             taken: 0,
+            has_ended: false,
             is_malformed,
             follows_return: false,
             line: 1,
         })
+    }
+
+    /// As [`open`](Self::open), for a reader of bytes, to which Latin-1 and the like are as good as UTF-8.
+    /// With no byte-order mark, only the line ends change.
+    pub fn open_as_bytes(path: impl AsRef<Path>) -> Result<Self> {
+        let mut file = Self::open(&path)?;
+        let start = file.bytes.fill_buf();
+        let start = start.map_err(|cause| unreadable(path.as_ref(), cause))?;
+        file.decoder.take_if(|_| Encoding::for_bom(start).is_none());
+        Ok(file)
     }
 
     /// The number of the line that the next byte is on, from 1.
@@ -87,29 +99,43 @@ impl TextFile {
             if self.is_malformed {
                 return Err(self.fault(self.line, "this is not UTF-8 text. Save the file as UTF-8"));
             }
-            let Some(decoder) = &mut self.decoder else {
+            if self.has_ended {
                 break;
-            };
+            }
             let bytes = self
                 .bytes
                 .fill_buf()
                 .map_err(|cause| unreadable(&self.path, cause))?;
-            (self.piece, self.taken) = (String::with_capacity(2 * PIECE), 0);
-            let is_last = bytes.is_empty();
-            let (outcome, read) =
-                decoder.decode_to_string_without_replacement(bytes, &mut self.piece, is_last);
+            self.has_ended = bytes.is_empty();
+            let mut read = bytes.len();
+            self.piece = match &mut self.decoder {
+                None => bytes.to_vec(),
+                Some(decoder) => {
+                    let mut text = String::with_capacity(2 * PIECE);
+                    let decoded = decoder.decode_to_string_without_replacement(
+                        bytes,
+                        &mut text,
+                        self.has_ended,
+                    );
+                    self.is_malformed = matches!(decoded.0, DecoderResult::Malformed(..));
+                    read = decoded.1;
+                    text.into_bytes()
+                }
+            };
             self.bytes.consume(read);
-            self.is_malformed = matches!(outcome, DecoderResult::Malformed(..));
-            self.decoder.take_if(|_| is_last);
-            if !self.piece.is_empty() {
-                self.taken = usize::from(self.follows_return && self.piece.starts_with('\n'));
-                self.follows_return = self.piece.ends_with('\r');
-            }
-            if self.piece.contains('\r') {
-                self.piece = self.piece.replace("\r\n", "\n").replace('\r', "\n");
+            self.taken = 0;
+            if self.follows_return || self.piece.contains(&b'\r') {
+                self.piece.retain_mut(|byte| {
+                    let ends_a_pair = self.follows_return && *byte == b'\n';
+                    self.follows_return = *byte == b'\r';
+                    if self.follows_return {
+                        *byte = b'\n';
+                    }
+                    !ends_a_pair
+                });
             }
         }
-        Ok(&self.piece.as_bytes()[self.taken..])
+        Ok(&self.piece[self.taken..])
     }
 
     /// The next line, without its end. One of more than 256 MiB is refused.
@@ -148,7 +174,7 @@ impl BufRead for TextFile {
     }
 
     fn consume(&mut self, count: usize) {
-        let passed = &self.piece.as_bytes()[self.taken..][..count];
+        let passed = &self.piece[self.taken..][..count];
         self.line += passed.iter().filter(|byte| **byte == b'\n').count();
         self.taken += count;
     }
