@@ -31,7 +31,7 @@ pub fn usage(message: impl Into<String>) -> Error {
 
 /// Through `log`, or on stderr if no logger takes warnings.
 pub fn warn(message: impl Display) {
-    match log::log_enabled!(log::Level::Warn) {
+    match log::max_level() >= log::LevelFilter::Warn {
         true => log::warn!("{message}"),
         false => eprintln!("stepscope: {message}"),
     }
@@ -43,6 +43,13 @@ pub fn excerpt(text: &str) -> String {
         Some((end, _)) => format!("{:?}…", &text[..end]),
         None => format!("{text:?}"),
     }
+}
+
+pub fn file_name(path: &Path) -> String {
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

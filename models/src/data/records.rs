@@ -31,11 +31,7 @@ pub struct Records {
 
 /// What is left of a file's name after any `.gz`, from its last dot on.
 fn extension(path: &Path) -> String {
-    let name = path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .to_lowercase();
+    let name = crate::files::file_name(path).to_lowercase();
     name.trim_end_matches(".gz")
         .rsplit_once('.')
         .map_or("", |(_, last)| last)

@@ -67,9 +67,9 @@ impl Cache {
 
     /// Makes room for a token, and for more up to `most` in all.
     pub fn reserve(&mut self, most: usize) {
-        const LEAST_ROOM: usize = 256;
+        const MIN_ROOM: usize = 256;
         if self.filled > 0 && self.filled == self.capacity() {
-            let room = (self.filled / 2).max(LEAST_ROOM).min(most - self.filled);
+            let room = (self.filled / 2).max(MIN_ROOM).min(most - self.filled);
             remake(&mut self.layers, |own| own.pad([0, 0, 0, room], 0));
         }
     }

@@ -33,12 +33,7 @@ impl Speller {
             tokenizer.decode(&self.tokens[..self.spelled])?,
             tokenizer.decode(&self.tokens)?,
         );
-        let known: usize = old
-            .chars()
-            .zip(all.chars())
-            .take_while(|(a, b)| a == b)
-            .map(|(same, _)| same.len_utf8())
-            .sum();
+        let known = crate::text::common_bytes(old.chars(), all.chars());
         if known == all.len() || all.ends_with(char::REPLACEMENT_CHARACTER) && !is_last {
             return Ok(String::new());
         }

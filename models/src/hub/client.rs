@@ -9,9 +9,11 @@ use ureq::{
 };
 
 use super::settings::Settings;
+use crate::files::warn;
 
 const MAX_REDIRECTS: usize = 10;
 const ATTEMPTS: u32 = 4;
+const QUIET_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 pub enum Failure {
@@ -67,8 +69,14 @@ pub fn persist<T>(mut attempt: impl FnMut(&mut bool) -> Result<T, Failure>) -> R
         failures = if has_advanced { 1 } else { failures + 1 };
         let usual = Duration::from_millis(250 << failures);
         match outcome {
-            Err(Failure::Passing(_, pause)) if failures < ATTEMPTS => {
-                thread::sleep(pause.unwrap_or(usual).min(LONGEST_PAUSE))
+            Err(Failure::Passing(cause, pause)) if failures < ATTEMPTS => {
+                let pause = pause.unwrap_or(usual).min(LONGEST_PAUSE);
+                if pause > QUIET_PAUSE {
+                    warn(format_args!(
+                        "{cause}, so this waits {pause:?} to ask again"
+                    ));
+                }
+                thread::sleep(pause)
             }
             Err(Failure::Unreachable(_)) if failures < 2 => thread::sleep(usual),
             outcome => return outcome,
@@ -77,9 +85,13 @@ pub fn persist<T>(mut attempt: impl FnMut(&mut bool) -> Result<T, Failure>) -> R
 }
 
 /// What the hub says of a file.
-pub struct Description {
-    pub commit: Option<String>,
-    pub size: Option<u64>,
+pub enum Description {
+    Present {
+        commit: Option<String>,
+        size: Option<u64>,
+    },
+    /// Only the hub's own word is for good. A bare 404 may be a proxy's.
+    Absent { is_for_good: bool },
 }
 
 #[derive(Clone)]
@@ -126,7 +138,8 @@ fn refusal(reply: &Response<Body>) -> Failure {
 
 impl Client {
     pub fn new(settings: Settings) -> Self {
-        // The default provider is a C library that takes minutes to build.
+        // The default provider is a C library that takes minutes to build. This one is deprecated for
+        // lacking post-quantum algorithms.
         #[allow(deprecated)]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
@@ -157,7 +170,7 @@ impl Client {
     }
 
     /// `None` if there is no such file.
-    pub fn describe(&self, url: &str) -> Result<Option<Description>, Failure> {
+    pub fn describe(&self, url: &str) -> Result<Description, Failure> {
         let (mut url, mut commit) = (url.to_owned(), None);
         for _ in 0..MAX_REDIRECTS {
             let request = self.signed(&url, self.agent.head(&url)).config();
@@ -177,10 +190,13 @@ impl Client {
                     continue;
                 }
                 (None, linked) if reply.status().is_success() => linked.or(size("content-length")),
-                (None, _) if reply.status() == 404 => return Ok(None),
+                (None, _) if reply.status() == 404 => {
+                    let is_for_good = header(&reply, "x-error-code") == Some("EntryNotFound");
+                    return Ok(Description::Absent { is_for_good });
+                }
                 (None, _) => return Err(refusal(&reply)),
             };
-            return Ok(Some(Description { commit, size }));
+            return Ok(Description::Present { commit, size });
         }
         Err(Failure::Lasting("it is redirected too often".into()))
     }

@@ -137,11 +137,7 @@ impl Download<'_> {
 
 /// Processes take turns with the draft, and each goes on from what the last has left.
 pub fn download(client: &Client, url: &str, size: Option<u64>, path: &Path) -> Result<(), Failure> {
-    let name = path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
+    let name = crate::files::file_name(path);
     let draft_path = path.with_file_name(format!("{name}.incomplete"));
     let open = || loop {
         fs::create_dir_all(path.with_file_name(""))?;

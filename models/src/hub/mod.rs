@@ -16,7 +16,7 @@ use std::{
 use stepscope::prelude::*;
 
 use self::{
-    client::{Client, Failure, persist},
+    client::{Client, Description, Failure, persist},
     settings::Settings,
 };
 use crate::files::{self, usage, warn};
@@ -116,9 +116,10 @@ impl Hub {
                 format!("cannot download {}: {cause}", self.url(file)),
             )
         };
-        let description = match persist(|_| self.client.describe(&self.url(file))) {
-            Ok(Some(description)) => description,
-            Ok(None) => {
+        let (commit, size) = match persist(|_| self.client.describe(&self.url(file))) {
+            Ok(Description::Present { commit, size }) => (commit, size),
+            Ok(Description::Absent { is_for_good }) => {
+                let absence = absence.filter(|_| is_for_good);
                 // A cache that cannot be written to is still of use.
                 let _ = absence.map(|mark| files::write(&mark, ""));
                 return Ok(None);
@@ -133,8 +134,7 @@ impl Hub {
             }
             Err(cause) => return Err(failed(cause)),
         };
-        let is_first = description
-            .commit
+        let is_first = commit
             .filter(|commit| is_commit(commit))
             .is_some_and(|commit| self.commit.set(commit).is_ok());
         let path = self.path("snapshots", file);
@@ -143,8 +143,7 @@ impl Hub {
                 "the reply names no commit. Is HF_ENDPOINT a hub?".into(),
             ))
         })?;
-        download::download(&self.client, &self.url(file), description.size, &path)
-            .map_err(failed)?;
+        download::download(&self.client, &self.url(file), size, &path).map_err(failed)?;
         if let Some(commit) = self.commit.get().filter(|_| is_first) {
             files::write(&self.folder.join("refs").join(&self.revision), commit)?;
         }

@@ -36,13 +36,6 @@ pub struct ImageFolder {
     pub images: Dataset<LabelledImage>,
 }
 
-fn name(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
-}
-
 fn listing(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -50,7 +43,7 @@ fn listing(folder: &Path) -> Result<Vec<PathBuf>> {
     let is_litter = |name: &str| {
         name.starts_with('.') || ["__macosx", "thumbs.db", "desktop.ini"].contains(&name)
     };
-    paths.retain(|path| !is_litter(&name(path).to_lowercase()));
+    paths.retain(|path| !is_litter(&crate::files::file_name(path).to_lowercase()));
     paths.sort();
     Ok(paths)
 }
@@ -102,7 +95,7 @@ impl ImageFolder {
             skipped.extend(others);
             images.extend(files.into_iter().map(|path| LabelledImage { path, label }));
         }
-        let labels = Vec::from_iter(inner.iter().map(|path| name(path)));
+        let labels = Vec::from_iter(inner.iter().map(|path| crate::files::file_name(path)));
         let is_split = |name: &String| {
             ["train", "test", "val", "valid", "validation"].contains(&&*name.to_lowercase())
         };

@@ -9,5 +9,6 @@ mod vocabulary;
 
 pub use message::Message;
 pub use sample::Sample;
+pub(crate) use template::common_bytes;
 pub use tokenizer::Tokenizer;
 pub(crate) use vocabulary::FILES;

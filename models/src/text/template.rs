@@ -97,7 +97,7 @@ fn without_reply_tags(source: &str) -> String {
     Vec::from_iter(tags).join("{%")
 }
 
-fn common_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+pub fn common_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b)
         .take_while(|(a, b)| a == b)
         .map(|(same, _)| same.len_utf8())

@@ -93,6 +93,13 @@ fn a_body_that_is_always_short_is_not_cached() {
 }
 
 #[test]
+fn a_file_that_was_once_not_found_is_asked_for_again() {
+    let setting = Setting::new(&[("HEAD", Fault::Status(404))]);
+    refusal(setting.command().output().unwrap());
+    setting.assert_loads(&mut setting.command());
+}
+
+#[test]
 fn a_killed_download_goes_on_from_its_draft() {
     let setting = Setting::new(&[("GET", Fault::Stall)]);
     let mut child = setting

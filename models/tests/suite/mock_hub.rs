@@ -76,7 +76,10 @@ impl Hub {
             )
         };
         let Ok(file) = fs::read(self.folder.join(path.rsplit('/').next().unwrap())) else {
-            return head(404, "content-length: 0\r\n".into());
+            return head(
+                404,
+                "x-error-code: EntryNotFound\r\ncontent-length: 0\r\n".into(),
+            );
         };
         let start = request.split_once("range: bytes=").map_or(0, |(_, rest)| {
             rest.split('-').next().unwrap().parse().unwrap()
