@@ -212,13 +212,7 @@ impl Visit<'_> for Checker<'_> {
                 |checker| visit::visit_expr(checker, expr),
             ),
             Expr::MethodCall(call) if syntax::is_step_method(call, self.handle()) => {
-                self.visit_expr(&call.receiver);
-                for argument in &call.args {
-                    match argument {
-                        Expr::Closure(closure) => self.visit_expr(&closure.body),
-                        _ => self.visit_expr(argument),
-                    }
-                }
+                syntax::visit_step_method(self, call)
             }
             _ => visit::visit_expr(self, expr),
         }

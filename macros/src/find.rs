@@ -26,7 +26,7 @@ pub struct Handles {
 
 impl Handles {
     pub fn new(options: &Options, function: &ItemFn) -> Handles {
-        let default = Ident::new(names::HANDLE, Span::call_site());
+        let default = names::default_handle();
         Handles {
             default_is_bound: function_binding(function, &default).is_some(),
             of_function: options.name.clone().unwrap_or(default),
@@ -35,7 +35,7 @@ impl Handles {
 
     /// A mark with no `as` keeps the enclosing name, unless its body uses the default one.
     pub fn of_mark(&self, mark: &Options, body: &Block, enclosing: &Ident) -> Ident {
-        let default = Ident::new(names::HANDLE, Span::call_site());
+        let default = names::default_handle();
         let uses_default = || Bodies::of(body, &default, true).named().next().is_some();
         match &mark.name {
             Some(name) => name.clone(),
@@ -277,13 +277,7 @@ impl Visit<'_> for Bodies<'_> {
                 call.args.iter().for_each(|it| self.visit_expr(it));
             }
             Expr::MethodCall(call) if syntax::is_step_method(call, self.handle) => {
-                self.visit_expr(&call.receiver);
-                for argument in &call.args {
-                    match argument {
-                        Expr::Closure(closure) => self.visit_expr(&closure.body),
-                        _ => self.visit_expr(argument),
-                    }
-                }
+                syntax::visit_step_method(self, call)
             }
             _ => visit::visit_expr(self, expr),
         }

@@ -2,10 +2,11 @@
 
 use syn::{Expr, Ident, Type};
 
+use crate::expressions;
 use crate::options::Mode;
 use crate::origin::Origin;
 use crate::place::Place;
-use crate::scope::{self, Scope};
+use crate::scope::Scope;
 use crate::{operands, syntax};
 
 /// Methods of a `Var` whose result has no gradient.
@@ -43,7 +44,7 @@ impl Scope {
             Expr::Field(it) => self.history(&it.base),
             Expr::Index(it) => self.history(&it.expr),
             Expr::Try(it) => self.history(&it.expr),
-            Expr::Call(it) if scope::callee_owner(it).is_some_and(|it| it == "Var") => {
+            Expr::Call(it) if expressions::callee_owner(it).is_some_and(|it| it == "Var") => {
                 self.most_history(&it.args)
             }
             block @ Expr::Block(_) if is_evaluated(block) => History::Constant,
@@ -77,7 +78,7 @@ impl Scope {
             .flat_map(|it| self.places_behind(it));
         let variables = operands::of(value)
             .into_iter()
-            .filter_map(|it| self.binding(scope::root(it)?));
+            .filter_map(|it| self.binding(expressions::root(it)?));
         let mut places = Vec::new();
         extend(
             &mut places,
@@ -121,7 +122,7 @@ impl Scope {
     }
 
     fn origin_of_root(&mut self, place: &Expr) -> Option<&mut Origin> {
-        self.origin_mut(self.binding(scope::root(place)?)?.id)
+        self.origin_mut(self.binding(expressions::root(place)?)?.id)
     }
 }
 

@@ -3,6 +3,7 @@
 mod check;
 mod derive;
 mod exit;
+mod expressions;
 mod find;
 mod history;
 mod invocation;
@@ -23,7 +24,6 @@ mod warn;
 mod wording;
 
 use proc_macro::TokenStream;
-use proc_macro2::{Ident, Span};
 use quote::ToTokens;
 use syn::{ItemFn, Result};
 
@@ -51,7 +51,7 @@ pub fn derive_module(input: TokenStream) -> TokenStream {
 fn attribute(mode: Mode, options: TokenStream, item: TokenStream) -> TokenStream {
     let item = proc_macro2::TokenStream::from(item);
     let (options, parsed) = Options::parse(mode, options.into());
-    let default = Ident::new(names::HANDLE, Span::call_site());
+    let default = names::default_handle();
     let handle = options.name.as_ref().unwrap_or(&default);
     let expanded = match syn::parse2(invocation::unwrap_let_fragments(item.clone())) {
         Ok(function) => parsed.and_then(|()| expand(&options, function)),

@@ -7,6 +7,10 @@ use syn::spanned::Spanned;
 /// The handle's name when `as name` gives no other.
 pub const HANDLE: &str = "step";
 
+pub fn default_handle() -> Ident {
+    Ident::new(HANDLE, Span::call_site())
+}
+
 /// The runtime's support module.
 pub fn support() -> TokenStream {
     quote!(::stepscope::__private)

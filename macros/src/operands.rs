@@ -3,7 +3,7 @@
 use syn::visit::{self, Visit};
 use syn::{BinOp, Block, Expr, ExprMethodCall, Pat, Stmt};
 
-use crate::{invocation, place, scope, syntax};
+use crate::{expressions, invocation, place, syntax};
 
 /// Methods whose result is computed from their arguments, or from what their closures give.
 const COMBINING: &[&str] = &[
@@ -72,7 +72,7 @@ pub fn of(expr: &Expr) -> Vec<&Expr> {
         }
         Expr::Block(it) if it.attrs.is_empty() => of_block(&it.block),
         Expr::MethodCall(it) if hides_values(it) => Vec::new(),
-        Expr::MethodCall(it) if scope::root(&it.receiver).is_none() => {
+        Expr::MethodCall(it) if expressions::root(&it.receiver).is_none() => {
             [of(&it.receiver), of_arguments(it)].concat()
         }
         other => [vec![other], along_chain(other)].concat(),
@@ -124,7 +124,7 @@ fn all<'a>(parts: impl IntoIterator<Item = &'a Expr>) -> Vec<&'a Expr> {
 }
 
 fn hides_values(call: &ExprMethodCall) -> bool {
-    scope::cuts_gradient(call) || syntax::is_one_of(&call.method, place::COUNTING)
+    expressions::cuts_gradient(call) || syntax::is_one_of(&call.method, place::COUNTING)
 }
 
 /// What the methods that lead to `expr` take in.
@@ -174,8 +174,8 @@ fn tests(condition: &Expr) -> Vec<&syn::ExprLet> {
 
 /// `found`, as seen from outside `pattern`, whose names mean nothing there but its `value`.
 fn outside<'a>(found: Vec<&'a Expr>, pattern: &Pat, value: Option<&'a Expr>) -> Vec<&'a Expr> {
-    let names = scope::names_in(pattern);
-    let is_bound = |it: &&Expr| scope::root(it).is_some_and(|it| names.contains(it));
+    let names = expressions::names_in(pattern);
+    let is_bound = |it: &&Expr| expressions::root(it).is_some_and(|it| names.contains(it));
     let (bound, mut free): (Vec<_>, Vec<_>) = found.into_iter().partition(is_bound);
     if names.len() == 1 && bound.iter().any(|it| syntax::as_name(it).is_some()) {
         free.extend(all(value));

@@ -3,9 +3,10 @@
 use quote::ToTokens;
 use syn::{Expr, ExprClosure, Ident, Pat, PatIdent};
 
+use crate::expressions;
 use crate::history::History;
 use crate::place::{self, Part, Place};
-use crate::scope::{self, Scope};
+use crate::scope::Scope;
 use crate::{invocation, operands, syntax};
 
 /// Standard methods whose type may be left to what follows, or that hand on such a value.
@@ -61,7 +62,7 @@ impl Scope {
             differences: self.differences(value),
             is_settled: self.is_settled(value),
             is_open: !is_typed && self.is_open(value),
-            is_tensor: scope::is_new_tensor(value),
+            is_tensor: expressions::is_new_tensor(value),
             is_reference: matches!((pattern, value), (Pat::Ident(_), Expr::Reference(_))),
             is_detached: self.is_detached(value),
             is_input: self.is_input(value),
@@ -177,7 +178,7 @@ impl Scope {
             Expr::Call(it) => {
                 let is_function =
                     matches!(*it.func, Expr::Path(_)) && !syntax::is_constructor(&it.func);
-                scope::callee_owner(it).is_some_and(|it| it == "Var")
+                expressions::callee_owner(it).is_some_and(|it| it == "Var")
                     || (is_function && !self.is_generic)
             }
             other => self.origin_of(other).is_some_and(|it| it.is_settled),
@@ -190,12 +191,13 @@ impl Scope {
         }
         match value {
             Expr::Call(it)
-                if scope::callee_owner(it).is_some_and(|it| syntax::is_one_of(it, CONTAINERS)) =>
+                if expressions::callee_owner(it)
+                    .is_some_and(|it| syntax::is_one_of(it, CONTAINERS)) =>
             {
                 !it.func.to_token_stream().to_string().contains('<')
             }
             _ if syntax::has_word(value, &["None"]) => true,
-            _ => scope::root(value)
+            _ => expressions::root(value)
                 .and_then(|name| self.binding(name))
                 .is_some_and(|it| it.origin.is_open),
         }
@@ -208,7 +210,7 @@ impl Scope {
             Expr::Binary(it) if syntax::is_arithmetic(it.op) => {
                 self.is_detached(&it.left) || self.is_detached(&it.right)
             }
-            Expr::MethodCall(it) if !scope::drops_history(it) => {
+            Expr::MethodCall(it) if !expressions::drops_history(it) => {
                 !syntax::is_one_of(&it.method, INFERRED) && self.is_detached(&it.receiver)
             }
             Expr::MethodCall(it) => {

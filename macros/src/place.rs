@@ -3,7 +3,7 @@
 use quote::ToTokens;
 use syn::{Expr, Ident, Member};
 
-use crate::{scope, syntax};
+use crate::{expressions, syntax};
 
 /// Standard methods that give the entry for their argument.
 const KEYED: &[&str] = &["entry", "get", "get_mut", "remove"];
@@ -67,7 +67,7 @@ impl Place {
             Expr::Field(it) => (&it.base, Some(Part::field(&it.member))),
             Expr::Index(it) => (&it.expr, key(&it.index)),
             Expr::Try(it) => (&it.expr, None),
-            Expr::MethodCall(it) if scope::cuts_gradient(it) => return None,
+            Expr::MethodCall(it) if expressions::cuts_gradient(it) => return None,
             Expr::MethodCall(it) => match &it.method {
                 name if syntax::is_one_of(name, COUNTING) => return None,
                 name if syntax::is_one_of(name, TRANSPARENT) => (&it.receiver, None),

@@ -15,6 +15,17 @@ pub fn peel(expr: &Expr) -> &Expr {
     }
 }
 
+/// A step's method runs its closures at once, so their bodies count as the caller's.
+pub fn visit_step_method<'a>(visitor: &mut impl Visit<'a>, call: &'a ExprMethodCall) {
+    visitor.visit_expr(&call.receiver);
+    for argument in &call.args {
+        match argument {
+            Expr::Closure(closure) => visitor.visit_expr(&closure.body),
+            _ => visitor.visit_expr(argument),
+        }
+    }
+}
+
 /// `expr` without casts and the operators that take one operand.
 pub fn bare(expr: &Expr) -> &Expr {
     match peel(expr) {

@@ -5,7 +5,7 @@ use syn::visit::{self, Visit};
 use syn::{Block, Expr, Ident, Item, Local, Pat};
 
 use crate::options::Mode;
-use crate::{scope, syntax};
+use crate::{expressions, syntax};
 
 /// Words in the names of calls that set up, store, report or change a rate, and so train nothing.
 const KEEPING_BOOKS: &[&str] = &[
@@ -108,7 +108,7 @@ impl<'a> Signs<'a> {
             fn visit_expr(&mut self, expr: &Expr) {
                 match (expr, syntax::as_name(expr)) {
                     (Expr::MethodCall(it), _)
-                        if scope::drops_history(it) && it.method != "detach" => {}
+                        if expressions::drops_history(it) && it.method != "detach" => {}
                     (Expr::MethodCall(it), _)
                         if syntax::as_name(&it.receiver) == Some(self.0.handle) =>
                     {
@@ -139,7 +139,7 @@ impl<'a> Signs<'a> {
 
     fn bind(&mut self, pattern: &Pat, value: Option<bool>) {
         self.values.extend(
-            scope::names_in(pattern)
+            expressions::names_in(pattern)
                 .into_iter()
                 .filter_map(|name| Some((name, value?))),
         );
@@ -147,7 +147,7 @@ impl<'a> Signs<'a> {
 
     fn store(&mut self, place: &Expr, value: &Expr) {
         self.values
-            .extend(scope::root(place).cloned().zip(self.value(value)));
+            .extend(expressions::root(place).cloned().zip(self.value(value)));
     }
 
     /// Notes a call of something that is not a step's value. `owner` is its receiver or type.
@@ -231,7 +231,7 @@ impl<'a> Visit<'a> for Signs<'a> {
             _ if syntax::is_backward(expr) => self.all.push(Sign::Learns),
             Expr::MethodCall(it) => self.method(it),
             Expr::Call(it) if !syntax::is_constructor(&it.func) => {
-                let owner = scope::callee_owner(it);
+                let owner = expressions::callee_owner(it);
                 if let Expr::Path(callee) = &*it.func
                     && let Some(last) = callee.path.segments.last()
                     && owner.is_none_or(|it| it != "Var")

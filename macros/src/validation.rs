@@ -5,7 +5,7 @@ use syn::visit::{self, Visit};
 use syn::{Block, Expr, Ident};
 
 use crate::updates::{self, Loop, Sign, Signs};
-use crate::{find, scope, syntax};
+use crate::{expressions, find, syntax};
 
 /// Whether the step `body` only runs a model, which other code of `function` trains.
 pub fn is_trained_elsewhere(body: &Block, function: &Block, handle: &Ident) -> bool {
@@ -73,14 +73,14 @@ fn feeds_rest(part: &Expr, body: &Block) -> bool {
                 Expr::Assign(it) => match &*it.left {
                     Expr::Tuple(it) => self
                         .written
-                        .extend(it.elems.iter().filter_map(scope::root).cloned()),
-                    left => self.written.extend(scope::root(left).cloned()),
+                        .extend(it.elems.iter().filter_map(expressions::root).cloned()),
+                    left => self.written.extend(expressions::root(left).cloned()),
                 },
                 Expr::Binary(it) if syntax::is_arithmetic_assignment(it.op) => {
-                    self.written.extend(scope::root(&it.left).cloned());
+                    self.written.extend(expressions::root(&it.left).cloned());
                 }
                 Expr::Reference(it) if it.mutability.is_some() => {
-                    self.written.extend(scope::root(expr).cloned())
+                    self.written.extend(expressions::root(expr).cloned())
                 }
                 _ => {}
             }
@@ -91,7 +91,7 @@ fn feeds_rest(part: &Expr, body: &Block) -> bool {
             if let syn::Stmt::Expr(call @ (Expr::MethodCall(_) | Expr::Try(_)), _) = statement
                 && self.is_in_part
             {
-                self.written.extend(scope::root(call).cloned());
+                self.written.extend(expressions::root(call).cloned());
             }
             visit::visit_stmt(self, statement);
         }

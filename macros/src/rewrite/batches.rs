@@ -5,8 +5,9 @@ use syn::visit::{self, Visit};
 use syn::{Block, Expr, ExprMethodCall, Stmt};
 
 use super::{Rewriter, escapes, sums};
+use crate::expressions;
 use crate::find::OwnStep;
-use crate::scope::{self, Scope};
+use crate::scope::Scope;
 use crate::syntax;
 use crate::warn::Warning;
 
@@ -52,7 +53,7 @@ impl Rewriter<'_> {
         }
         let is_var = |it: &Expr| self.scope.source(it) > 0;
         let is_data = |it: &Expr| {
-            let binding = scope::root(it).and_then(|name| self.scope.binding(name));
+            let binding = expressions::root(it).and_then(|name| self.scope.binding(name));
             binding.is_none_or(|it| it.is_data)
         };
         let (place, is_kept) = match expr {
@@ -74,7 +75,7 @@ impl Rewriter<'_> {
             _ => vec![place],
         };
         for place in places {
-            let position = scope::root(place).and_then(|name| self.scope.resolve(name));
+            let position = expressions::root(place).and_then(|name| self.scope.resolve(name));
             let later = self.loops.iter_mut();
             let later = later.filter(|it| position.is_some_and(|at| at < it.position));
             for batches in later.filter_map(|it| it.batches.as_mut()) {

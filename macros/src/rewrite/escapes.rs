@@ -9,7 +9,7 @@ use super::{Rewriter, sums};
 use crate::names::{self, hidden};
 use crate::probe::{preceded, reported_at};
 use crate::wording::{self, Way, Wording};
-use crate::{invocation, probe, scope, syntax};
+use crate::{expressions, invocation, probe, syntax};
 
 /// Methods of the standard containers that keep their last argument.
 const KEEPING: &[&str] = &[
@@ -69,8 +69,8 @@ impl Rewriter<'_> {
         let escaping: Vec<_> = places.iter().map(|place| escapes(place)).collect();
         for place in &places {
             self.scope.stored(place, source);
-            let replaces =
-                syntax::as_name(place).is_some_and(|name| scope::root(&it.right) == Some(name));
+            let replaces = syntax::as_name(place)
+                .is_some_and(|name| expressions::root(&it.right) == Some(name));
             self.scope.changed(place, &it.right, replaces);
         }
         self.scope.copied(&it.right, &it.left);
@@ -234,7 +234,8 @@ impl Rewriter<'_> {
 
     fn plain_method_call(&mut self, it: &mut ExprMethodCall) {
         let outer = self.without_history;
-        self.without_history = scope::cuts_gradient(it) || (outer && !syntax::is_derivative(it));
+        self.without_history =
+            expressions::cuts_gradient(it) || (outer && !syntax::is_derivative(it));
         let visits = syntax::is_one_of(&it.method, VISITING);
         let handle = self.scope.handle();
         let stays = visits || handle.is_some_and(|handle| syntax::is_step_method(it, handle));
@@ -448,7 +449,7 @@ fn is_place(expr: &Expr) -> bool {
 /// Whether `value` is `place + ..`.
 fn adds_to(value: &Expr, place: &Expr) -> bool {
     let is_place = |it: &Expr| {
-        scope::root(it).is_some() && syntax::show_place(it) == syntax::show_place(place)
+        expressions::root(it).is_some() && syntax::show_place(it) == syntax::show_place(place)
     };
     matches!(syntax::peel(value), Expr::Binary(it)
         if matches!(it.op, syn::BinOp::Add(_)) && (is_place(&it.left) || is_place(&it.right)))

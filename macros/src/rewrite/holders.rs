@@ -11,7 +11,7 @@ use syn::Expr;
 use super::Rewriter;
 use crate::names::types_only;
 use crate::wording::Wording;
-use crate::{scope, syntax};
+use crate::{expressions, syntax};
 
 #[derive(Default)]
 pub struct Suspects {
@@ -78,7 +78,7 @@ impl Rewriter<'_> {
 
     /// The outer local that `place` starts from, or those that it captures if it is a closure.
     fn outer_locals(&self, place: &Expr) -> Vec<Variable> {
-        let Some((variable, binding)) = scope::root(place).and_then(|name| {
+        let Some((variable, binding)) = expressions::root(place).and_then(|name| {
             let variable = (name.clone(), self.scope.resolve(name)?);
             Some((variable, self.scope.binding(name)?))
         }) else {

@@ -12,7 +12,7 @@ use crate::names::{self, support, types_only};
 use crate::options::Mode;
 use crate::probe::preceded;
 use crate::syntax::bare;
-use crate::{operands, probe, scope, syntax, wording};
+use crate::{expressions, operands, probe, syntax, wording};
 
 impl Rewriter<'_> {
     /// Rewrites `+=`, `-=`, `*=` or `/=`.
@@ -37,7 +37,7 @@ impl Rewriter<'_> {
         };
         let (place, shown) = (self.scope.place(&it.left), syntax::show_place(&it.left));
         let stored = may_store.then(|| self.stored_wording(&it.left, false));
-        let reads_itself = scope::root(&it.left)
+        let reads_itself = expressions::root(&it.left)
             .is_some_and(|root| syntax::any_word(it.right.to_token_stream(), &|word| word == root));
         // A sum that feeds its own terms, or decays, is a moving average, which no one learns through.
         let is_average = place.as_ref().is_some_and(|place| {
@@ -101,7 +101,7 @@ impl Rewriter<'_> {
 
     /// Whether the type of `place` is known by now, and may well be no `Var`.
     fn is_data(&self, place: &Expr) -> bool {
-        let root = scope::root(place).and_then(|name| self.scope.binding(name));
+        let root = expressions::root(place).and_then(|name| self.scope.binding(name));
         let has_start = match bare(place) {
             Expr::MethodCall(it) if it.method == "or_default" => true,
             Expr::MethodCall(it) if it.method == "or_insert" => {

@@ -8,7 +8,7 @@ use super::Rewriter;
 use super::batches::Batches;
 use crate::options::{Mode, Options};
 use crate::wording::{self, Wording};
-use crate::{scope, syntax};
+use crate::{expressions, syntax};
 
 pub struct OpenLoop {
     pub id: usize,
@@ -76,7 +76,7 @@ impl Rewriter<'_> {
     /// suggests that this is meant.
     pub(super) fn way_to_learn(&self, place: &Expr) -> Option<String> {
         let step = self.bodies.last()?;
-        let binding = scope::root(place).and_then(|name| self.scope.binding(name));
+        let binding = expressions::root(place).and_then(|name| self.scope.binding(name));
         let shown = syntax::show_place(place);
         let declare = match binding.is_some_and(|it| it.is_outer_local) && !shown.contains('.') {
             true => "declare it",

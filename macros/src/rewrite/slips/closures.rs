@@ -6,7 +6,7 @@ use syn::{Error, Expr, ExprClosure, Ident, Pat, Stmt};
 
 use super::{Rewriter, Slip};
 use crate::rewrite::escapes;
-use crate::{probe, scope, syntax, wording};
+use crate::{expressions, probe, syntax, wording};
 
 impl Rewriter<'_> {
     /// A closure has one type for each parameter that it leaves untyped, and cannot say that its
@@ -80,7 +80,7 @@ fn start_of_result(closure: &ExprClosure) -> Option<(&Ident, bool)> {
             Expr::Binary(it) if matches!(*it.left, Expr::Lit(_)) => (&*it.right, false),
             Expr::Binary(it) => (&*it.left, false),
             Expr::MethodCall(it) if it.method == "forward" => (it.args.first()?, false),
-            Expr::MethodCall(it) if !scope::drops_history(it) => {
+            Expr::MethodCall(it) if !expressions::drops_history(it) => {
                 (&*it.receiver, syntax::as_name(&it.receiver).is_some())
             }
             other => return Some((syntax::as_name(other)?, is_receiver)),

@@ -7,7 +7,7 @@ use syn::{Error, Expr};
 use super::{Rewriter, Slip};
 use crate::rewrite::escapes;
 use crate::wording::{self, Wording};
-use crate::{probe, scope, syntax};
+use crate::{expressions, probe, syntax};
 
 impl Rewriter<'_> {
     pub(super) fn foresee_tensors(&mut self, expr: &Expr) {
@@ -38,7 +38,7 @@ impl Rewriter<'_> {
 
     /// The first part gives an array its type, so no probe on it could tell that a `Var` is needed.
     fn joined(&mut self, call: &syn::ExprCall) {
-        if scope::callee_owner(call).is_some_and(|it| it == "Var")
+        if expressions::callee_owner(call).is_some_and(|it| it == "Var")
             && let Some(Expr::Array(parts)) = call.args.first().map(syntax::bare)
             && let Some(first) = parts.elems.first().filter(|it| self.scope.is_detached(it))
         {
