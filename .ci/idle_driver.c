@@ -3,6 +3,7 @@
 // It is an H200, unless the IDLE_ variables below say otherwise.
 
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -23,6 +24,8 @@ GIVES(cuDeviceGetCount, int, 1)
 GIVES(cuDeviceGet, int, 0)
 GIVES(cuDeviceTotalMem_v2, size_t, MEMORY)
 GIVES(cuMemGetAllocationGranularity, size_t, PAGE)
+
+size_t cublasLtGetVersion() { return setting("IDLE_BLAS_VERSION", 120901); }
 
 int cuInit() { return setting("IDLE_INIT_STATUS", 0); }
 
@@ -104,6 +107,12 @@ int cuStreamSynchronize() {
     return 0;
 }
 
+int cublasLtMatmulDescSetAttribute(void *product, int attribute) {
+    const int EPILOGUE = 7;
+    if (attribute == EPILOGUE && setting("IDLE_TELLS", 0)) fputs("a product has a bias\n", stderr);
+    return 0;
+}
+
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *product, void *a, void *b, void *c, void *d,
                                    void *preference, int wanted, void *results, int *found) {
     *found = setting("IDLE_ALGORITHMS", 1);
@@ -128,7 +137,7 @@ SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister)
 SUCCEEDS(cuMemFreeHost) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
 SUCCEEDS(cuMemsetD8Async) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemCreate) SUCCEEDS(cuMemRelease)
 SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cublasLtDestroy)
-SUCCEEDS(cublasLtMatmulDescDestroy) SUCCEEDS(cublasLtMatmulDescSetAttribute)
+SUCCEEDS(cublasLtMatmulDescDestroy)
 SUCCEEDS(cublasLtMatrixLayoutDestroy) SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 SUCCEEDS(cublasLtMatmulPreferenceDestroy) SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
 SUCCEEDS(cublasLtMatmulAlgoCheck) SUCCEEDS(cublasLtMatmul)

@@ -49,6 +49,10 @@ fn on_machine(files: &[&str], variables: &str, body: impl FnOnce() -> Result<()>
     said
 }
 
+fn is_child() -> bool {
+    env::var_os("TEST_MACHINE").is_some()
+}
+
 fn check(subject: &str) -> Check {
     let mut checks = stepscope::doctor().checks.into_iter();
     checks.find(|check| check.subject == subject).unwrap()
@@ -127,12 +131,10 @@ fn each_generation_takes_its_own_libraries_and_precision() {
             &files,
             &format!("IDLE_ARCH={arch} IDLE_VERSION=13000"),
             || {
-                assert_eq!(check("cuBLASLt").detail, format!("libcublasLt.so.{major}"));
-                assert!(
-                    check("NCCL")
-                        .detail
-                        .contains(&format!("nvidia-nccl-cu{major}"))
-                );
+                let blas = check("cuBLASLt").detail;
+                assert!(blas.ends_with(&format!("libcublasLt.so.{major}")), "{blas}");
+                assert!(check("NCCL").detail.contains("nvidia-nccl-cu12"));
+                assert_eq!(check("cuDNN").detail.contains("==9.10.2"), arch == 70);
                 let device = Device::cuda(0)?;
                 assert_eq!(device.has_fast_bf16(), has_fast_bf16);
                 train_a_while(&device)
@@ -193,6 +195,28 @@ fn a_product_that_the_library_refuses_is_diagnosed() {
                 assert_eq!(is_named, algorithms == 0);
                 Ok(())
             },
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, and no other part of CUDA"]
+fn an_old_cublaslt_is_given_only_what_it_gets_right() {
+    let old = "IDLE_BLAS_VERSION=120100";
+    on_machine(&[DRIVER, BLAS], &format!("IDLE_ARCH=120 {old}"), || {
+        let blas = check("cuBLASLt");
+        assert!(!blas.is_usable && blas.detail.contains("its version is 12.1.0"));
+        Ok(())
+    });
+    for (version, has_epilogue) in [(old, false), ("", true)] {
+        let said = on_machine(&[DRIVER, BLAS], &format!("IDLE_TELLS=1 {version}"), || {
+            let layer = nn::Linear::new(64, 1);
+            layer.to(&Device::cuda(0)?)?;
+            train(&layer, &mut Sgd::new(&layer, 0.1))
+        });
+        assert!(
+            is_child() || said.contains("a bias") == has_epilogue,
+            "{said}"
         );
     }
 }

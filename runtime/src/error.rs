@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    collections::BTreeMap,
     fmt,
     panic::Location,
     sync::{Arc, Weak},
@@ -10,12 +9,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// The line of the user's program that asked for something.
 pub(crate) type Site = &'static Location<'static>;
 
 /// The sites that have a tag, in its order, and each one's tag by its address.
-static TAGGED: Mutex<(Vec<Site>, BTreeMap<usize, u32>)> = Mutex::new((Vec::new(), BTreeMap::new()));
+static TAGGED: Mutex<(Vec<Site>, FxHashMap<usize, u32>)> =
+    Mutex::new((Vec::new(), FxHashMap::with_hasher(FxBuildHasher)));
 
 /// The number by which a device names a site.
 pub(crate) fn tag_of(site: Site) -> u32 {
@@ -221,14 +222,19 @@ pub(crate) fn raise(reason: String) -> ! {
 pub(crate) fn blame<T>(op: &str, record: impl FnOnce() -> T) -> T {
     match std::panic::catch_unwind(std::panic::AssertUnwindSafe(record)) {
         Ok(value) => value,
-        Err(payload) => match payload.downcast::<Mistake>() {
-            Ok(mistake) => panic!(
-                "{op} at {}: {}{}",
-                Location::caller(),
-                mistake.0,
-                nearest_parameter().unwrap_or_default()
-            ),
-            Err(other) => std::panic::resume_unwind(other),
-        },
+        Err(payload) => panic_again(op, payload),
+    }
+}
+
+#[track_caller]
+fn panic_again(op: &str, payload: Box<dyn std::any::Any + Send>) -> ! {
+    match payload.downcast::<Mistake>() {
+        Ok(mistake) => panic!(
+            "{op} at {}: {}{}",
+            Location::caller(),
+            mistake.0,
+            nearest_parameter().unwrap_or_default()
+        ),
+        Err(other) => std::panic::resume_unwind(other),
     }
 }

@@ -52,6 +52,7 @@ mod random;
 mod report;
 mod settings;
 mod shape;
+mod sorting;
 mod step;
 mod tensor;
 #[cfg(test)]

@@ -152,6 +152,10 @@ fn a_long_wait_says_what_it_is_for() {
         return attend(&job);
     }
     let patient = job.with("STEPSCOPE_TIMEOUT", "10.5");
-    let said = succeed(vec![patient.with("REFUSED", "did not join").start(0, 2)]);
-    assert!(said[0].contains("still waiting: 1 of 2 ranks"), "{said:?}");
+    let said = succeed(vec![
+        patient.clone().with("REFUSED", "did not join").start(0, 3),
+        patient.with("REFUSED", "could not join").start(1, 3),
+    ]);
+    assert!(said[0].contains("still waiting: 1 of 3 ranks"), "{said:?}");
+    assert!(said[1].contains("has reached rank 0"), "{said:?}");
 }

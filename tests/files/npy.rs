@@ -76,7 +76,7 @@ fn a_bad_file_says_why() {
 }
 
 #[test]
-fn a_huge_or_nested_header_is_refused_unparsed() {
+fn a_huge_or_nested_header_is_refused() {
     let _alone = alone();
     let refused = |descr: &str, shape: &str, words| {
         let outcome = load(descr, "False", shape, &[0; 4]);
@@ -84,19 +84,25 @@ fn a_huge_or_nested_header_is_refused_unparsed() {
     };
     for [open, close] in [["[", "]"], ["(", ",)"], ["{", "}"]] {
         let nested = format!("{}1{}", open.repeat(2000), close.repeat(2000));
-        refused(&nested, "(1,)", "nested too deeply");
-        refused("'<f4'", &nested, "nested too deeply");
+        refused(&nested, "(1,)", "header is damaged");
+        refused("'<f4'", &nested, "header is damaged");
     }
     let ones = |count| format!("({})", "1,".repeat(count));
     refused("'<f4'", &ones(30_000), "passes 10000");
     refused("'<f4'", &ones(4000), "more than 8 dimensions");
-    refused("'<f4'", "(0xffffffffff, 0xffffffffff)", "cannot be counted");
-    refused(
-        "'<f4'",
-        "(0, 99999999999, 99999999999)",
-        "cannot be counted",
-    );
+    refused("'<f4'", "(0xffffffffff, 0xffffffffff)", "header is damaged");
+    refused("'<f4'", "(0, 99999999999, 99999999999)", "too large");
     refused("'<M8[ns]'", "(1,)", "not plain numbers");
+}
+
+#[test]
+fn a_type_with_no_byte_order_is_the_machines_own() -> Result<()> {
+    let _alone = alone();
+    for descr in ["'=f4'", "'f4'"] {
+        let tensor = load(descr, "False", "(1,)", &1.5_f32.to_le_bytes())?;
+        assert_eq!(values(&tensor), [1.5]);
+    }
+    Ok(())
 }
 
 #[test]

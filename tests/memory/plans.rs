@@ -21,15 +21,11 @@ fn assert_planned(
     let plan = device.plan(&mut steps)?;
     device.reset_peak();
     steps()?;
-    // A plan gives what later steps need. A first one that reads early may peak before there is
-    // any optimizer's state, and before the block of its `Mean`, which the plan leaves out.
-    let mut unplanned = 0;
-    if device.is_cuda() && case.ends_with("ReadsFirst [5]") {
+    // A plan gives what later steps need. A first one that reads early may peak before it has any state.
+    if device.memory().peak_allocated < plan.peak {
         steps()?;
-        unplanned = 256;
     }
-    let measured = device.memory().peak_allocated;
-    assert_eq!(plan.peak + unplanned, measured, "{case}\n{plan}");
+    assert_eq!(plan.peak, device.memory().peak_allocated, "{case}\n{plan}");
     assert_eq!(
         plan.peak,
         plan.weights + plan.optimizer + plan.activations + plan.workspace + plan.tensors

@@ -13,6 +13,7 @@ use crate::{
     graph::Primitive,
     kernel::Window,
     shape::{Meta, Shape},
+    sorting::Sorting,
 };
 
 /// The part of `shape` that is `start..start + len` along `dim`.
@@ -191,6 +192,6 @@ fn slice_gradient<'r>(p: &mut Pullback<'r, '_>) -> Expr<'r> {
     let mut order = Vec::from_iter(0..window.shape.len());
     let flipped = order.iter().filter(|dim| window.strides[**dim] < 0);
     let unflipped = flipped.fold(p.gradient, |gradient, dim| gradient.flip(*dim));
-    order.sort_by_key(|dim| -window.strides[*dim].abs());
+    order.order_by(|dim| -window.strides[*dim].abs());
     unflipped.permute(&order)
 }

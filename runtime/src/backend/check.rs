@@ -23,7 +23,7 @@ impl Check {
         Check {
             subject: subject.into(),
             is_usable: found.is_ok(),
-            detail: found.unwrap_or_else(|why| format!("missing, so {cost}\n{why}")),
+            detail: found.unwrap_or_else(|why| format!("not usable, so {cost}\n{why}")),
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::{
     error::Site,
     kernel::{Kernel, Map, Matmul, Side},
     memory::Place,
+    sorting::Sorting,
 };
 
 /// The trace keeps this many of the latest kernels.
@@ -113,7 +114,7 @@ fn variant(call: &Call) -> String {
 
 fn table<K>(title: &str, tallies: &HashMap<K, Tally>, label: impl Fn(&K) -> String) -> String {
     let mut rows = Vec::from_iter(tallies);
-    rows.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.time));
+    rows.order_by(|(_, tally)| std::cmp::Reverse(tally.time));
     let total: Duration = rows.iter().map(|(_, tally)| tally.time).sum();
     let mut text = format!("\n  total ms   share     calls   mean µs  {title}\n");
     for (key, Tally { calls, time }) in rows.into_iter().take(ROWS_SHOWN) {

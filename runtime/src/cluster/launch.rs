@@ -46,6 +46,11 @@ pub(crate) fn rank_among_several() -> Option<usize> {
     (size > 1).then_some(rank)
 }
 
+/// This rank's share of the cores that it may run on.
+pub(crate) fn share_of(cores: usize) -> usize {
+    PROCESS.share_of(cores)
+}
+
 fn misuse(message: String) -> Error {
     Error::new(ErrorKind::Usage, message)
 }
@@ -109,6 +114,18 @@ impl Environment<'_> {
                     == Some(1)
             }
         })
+    }
+
+    fn share_of(self, cores: usize) -> usize {
+        // A list of tasks on each node reads `4(x2),3`. Its first is the largest.
+        let count = |name| {
+            let first = self.text(name)?.split([',', '(']).next()?.parse().ok();
+            first.filter(|count: &usize| *count > 0)
+        };
+        let of_node = || Some(count("SLURM_CPUS_ON_NODE")? / count("SLURM_STEP_TASKS_PER_NODE")?);
+        let granted =
+            count("SLURM_CPUS_PER_TASK").or_else(|| of_node().filter(|_| self.is_slurm_task()));
+        granted.map_or(cores, |granted| granted.min(cores)) / count("LOCAL_WORLD_SIZE").unwrap_or(1)
     }
 
     fn rank_and_size(self) -> Result<Option<(usize, usize)>> {
@@ -240,10 +257,14 @@ mod tests {
     use super::*;
 
     /// From `NAME=value` pairs, of which the last wins.
-    fn launch(variables: &str) -> Result<Option<Launch>> {
+    fn within<T>(variables: &str, ask: fn(Environment) -> T) -> T {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
         let find = |name: &str| Some(pairs.clone().rfind(|pair| pair.0 == name)?.1.to_owned());
-        Environment(&find).launch()
+        ask(Environment(&find))
+    }
+
+    fn launch(variables: &str) -> Result<Option<Launch>> {
+        within(variables, |environment| environment.launch())
     }
 
     const TORCHRUN: &str = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=29500";
@@ -283,6 +304,24 @@ mod tests {
             ),
         ] {
             assert_eq!(place(&variables), expected, "{variables}");
+        }
+    }
+
+    #[test]
+    fn the_ranks_of_a_machine_share_its_cores() {
+        let node = "SLURM_CPUS_ON_NODE=16 SLURM_STEP_TASKS_PER_NODE=8(x2)";
+        for (variables, expected) in [
+            ("", 16),
+            ("LOCAL_WORLD_SIZE=4", 4),
+            ("SLURM_CPUS_PER_TASK=8 LOCAL_WORLD_SIZE=4", 2),
+            (&format!("{SRUN} {node}"), 2),
+            (
+                &format!("{SRUN} {node} SLURM_PROCID=0 SLURM_PTY_PORT=1"),
+                16,
+            ),
+        ] {
+            let share = within(variables, |environment| environment.share_of(16));
+            assert_eq!(share, expected, "{variables}");
         }
     }
 

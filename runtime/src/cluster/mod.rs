@@ -4,7 +4,7 @@ mod launch;
 mod lines;
 mod rendezvous;
 
-pub(crate) use launch::{Launch, rank_among_several, setting};
+pub(crate) use launch::{Launch, rank_among_several, setting, share_of};
 pub(crate) use lines::Lines;
 
 use crate::error::{Error, ErrorKind};

@@ -107,6 +107,12 @@ fn listen(launch: &Launch) -> io::Result<TcpListener> {
     TcpListener::bind(&any[usize::from(known.iter().any(SocketAddr::is_ipv4))..])
 }
 
+fn is_out_of_descriptors(why: &io::Error) -> bool {
+    // The same on every Unix.
+    const EMFILE: i32 = 24;
+    cfg!(unix) && why.raw_os_error() == Some(EMFILE)
+}
+
 struct Stranger {
     stream: TcpStream,
     hello: [u8; HELLO_BYTES],
@@ -164,6 +170,12 @@ impl<'a> Host<'a> {
                         hello: [0; HELLO_BYTES],
                         heard: 0,
                     })
+                }
+                Err(why) if is_out_of_descriptors(&why) && self.strangers.is_empty() => {
+                    return Err(peer_error(format!(
+                        "rank 0 needs a connection for each of {} ranks: {why}. Raise `ulimit -n`",
+                        self.launch.size
+                    )));
                 }
                 _ => thread::sleep(PAUSE),
             }
@@ -229,6 +241,12 @@ impl<'a> Host<'a> {
 fn visit(launch: &Launch, on_gpu: bool) -> Result<TcpStream> {
     let start = Instant::now();
     let left = || launch.timeout.saturating_sub(start.elapsed()).max(PAUSE);
+    let is_silence = |why: io::Error| {
+        matches!(
+            why.kind(),
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut
+        )
+    };
     let knock = |address: &SocketAddr| {
         let mut stream = TcpStream::connect_timeout(address, left().min(CONNECT_LIMIT))?;
         // With nobody listening, the system may pick that very port for this end.
@@ -236,6 +254,13 @@ fn visit(launch: &Launch, on_gpu: bool) -> Result<TcpStream> {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         stream.write_all(&hello(launch, on_gpu))?;
+        stream.set_read_timeout(Some(left().min(QUIET_WAIT)))?;
+        if stream.peek(&mut [0]).is_err_and(is_silence) && left() > PAUSE {
+            warn(format_args!(
+                "still waiting: rank {} has reached rank 0, which waits for other ranks",
+                launch.rank
+            ));
+        }
         stream.set_read_timeout(Some(left()))?;
         let mut reply = [0; MAGIC.len() + 1];
         stream

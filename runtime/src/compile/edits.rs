@@ -9,6 +9,7 @@ use crate::{
     graph::{Primitive, ValueId, ValueRef, Work},
     kernel::{Binary, Kernel, Matmul, Scalar, Window},
     shape::Meta,
+    sorting::Sorting,
 };
 
 pub(super) const CAST: Primitive = Primitive::Scalar(Scalar::Cast);
@@ -116,7 +117,7 @@ impl Edits {
             }
             return;
         }
-        self.inserted.sort_by_key(|(position, _)| *position);
+        self.inserted.order_by(|(position, _)| *position);
         let mut kept = vec![true; program.works.len()];
         self.removed
             .iter()

@@ -10,6 +10,7 @@ use crate::{
     graph::{Phase, Primitive, ValueRef, Work},
     kernel::{Kernel, Lookup},
     shape::Meta,
+    sorting::Sorting,
 };
 
 pub(super) fn write_in_place(program: &mut Program) {
@@ -47,7 +48,7 @@ pub(super) fn write_in_place(program: &mut Program) {
     }
     let own = std::mem::take(&mut program.works).into_iter().enumerate();
     added.extend(own);
-    added.sort_by_key(|(position, _)| *position);
+    added.order_by(|(position, _)| *position);
     program.works = added.into_iter().map(|(_, work)| work).collect();
 }
 

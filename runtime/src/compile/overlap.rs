@@ -5,6 +5,7 @@ use super::program::Program;
 use crate::{
     graph::{Phase, Primitive, Work},
     kernel::Kernel,
+    sorting::Sorting,
 };
 
 /// Moves reductions up, each with the elementwise work that feeds it. Collectives keep their order.
@@ -45,6 +46,6 @@ pub(super) fn hoist(program: &mut Program) {
         }
     }
     let mut placed = Vec::from_iter(places.into_iter().zip(std::mem::take(&mut program.works)));
-    placed.sort_by_key(|(place, _)| *place);
+    placed.order_by(|(place, _)| *place);
     program.works = placed.into_iter().map(|(_, work)| work).collect();
 }

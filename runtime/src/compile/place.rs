@@ -3,7 +3,10 @@
 use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use super::schedule::{Home, Schedule};
-use crate::memory::{Ranges, Resident};
+use crate::{
+    memory::{Ranges, Resident},
+    sorting::Sorting,
+};
 
 /// Searching gaps takes time that grows with the square of the buffer count.
 pub(super) const MAX_SEARCHED: usize = 3000;
@@ -173,8 +176,8 @@ impl Schedule {
         offsets: &mut [usize],
     ) -> usize {
         let (stay, mut extent) = (|buffer: &usize| &self.buffers[*buffer].stay, 0);
-        arriving.sort_by_key(|buffer| (stay(buffer).first, Reverse(stay(buffer).last)));
-        leaving.sort_by_key(|buffer| Reverse(stay(buffer).last));
+        arriving.order_by(|buffer| (stay(buffer).first, Reverse(stay(buffer).last)));
+        leaving.order_by(|buffer| Reverse(stay(buffer).last));
         for buffer in arriving {
             while let Some(dead) = leaving.pop_if(|dead| stay(dead).last < stay(&buffer).first) {
                 free.insert(offsets[dead]..offsets[dead] + stay(&dead).bytes);
@@ -209,7 +212,7 @@ impl Schedule {
             first: 0,
             last: usize::MAX,
         }));
-        taken.sort_by_key(|taken| taken.bytes.start);
+        taken.order_by(|taken| taken.bytes.start);
         taken
     }
 
@@ -218,7 +221,7 @@ impl Schedule {
         let (mut placement, mut taken) =
             (self.placement(surroundings), self.taken_by(surroundings));
         let mut buffers = self.buffers_in(Home::Arena);
-        buffers.sort_by_key(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
+        buffers.order_by(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
         for buffer in buffers {
             let stay = &self.buffers[buffer].stay;
             let meets = |other: &&Taken| other.first <= stay.last && stay.first <= other.last;
@@ -238,7 +241,7 @@ impl Schedule {
             |buffer: &usize| self.buffers[*buffer].bytes > self.footprint.live / SEARCHED_SHARE;
         let (mut large, small): (Vec<_>, Vec<_>) =
             self.buffers_in(Home::Arena).into_iter().partition(is_large);
-        large.sort_by_key(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
+        large.order_by(|buffer| Reverse(order(&self.buffers[*buffer].stay)));
         let period =
             |time: usize| (time / self.launches.len().div_ceil(PERIODS).max(1)).min(PERIODS);
         let (mut placement, mut periods) =
@@ -266,7 +269,7 @@ impl Schedule {
                         .filter(|other| period(other.first).max(start) == own),
                 );
             }
-            near.sort_unstable_by_key(|other| other.bytes.start);
+            near.order_by(|other| other.bytes.start);
             let bytes = placement.set(buffer, lowest_gap(near.into_iter(), stay.bytes), stay);
             enter(
                 &mut periods,

@@ -5,6 +5,7 @@ use crate::{
     error::Site,
     graph::{Phase, ValueId, ValueRef, Work},
     shape::Meta,
+    sorting::Sorting,
 };
 
 pub(super) type Maker = (&'static str, Site);
@@ -182,7 +183,7 @@ impl Program {
     }
 
     pub(super) fn remove(&mut self, mut positions: Vec<usize>) {
-        positions.sort_unstable();
+        positions.order();
         positions.dedup();
         let (mut all, mut doomed) = (0.., positions.into_iter().peekable());
         self.works.retain(|_| {

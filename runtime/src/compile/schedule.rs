@@ -14,6 +14,7 @@ use crate::{
     kernel::{Effect, Kernel, Reuse, Scalar},
     memory::{Footprint, MemoryKind, Resident},
     shape::Meta,
+    sorting::Sorting,
 };
 
 const LITERAL_ALIGNMENT: usize = 16;
@@ -161,7 +162,7 @@ impl Schedule {
         let copied = self.outcomes.iter().filter(|outcome| outcome.copied_out);
         let mut exports = Vec::from_iter((0..self.buffers.len()).filter(is_direct));
         exports.extend(copied.map(|outcome| outcome.buffer));
-        exports.sort_unstable();
+        exports.order();
         exports
     }
 

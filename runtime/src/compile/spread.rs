@@ -7,6 +7,7 @@ use super::{
     place::{MAX_SEARCHED, Placement, Surroundings, Taken, lowest_gap},
     schedule::{Home, Schedule},
 };
+use crate::sorting::Sorting;
 
 /// For how many kernels a buffer's place should be idle before and after its stay, best first.
 const MARGINS: [usize; 3] = [12, 5, 2];
@@ -29,7 +30,7 @@ impl Schedule {
         };
         let mut taken = self.taken_by(surroundings);
         taken.extend((own.iter()).map(|buffer| stay_at(*buffer, placement.offsets[*buffer])));
-        taken.sort_by_key(|taken| taken.bytes.start);
+        taken.order_by(|taken| taken.bytes.start);
         for buffer in own {
             let old = stay_at(buffer, placement.offsets[buffer]);
             if old.last >= self.launches.len() {

@@ -6,6 +6,7 @@ use crate::{
     compile::dims::{Dim, merged},
     kernel::Window,
     shape::MAX_RANK,
+    sorting::Sorting,
 };
 
 /// A sequence of positions in a value, of which there is at least one. The innermost dimension comes
@@ -114,7 +115,7 @@ impl Strided {
     /// Much the same positions, with the smallest stride innermost.
     fn sorted(&self) -> Strided {
         let mut dims = self.dims.clone();
-        dims.sort_by_key(|(_, stride)| -stride);
+        dims.order_by(|(_, stride)| -stride);
         Strided::new(self.offset, dims.into_iter())
     }
 
@@ -134,7 +135,7 @@ impl Strided {
             dims.push((-stride, (size, weight)));
             weight *= size as isize;
         }
-        dims.sort_unstable();
+        dims.order();
         tile([self], len).then(|| Strided::new(0, dims.into_iter().map(|(_, dim)| dim)))
     }
 }
@@ -143,7 +144,7 @@ impl Strided {
 /// by side, as the chunks of a packed projection do.
 pub(super) fn tile<'a>(views: impl IntoIterator<Item = &'a Strided>, len: usize) -> bool {
     let mut views = SmallVec::<[Strided; 3]>::from_iter(views.into_iter().map(Strided::sorted));
-    views.sort_by_key(|view| view.offset);
+    views.order_by(|view| view.offset);
     let mut run = 0;
     for view in &mut views {
         if view.offset != run {

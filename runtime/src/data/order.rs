@@ -1,6 +1,6 @@
 //! The order of an epoch's records, and their batches.
 
-use crate::random::Position;
+use crate::{random::Position, sorting::Sorting};
 
 /// Records are sorted by length within runs of this many batches: enough to pad little, and few
 /// enough that a record meets others each epoch.
@@ -47,7 +47,7 @@ impl Order {
         let mut starts = Vec::from_iter((0..records.len()).step_by(self.batch_size));
         if let Some(lengths) = &self.lengths {
             for bucket in records.chunks_mut(self.batch_size.saturating_mul(BUCKET_BATCHES)) {
-                bucket.sort_by_key(|record| lengths[*record]);
+                bucket.order_by(|record| lengths[*record]);
             }
             if let Some(shuffler) = &mut shuffler {
                 shuffler.shuffle(&mut starts);

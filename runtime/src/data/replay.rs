@@ -1,8 +1,7 @@
 //! Noticing that one optimizer trains on a first epoch, with the same draws, again and again.
 
-use std::collections::BTreeMap;
-
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{
     error::Site,
@@ -23,7 +22,8 @@ struct Play {
 }
 
 /// By the line that makes the loader: its latest first epoch, and how many in a row were the same.
-static PLAYS: Mutex<BTreeMap<Site, (Play, usize)>> = Mutex::new(BTreeMap::new());
+static PLAYS: Mutex<FxHashMap<Site, (Play, usize)>> =
+    Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// Follows a first epoch until an update comes between two of its batches, as none does in validation.
 pub(super) struct Watch {

@@ -5,7 +5,10 @@ use std::{collections::VecDeque, fmt::Display, path::Path};
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::text::{MAX_RECORD_BYTES, TextFile};
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    sorting::Sorting,
+};
 
 /// The separator and the header are looked for in so many lines, or bytes.
 const HEAD_LINES: usize = 200;
@@ -119,7 +122,7 @@ fn is_one_column(rows: &[Trial], head: &Lines) -> bool {
 impl Style {
     fn of(rows: &[Trial], head: &Lines, separator: u8) -> Self {
         let mut widths = Vec::from_iter(rows.iter().map(|row| row.width));
-        widths.sort_unstable();
+        widths.order();
         // A title has fewer cells than most rows.
         let header = rows.iter().find(|row| {
             row.width >= widths[widths.len() / 2] && !text_at(head, row.line).starts_with("# ")

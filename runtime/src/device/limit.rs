@@ -1,6 +1,6 @@
 //! A device's memory limit.
 
-use super::{CPU, Device, DryRun, GPUS};
+use super::{CPU, Device, DryRun, gpus};
 use crate::{execute::Runner, fit, memory::Pool};
 
 /// The CPU's limit also caps what each GPU keeps on the host.
@@ -47,7 +47,7 @@ impl Device {
             pool.allocator().limit = bytes;
         }
         if !self.is_cuda() {
-            let gpus = Vec::from_iter(GPUS.lock().iter().map(|state| Device(state)));
+            let gpus = gpus();
             gpus.iter()
                 .filter_map(Device::if_open)
                 .for_each(|open| limit_far_memory(&open.pool));

@@ -1,4 +1,4 @@
-//! The handle to a device: its settings, opening and closing it, and moving bytes to and from it.
+//! The handle to a device: its settings, and opening and closing it.
 
 mod dry_run;
 pub(crate) mod inbox;
@@ -81,9 +81,9 @@ impl Precision {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(&'static State);
+pub struct Device(&'static Registered);
 
-struct State {
+struct Registered {
     place: Place,
     precision: AtomicU8,
     has_fast_bf16: bool,
@@ -95,7 +95,7 @@ struct State {
 }
 
 // Its locks are never held while user code runs, so no panic there leaves it half changed.
-impl std::panic::RefUnwindSafe for State {}
+impl std::panic::RefUnwindSafe for Registered {}
 
 /// What a device holds until it is closed. Locks are taken in the order engine, claim, runner,
 /// the pool's turn, allocator.
@@ -138,12 +138,16 @@ impl Open {
     }
 }
 
-static CPU: LazyLock<State> = LazyLock::new(|| State::new(Place::Cpu, None));
-static GPUS: Mutex<Vec<&'static State>> = Mutex::new(Vec::new());
+static CPU: LazyLock<Registered> = LazyLock::new(|| Registered::new(Place::Cpu, None));
+static GPUS: Mutex<Vec<&'static Registered>> = Mutex::new(Vec::new());
 
-impl State {
+fn gpus() -> Vec<Device> {
+    Vec::from_iter(GPUS.lock().iter().map(|state| Device(state)))
+}
+
+impl Registered {
     fn new(place: Place, open: Option<Arc<Open>>) -> Self {
-        State {
+        Registered {
             place,
             precision: AtomicU8::new(Precision::F32 as u8),
             has_fast_bf16: (open.as_ref())
@@ -239,7 +243,7 @@ impl Device {
         if let Some(state) = gpus.iter().find(|state| state.place == place) {
             return Ok(Device(state));
         }
-        let state = Box::leak(Box::new(State::new(place, Some(start(place)?))));
+        let state = Box::leak(Box::new(Registered::new(place, Some(start(place)?))));
         gpus.push(state);
         Ok(Device(state))
     }
@@ -383,7 +387,7 @@ impl Device {
 
     /// The GPU that holds the most weights, or the CPU if none holds any.
     pub(crate) fn with_weights() -> Device {
-        let gpus = Vec::from_iter(GPUS.lock().iter().map(|state| Device(state)));
+        let gpus = gpus();
         let weights = |gpu: &Device| {
             let planned = DryRun::current().and_then(|dry_run| dry_run.pool_in_use(gpu.place()));
             planned

@@ -6,7 +6,7 @@ use super::{Device, DryRun};
 use crate::{
     error::{ErrorKind, Result, Site},
     fit,
-    memory::{Block, MemoryKind, Place, Pool, Storage},
+    memory::{Block, Place, Pool, Storage},
 };
 
 /// The pool in which this thread's blocks lie. Inside `plan` they are only counted.
@@ -34,10 +34,7 @@ fn allocate_or(
         }
         Ok(block) if !pool.is_backed() && !pool.has_far() => {
             let mut allocator = pool.allocator();
-            let (need, state) = (
-                allocator.heap_need([], &[]),
-                allocator.by_kind()[MemoryKind::Optimizer as usize],
-            );
+            let (need, state) = (allocator.heap_need([], &[]), allocator.state_bytes());
             (allocator.needs.iter_mut()).for_each(|needs| needs.note_program(state, need, need));
             drop(allocator);
             Ok(block)

@@ -120,12 +120,12 @@ impl Core {
         compute: &mut Assignment,
     ) -> Result<()> {
         let mut operands = Default::default();
-        let (mut session, admitted) = self.enter(context, |engine| {
+        let (mut locked, admitted) = self.enter(context, |engine| {
             let admitted = engine.admit_use(store, role)?;
             engine.admit(inputs, &mut operands).map(|()| admitted)
         });
         let (position, old) = (admitted.position, admitted.node(store));
-        let engine = &mut *session.0;
+        let engine = &mut *locked.0;
         let (recorder, meta) = (
             &engine.recorder,
             engine.uses.at(position).map_or(old.meta, Use::meta),
@@ -202,7 +202,7 @@ impl Core {
         inputs: &[Node],
         record: &mut Updating,
     ) -> Result<()> {
-        let (mut session, old) = self.enter(context, |engine| {
+        let (mut locked, old) = self.enter(context, |engine| {
             engine.dry_run.iter().for_each(|dry_run| dry_run.note_op());
             engine.make_mirrors();
             let is_changed = |(store, _): &(&Arc<Store>, StoreRole)| {
@@ -221,7 +221,7 @@ impl Core {
             }
             Ok(old)
         });
-        let engine = &mut *session.0;
+        let engine = &mut *locked.0;
         let read = inputs.iter().map(|node| node.value);
         if !engine.may_change(read.chain(old.iter().map(|(_, value)| *value)))? {
             return Ok(());

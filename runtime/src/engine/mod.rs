@@ -4,6 +4,7 @@
 //! taken. Pending tensors point to it weakly, so any thread can have it run.
 
 mod career;
+mod cell;
 mod change;
 mod commit;
 mod edit;
@@ -33,13 +34,14 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+pub(crate) use cell::Held;
 pub(crate) use change::Written;
 pub(crate) use edit::EditStage;
 pub(crate) use form::{Birth, Form, Maker};
 pub(crate) use promise::{Promise, Unmade};
 pub(crate) use receipt::{Outcome, Receipt, Skips};
-pub(crate) use record::{Context, Input, Op, Recording, StoreRole};
-pub(crate) use store::{Held, Store};
+pub(crate) use record::{Context, Input, RecordOp, Recording, StoreRole};
+pub(crate) use store::Store;
 
 use crate::{
     autodiff::Recorder,

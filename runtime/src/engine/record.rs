@@ -144,13 +144,13 @@ impl<'r> Recording<'r> {
 }
 
 /// Records an op's results from its operands.
-pub(crate) type Op<'a> =
+pub(crate) type RecordOp<'a> =
     dyn for<'r> FnMut(&Recording<'r>, &[Expr<'r>]) -> SmallVec<[Expr<'r>; 1]> + 'a;
 
 /// A locked engine that lets go of the op's temporaries on every exit.
-pub(super) struct Session<'a>(pub MutexGuard<'a, Engine>);
+pub(super) struct LockedEngine<'a>(pub MutexGuard<'a, Engine>);
 
-impl Drop for Session<'_> {
+impl Drop for LockedEngine<'_> {
     fn drop(&mut self) {
         self.0.recorder.release_temporaries();
     }
@@ -162,10 +162,10 @@ impl Core {
         &self,
         context: Context,
         mut prepare: impl FnMut(&mut Engine) -> Result<T, Blocker<'a>>,
-    ) -> (Session<'_>, T) {
+    ) -> (LockedEngine<'_>, T) {
         loop {
-            let mut session = Session(self.0.lock());
-            let engine = &mut *session.0;
+            let mut locked = LockedEngine(self.0.lock());
+            let engine = &mut *locked.0;
             if engine.finished {
                 mistake!("this value's step has ended");
             }
@@ -177,11 +177,11 @@ impl Core {
             let blocker = match prepare(engine) {
                 Ok(prepared) => {
                     engine.made.clear();
-                    return (session, prepared);
+                    return (locked, prepared);
                 }
                 Err(blocker) => blocker,
             };
-            drop(session);
+            drop(locked);
             match blocker {
                 Blocker::Promise(promise) => {
                     let outcome = promise.force();
@@ -203,18 +203,23 @@ impl Core {
     }
 
     /// Records an op, and gives its results held once each.
-    pub fn record(&self, context: Context, inputs: &[Input], op: &mut Op) -> SmallVec<[Node; 1]> {
+    pub fn record(
+        &self,
+        context: Context,
+        inputs: &[Input],
+        op: &mut RecordOp,
+    ) -> SmallVec<[Node; 1]> {
         let mut operands = SmallVec::new();
-        let (mut session, ()) = self.enter(context, |engine| {
+        let (mut locked, ()) = self.enter(context, |engine| {
             engine.bound_backlog();
             engine.dry_run.iter().for_each(|dry_run| dry_run.note_op());
             engine.admit(inputs, &mut operands)
         });
         match context.cover {
-            Some(cover) => session.0.hide_history(cover, &mut operands),
-            None => session.0.covers.clear(),
+            Some(cover) => locked.0.hide_history(cover, &mut operands),
+            None => locked.0.covers.clear(),
         }
-        session.0.recording(|recording| {
+        locked.0.recording(|recording| {
             let recorder = recording.recorder;
             let mut exprs = SmallVec::<[Expr; 4]>::new();
             fill(&mut exprs, operands.iter().map(|node| recorder.expr(*node)));
@@ -260,8 +265,8 @@ impl Core {
 
     /// A promise of this value in storage that does not depend on the step.
     pub fn export(&self, context: Context, node: Node) -> Arc<Promise> {
-        let (mut session, ()) = self.enter(context, |_| Ok(()));
-        let engine = &mut *session.0;
+        let (mut locked, ()) = self.enter(context, |_| Ok(()));
+        let engine = &mut *locked.0;
         let data = engine.recorder.graph.borrow().values[node.value]
             .data
             .clone();
@@ -318,7 +323,7 @@ impl Engine {
         }
     }
 
-    /// Makes `nodes` the operands, valid until the session ends.
+    /// Makes `nodes` the operands, valid while the engine stays locked.
     pub(super) fn admit<'a>(
         &mut self,
         inputs: &[Input<'a>],

@@ -4,8 +4,9 @@ use std::sync::{Arc, atomic::Ordering};
 
 use super::{
     Engine, Form, Store,
+    cell::SharedCell,
     record::{Blocker, StoreRole},
-    store::{SharedCell, TURNS},
+    store::TURNS,
 };
 use crate::{
     autodiff::{Node, Recorder, TapeId},
@@ -237,7 +238,7 @@ impl Engine {
         Ok(value)
     }
 
-    /// The operand is valid until the session ends.
+    /// The operand is valid while the engine stays locked.
     pub(super) fn admit_use<'a>(
         &mut self,
         store: &Arc<Store>,

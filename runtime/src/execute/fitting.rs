@@ -5,7 +5,7 @@ use crate::{
     compile::{Program, Source},
     error::Result,
     fit::{self, Compiled, Fitter, Grant},
-    memory::{MemoryKind, Turn},
+    memory::Turn,
 };
 
 /// State on the host comes back once so many programs have had no use for its room.
@@ -152,7 +152,7 @@ impl Runner {
             _ => self.fitter(job, None).floor_bytes().min(ample),
         };
         let mut allocator = job.pool.allocator();
-        let state = allocator.by_kind()[MemoryKind::Optimizer as usize];
+        let state = allocator.state_bytes();
         (allocator.needs.iter_mut()).for_each(|needs| needs.note_program(state, floor, ample));
     }
 }

@@ -9,10 +9,11 @@ use crate::{
     error::Result,
     graph::Data,
     memory::{Destination, Ranges},
+    sorting::Sorting,
 };
 
 /// On a GPU a value slides down only by at least this share of its size, since that takes so many copies.
-const LEAST_SLIDE: usize = 16;
+const MIN_SLIDE: usize = 16;
 
 /// An inherited value's slot, and its bytes in the arena.
 type Stay = (usize, Range<usize>);
@@ -59,7 +60,7 @@ impl Fitter<'_> {
         };
         let inputs = self.inputs.iter().take(self.program.slots.len());
         let mut stays = Vec::from_iter(inputs.enumerate().filter_map(stay));
-        stays.sort_by_key(|(_, bytes)| bytes.start);
+        stays.order_by(|(_, bytes)| bytes.start);
         stays
     }
 
@@ -84,7 +85,7 @@ impl Fitter<'_> {
                 .within(end..bytes.start)
                 .last()
                 .map_or(end, |run| run.end);
-            if !self.queue.queues() || bytes.start - start >= bytes.len() / LEAST_SLIDE {
+            if !self.queue.queues() || bytes.start - start >= bytes.len() / MIN_SLIDE {
                 *bytes = start..start + bytes.len();
             }
             end = bytes.end;

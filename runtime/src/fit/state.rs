@@ -10,6 +10,7 @@ use crate::{
     compile::{Scene, Source},
     error::Result,
     memory::{Allocator, Destination, Holding, MemoryKind, Pool},
+    sorting::Sorting,
 };
 
 /// Smaller blocks go last: each takes a transfer of its own, and frees little.
@@ -110,7 +111,7 @@ pub(crate) fn make_room(pool: &Arc<Pool>, queue: &mut Queue, new: &[usize]) -> R
             .iter()
             .filter(|(_, own)| may_move(&allocator, own)),
     );
-    movable.sort_by_key(|(address, own)| (Rank::of_idle(own), std::cmp::Reverse(**address)));
+    movable.order_by(|(address, own)| (Rank::of_idle(own), std::cmp::Reverse(**address)));
     let addresses = Vec::from_iter(movable.iter().map(|(address, _)| **address));
     let arena = allocator
         .arena_occupied()
@@ -130,7 +131,7 @@ pub(crate) fn bring_back(pool: &Arc<Pool>, queue: &mut Queue, wanted: usize) {
     let allocator = pool.allocator();
     let far = allocator.far.iter().flat_map(|far| far.blocks());
     let mut away = Vec::from_iter(far.filter(|(_, own)| own.kind != MemoryKind::Activations));
-    away.sort_by_key(|(_, own)| std::cmp::Reverse(Rank::of_idle(own)));
+    away.order_by(|(_, own)| std::cmp::Reverse(Rank::of_idle(own)));
     let mut spare =
         (allocator.ceiling()).saturating_sub(allocator.heap_need([], &[]).saturating_add(wanted));
     let fits = |(_, own): &(&u64, &Holding)| {
@@ -195,7 +196,7 @@ impl Fitter<'_> {
                 },
             ));
         }
-        all.sort_by_key(|(rank, order, _)| (*rank, *order));
+        all.order_by(|(rank, order, _)| (*rank, *order));
         all.into_iter().map(|(.., movable)| movable).collect()
     }
 }

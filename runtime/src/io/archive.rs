@@ -7,7 +7,7 @@ use rawzip::{CompressionMethod, ZipLocator};
 use super::{abridged, extent::Extent, quoted, stored::OpenFile};
 
 /// No deflated stream grows more than this.
-const MOST_INFLATION: u64 = 1040;
+const MAX_INFLATION: u64 = 1040;
 
 pub(super) type Entries = BTreeMap<String, Extent>;
 
@@ -34,7 +34,7 @@ pub(super) fn entries(file: &OpenFile) -> Result<Entries, String> {
         let deflated_len = match record.compression_method() {
             _ if end.max(held) > file.len => return Err(format!("{} is cut short", quoted(&name))),
             CompressionMethod::STORE if len == taken => None,
-            CompressionMethod::DEFLATE if len / MOST_INFLATION <= taken => Some(taken),
+            CompressionMethod::DEFLATE if len / MAX_INFLATION <= taken => Some(taken),
             CompressionMethod::STORE | CompressionMethod::DEFLATE => {
                 return Err(format!(
                     "{} claims {len} bytes, and takes {taken}",

@@ -87,21 +87,20 @@ mod tests {
     use super::*;
 
     /// Each limiting group's limit and room, in a file tree of `path=text` entries.
-    fn found(name: &str, memberships: &str, files: &[&str]) -> Vec<(usize, Option<usize>)> {
-        let root = std::env::temp_dir().join(format!("stepscope-{name}-{}", std::process::id()));
+    fn found(memberships: &str, files: &[&str]) -> Vec<(usize, Option<usize>)> {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
         let files = files.iter().map(|file| file.split_once('=').unwrap());
         let files = files.map(|(path, text)| (root.join("sys/fs/cgroup").join(path), text));
         for (path, text) in files.chain([(root.join("proc/self/cgroup"), memberships)]) {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{text}\n")).unwrap();
         }
-        let groups = ControlGroup::limiting(&root);
-        let found = groups
+        let groups = ControlGroup::limiting(root);
+        groups
             .iter()
             .map(|group| (group.limit, group.room()))
-            .collect();
-        fs::remove_dir_all(root).unwrap();
-        found
+            .collect()
     }
 
     #[test]
@@ -113,10 +112,7 @@ mod tests {
             "slurm/job_7/memory.stat=anon 400\nactive_file 200\ninactive_file 300",
             "slurm/job_8/memory.max=10",
         ];
-        assert_eq!(
-            found("nested", "0::/slurm/job_7/step_0", &files),
-            [(1000, Some(600))]
-        );
+        assert_eq!(found("0::/slurm/job_7/step_0", &files), [(1000, Some(600))]);
     }
 
     #[test]
@@ -126,13 +122,7 @@ mod tests {
             "memory/memory.limit_in_bytes=2000",
         ];
         let memberships = "5:cpu,cpuacct:/other\n4:memory:/slurm/job_7";
-        assert_eq!(
-            found("first", memberships, &files),
-            [(1000, None), (2000, None)]
-        );
-        assert_eq!(
-            found("container", "4:memory:/docker/1f", &files),
-            [(2000, None)]
-        );
+        assert_eq!(found(memberships, &files), [(1000, None), (2000, None)]);
+        assert_eq!(found("4:memory:/docker/1f", &files), [(2000, None)]);
     }
 }

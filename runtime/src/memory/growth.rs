@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Holding;
-use crate::error::Site;
+use crate::{error::Site, sorting::Sorting};
 
 /// A line is growing once this many steps have each left it holding more than ever.
 const MIN_RISES: usize = 5;
@@ -148,7 +148,7 @@ impl Lines {
     /// The fastest first.
     pub(super) fn growing(&self, step: usize) -> Vec<Growth> {
         let mut growing = Vec::from_iter(self.0.values().filter_map(|line| line.growth(step)));
-        growing.sort_by_key(|growth| (std::cmp::Reverse(growth.bytes_per_step), growth.site));
+        growing.order_by(|growth| (std::cmp::Reverse(growth.bytes_per_step), growth.site));
         growing
     }
 

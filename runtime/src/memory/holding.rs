@@ -89,6 +89,13 @@ pub(crate) struct Holding {
 }
 
 impl Holding {
+    pub(super) fn running_sum_bytes(&self) -> usize {
+        match (self.kind, &self.label) {
+            (MemoryKind::Tensors, Some(_)) => self.bytes,
+            _ => 0,
+        }
+    }
+
     pub fn new(bytes: usize, kind: MemoryKind, site: Site) -> Self {
         Holding {
             bytes,

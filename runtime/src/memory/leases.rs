@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Footprint;
+use crate::sorting::Sorting;
 
 #[derive(Default)]
 pub(super) struct Leases {
@@ -67,7 +68,7 @@ impl Leases {
         let entries = self.entries.iter().flatten();
         runs.extend(entries.flat_map(|entry| entry.runs.iter().cloned()));
         if runs.len() > given {
-            runs.sort_by_key(|run| run.start);
+            runs.order_by(|run| run.start);
             runs.dedup_by(|next, run| {
                 let touches = next.start <= run.end;
                 if touches {

@@ -5,6 +5,7 @@ use std::{cmp::Reverse, fmt, panic::Location, sync::Arc};
 use rustc_hash::FxHashMap;
 
 use super::{Bytes, Footprint};
+use crate::sorting::Sorting;
 
 /// A way to make room.
 ///
@@ -62,7 +63,7 @@ impl Choice {
             known.or_insert(choice);
         }
         let mut choices = Vec::from_iter(lines.into_values());
-        choices.sort_by_key(|choice| (Reverse(choice.bytes), choice.saving, choice.location));
+        choices.order_by(|choice| (Reverse(choice.bytes), choice.saving, choice.location));
         choices
     }
 }

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, fmt, panic::Location};
 
 use super::{Bytes, MemoryKind, Resident};
-use crate::dtype::DType;
+use crate::{dtype::DType, sorting::Sorting};
 
 /// A value that is live when a step needs the most memory.
 ///
@@ -39,7 +39,7 @@ impl PlannedValue {
         count: usize,
     ) -> Vec<Self> {
         let mut residents = Vec::from_iter(residents);
-        residents.sort_by_key(|resident| Reverse(resident.bytes));
+        residents.order_by(|resident| Reverse(resident.bytes));
         let values = residents.iter().take(count).map(|resident| PlannedValue {
             bytes: resident.bytes,
             op: resident.op,

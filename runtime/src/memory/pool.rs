@@ -1,7 +1,6 @@
 //! Owned memory: blocks that free themselves, and a program's lease of the arena.
 
 use std::{
-    fmt,
     marker::PhantomData,
     ops::Range,
     sync::{
@@ -13,39 +12,10 @@ use std::{
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::{
-    Allocator, Destination, Driver, Footprint, Holding, HostDriver, Label, MemoryKind, Turn,
+    Allocator, Destination, Driver, Footprint, Holding, HostDriver, Label, MemoryKind, Place, Turn,
     Unbacked, allocator::Zone,
 };
 use crate::error::{Error, ErrorKind, Result, Site};
-
-/// Which device memory belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
-    Cpu,
-    Cuda(usize),
-}
-
-impl Place {
-    /// A card that has no memory, and runs nothing.
-    pub const SIMULATED: Place = Place::Cuda(usize::MAX - 1);
-
-    fn alignment(self) -> usize {
-        match self {
-            Place::Cpu => 64,
-            Place::Cuda(_) => 256,
-        }
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Place::Cpu => f.write_str("cpu"),
-            &Place::SIMULATED => f.write_str("the simulated GPU"),
-            Place::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Backing {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Member, State, module::require_own_names};
+use super::{Member, State, visitor::require_own_names};
 use crate::{
     device::Device,
     dtype::DType,

@@ -1,14 +1,14 @@
 //! Low-rank adapters on linear layers.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{HashMap, HashSet},
     panic::Location,
     sync::Arc,
 };
 
 use parking_lot::Mutex;
 
-use super::{Copier, DeepCopy, Module, State, init, listed, module::walk};
+use super::{Copier, DeepCopy, Module, State, init, listed, visitor::walk};
 use crate::{
     dtype::Number,
     engine::{Form, Held, Store},
@@ -148,7 +148,7 @@ fn layers(
     module: &impl Module,
     pick: &mut dyn FnMut(&str) -> bool,
 ) -> Result<(Vec<Layer>, Vec<String>)> {
-    let (mut picked, mut names, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut picked, mut names, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     walk(module, &mut |name, layer| {
         names.push(format!("`{name}`"));
         if pick(name) && seen.insert(Arc::as_ptr(&layer.adapter.0)) {
@@ -238,7 +238,7 @@ pub(super) fn list(module: &impl Module) -> Vec<(String, Lora)> {
 fn mergeable(module: &impl Module) -> Result<Vec<Layer>> {
     let mut layers = layers(module, &mut |_| true)?.0;
     layers.retain(|layer| layer.socket.get().is_some());
-    let mut own_names = BTreeSet::new();
+    let mut own_names = HashSet::new();
     let members = walk(module, &mut |name, layer| {
         let is_first = |own: &&Layer| own.weight.0.id == layer.weight.0.id;
         if layers
@@ -265,7 +265,7 @@ fn mergeable(module: &impl Module) -> Result<Vec<Layer>> {
 #[track_caller]
 pub(super) fn merged_state(module: &impl Module) -> Result<State> {
     let (layers, members, mut state) = (mergeable(module)?, super::members(module), module.state());
-    let layers = BTreeMap::from_iter(layers.iter().map(|layer| (layer.weight.0.id, layer)));
+    let layers = HashMap::<_, _>::from_iter(layers.iter().map(|layer| (layer.weight.0.id, layer)));
     for member in members {
         let layer = layers.get(&member.store.id);
         if let Some((layer, adapter)) = layer.and_then(|layer| Some((layer, layer.socket.get()?))) {

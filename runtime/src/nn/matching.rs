@@ -1,13 +1,17 @@
 //! Matching saved tensors with a module's parameters and buffers, by name.
 
-use std::{borrow::Cow, collections::BTreeSet, fmt};
+use std::{
+    borrow::Cow,
+    collections::{BTreeSet, HashSet},
+    fmt,
+};
 
 use super::{
     Module, State, Weights,
     fill::{Filling, WeightSource},
-    module::{Member, members, require_own_names},
     picking::listed,
     state::misfit,
+    visitor::{Member, members, require_own_names},
 };
 use crate::{
     dtype::DType,
@@ -64,9 +68,9 @@ impl Weights {
     /// over that has the shape of one that is missing.
     fn notice_idle_rename(&self, members: &[Member], report: &LoadReport) {
         let Some(site) = self.idle_rename else { return };
-        let missing = BTreeSet::from_iter(&report.missing);
+        let missing = HashSet::<_>::from_iter(&report.missing);
         let missing = members.iter().filter(|one| missing.contains(&one.name));
-        let shapes = BTreeSet::from_iter(missing.map(|one| &*one.store.shape));
+        let shapes = HashSet::<_>::from_iter(missing.map(|one| &*one.store.shape));
         let fits = |name: &&String| shapes.contains(self.sources[*name].shape());
         let names = Vec::from_iter(report.unused.iter().filter(fits).map(|name| quoted(name)));
         if !names.is_empty() {
@@ -132,7 +136,7 @@ impl Weights {
 
     /// Of a nested checkpoint, the dictionary that has the most of these names.
     fn part_for(&self, members: &[Member]) -> Result<Cow<'_, Weights>> {
-        let wanted = BTreeSet::from_iter(
+        let wanted = HashSet::<_>::from_iter(
             members
                 .iter()
                 .filter(|_| !self.parts.is_empty())
@@ -183,7 +187,7 @@ impl Weights {
     ) -> Result<(Filling<'a>, LoadReport)> {
         require_own_names(members)?;
         let (mut targets, mut faults) = (Vec::new(), Vec::new());
-        let (mut report, mut used) = (LoadReport::default(), BTreeSet::new());
+        let (mut report, mut used) = (LoadReport::default(), HashSet::new());
         for member in members {
             // Tied weights may be saved under any of their names, or under all.
             let names = member.names();

@@ -1,7 +1,7 @@
 //! Named tensors: what a module or an optimizer has learned.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map},
+    collections::{BTreeMap, HashSet, btree_map},
     ops::Index,
     path::Path,
 };
@@ -129,7 +129,7 @@ impl State {
 
 /// Refuses names that are given twice, since a state has one tensor for each.
 pub(crate) fn require_distinct<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
-    let mut seen = BTreeSet::new();
+    let mut seen = HashSet::new();
     let Some(name) = names.into_iter().find(|name| !seen.insert(*name)) else {
         return Ok(());
     };

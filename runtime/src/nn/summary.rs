@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::module::Member;
+use super::visitor::Member;
 use crate::{device::Device, memory::Bytes, tensor::Param};
 
 fn grouped(count: usize) -> String {

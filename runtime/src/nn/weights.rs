@@ -1,7 +1,7 @@
 //! Weights on their way into a module: renamed, and read only as they are loaded.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fmt,
     ops::Bound,
     panic::Location,
@@ -51,7 +51,7 @@ pub struct Weights {
     /// How the names start in each inner dictionary of a nested checkpoint.
     pub(super) parts: Vec<String>,
     /// By present name, for the tensors that have been changed.
-    origins: BTreeMap<String, Origin>,
+    origins: HashMap<String, Origin>,
 }
 
 /// What the renaming and transposing so far have made a tensor from.
@@ -170,7 +170,7 @@ impl Weights {
     /// Gives each tensor the name that `new_name` makes of its own. No two may end up with one name.
     #[track_caller]
     pub fn rename(mut self, mut new_name: impl FnMut(&str) -> String) -> Result<Self> {
-        let (mut is_idle, mut origins) = (true, BTreeMap::new());
+        let (mut is_idle, mut origins) = (true, HashMap::new());
         for (old, source) in std::mem::take(&mut self.sources) {
             let new = new_name(&old);
             is_idle &= new == old;
@@ -293,7 +293,7 @@ impl From<State> for Weights {
             path: None,
             idle_rename: None,
             parts: Vec::new(),
-            origins: BTreeMap::new(),
+            origins: HashMap::new(),
         }
     }
 }

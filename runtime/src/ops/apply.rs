@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::{
     autodiff::Expr,
-    engine::{Input, Op, Recording},
+    engine::{Input, RecordOp, Recording},
     error::{blame, mistake},
     shape::Meta,
     step::{Argument, ToArgument, Var, innermost_is_training},
@@ -22,7 +22,7 @@ pub(crate) trait Value: Clone + ToArgument {
     fn in_training(&self, rate: f64) -> bool;
 
     #[track_caller]
-    fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]>;
+    fn apply(&self, name: &str, arguments: &[Argument], op: &mut RecordOp) -> SmallVec<[Self; 1]>;
 }
 
 impl Value for Var<'_> {
@@ -34,7 +34,7 @@ impl Value for Var<'_> {
         rate > 0.0 && self.step().drops()
     }
 
-    fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]> {
+    fn apply(&self, name: &str, arguments: &[Argument], op: &mut RecordOp) -> SmallVec<[Self; 1]> {
         self.step().record(name, arguments, op)
     }
 }
@@ -54,7 +54,7 @@ impl Value for Tensor {
         })
     }
 
-    fn apply(&self, name: &str, arguments: &[Argument], op: &mut Op) -> SmallVec<[Self; 1]> {
+    fn apply(&self, name: &str, arguments: &[Argument], op: &mut RecordOp) -> SmallVec<[Self; 1]> {
         let mut inputs = SmallVec::<[Input; 4]>::new();
         for argument in arguments {
             inputs.push(match argument {

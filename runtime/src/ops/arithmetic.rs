@@ -2,13 +2,13 @@
 
 use std::{
     borrow::Borrow,
-    collections::BTreeSet,
     iter::Sum,
     ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign},
     panic::Location,
 };
 
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::apply::{Value, op, op1};
 use crate::{
@@ -58,7 +58,7 @@ fn require_fit(number: Option<Literal>, beside: DType) {
 /// An f32 on the left of f64 values. It may have been computed, so it is never refused.
 #[track_caller]
 fn widened(number: f32) -> f64 {
-    static WARNED: Mutex<BTreeSet<Site>> = Mutex::new(BTreeSet::new());
+    static WARNED: Mutex<FxHashSet<Site>> = Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
     if let Some(written) = as_written(number) {
         return written;
     }

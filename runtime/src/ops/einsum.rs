@@ -5,6 +5,7 @@ use crate::{
     error::mistake,
     kernel::Window,
     shape::{MAX_RANK, Shape},
+    sorting::Sorting,
 };
 
 /// They sort as an implicit result has them.
@@ -77,7 +78,7 @@ pub(super) fn einsum<'r>(equation: &str, operands: &[Expr<'r>]) -> Expr<'r> {
     }
 
     let mut all = lists.concat();
-    all.sort_unstable();
+    all.order();
     all.dedup();
     let is_dots = |label: &Label| matches!(label, Label::Dots(_));
     let result = match output {

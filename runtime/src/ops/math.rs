@@ -6,6 +6,7 @@ use crate::{
     error::mistake,
     kernel::{Binary, Reduction, Unary},
     shape::Shape,
+    sorting::Sorting,
 };
 
 /// Small powers are products: exact, cheap, and differentiable any number of times at zero.
@@ -94,7 +95,7 @@ pub(crate) fn lerp<'r>(start: Expr<'r>, end: Expr<'r>, weight: Expr<'r>) -> Expr
 /// The distinct positions of `dims`, in order. A scalar counts as having one dimension.
 fn positions(shape: Shape, dims: &[i64]) -> Vec<usize> {
     let mut positions = Vec::from_iter(dims.iter().map(|dim| shape.dim(*dim)));
-    positions.sort_unstable();
+    positions.order();
     if positions.windows(2).any(|pair| pair[0] == pair[1]) {
         mistake!("{dims:?} names a dimension of shape {shape:?} twice");
     }

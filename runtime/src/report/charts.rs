@@ -6,6 +6,7 @@ use super::text::{Sources, escaped};
 use crate::{
     error::Site,
     memory::{Bytes, Footprint, MemoryKind, Peak, Sample, Timeline},
+    sorting::Sorting,
 };
 
 const WIDTH: f64 = 1000.0;
@@ -180,7 +181,7 @@ pub(super) fn over_kernels(peak: &Peak, program: &Footprint, sources: &mut Sourc
         floor += bytes;
     }
     let (mut values, mut seen) = (Vec::from_iter(&program.residents), Vec::new());
-    values.sort_by_key(|value| Reverse(value.bytes));
+    values.order_by(|value| Reverse(value.bytes));
     for value in values.into_iter().take(MAX_DRAWN) {
         let (paint, what) = match value.kind {
             MemoryKind::Workspace => (r#"class="workspace""#.to_owned(), "workspace of".to_owned()),

@@ -8,6 +8,7 @@ use crate::{
     device::Device,
     error::Site,
     memory::{Allocator, Footprint, Place},
+    sorting::Sorting,
 };
 
 /// An address or a size. A large `u64` is pickled in nine bytes, which the viewer reads as a `BigInt`
@@ -134,7 +135,7 @@ fn events(program: &Footprint, base: u64) -> impl Iterator<Item = Event> {
         .map(|(time, action)| (time, action, value))
     });
     let mut moves = Vec::from_iter(moves);
-    moves.sort_by_key(|(time, action, _)| (*time, *action != "alloc"));
+    moves.order_by(|(time, action, _)| (*time, *action != "alloc"));
     moves.into_iter().map(move |(_, action, value)| {
         let name = format!("{} {:?}", value.op, value.meta);
         event(

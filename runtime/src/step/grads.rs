@@ -9,6 +9,7 @@ use crate::{
     dtype::DType,
     error::{Error, ErrorKind, blame, mistake},
     kernel::Unary,
+    sorting::Sorting,
     tensor::Param,
 };
 
@@ -45,7 +46,7 @@ pub struct Grads<'s> {
 
 impl<'s> Grads<'s> {
     pub(crate) fn new(step: &'s Step, mut pairs: Vec<(Param, Var<'s>)>) -> Self {
-        pairs.sort_by_key(|(param, _)| param.0.id);
+        pairs.order_by(|(param, _)| param.0.id);
         Grads {
             step,
             pairs,

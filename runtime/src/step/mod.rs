@@ -40,7 +40,7 @@ pub use var::Var;
 use crate::{
     autodiff::Node,
     device::{Device, DryRun},
-    engine::{Context, Core, Input, Op, StoreRole},
+    engine::{Context, Core, Input, RecordOp, StoreRole},
     error::{self, Error, ErrorKind, Result, blame, mistake},
     graph::{fill, mapped},
     memory::Label,
@@ -175,7 +175,7 @@ impl Step {
         &self,
         name: &str,
         arguments: &[Argument],
-        op: &mut Op,
+        op: &mut RecordOp,
     ) -> SmallVec<[Var<'_>; 1]> {
         let context = self.context();
         let nodes = blame(name, || {

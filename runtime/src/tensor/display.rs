@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A tensor with more elements shows only the edges of each dimension.
-const MOST_IN_FULL: usize = 1000;
+const MAX_PRINTED_IN_FULL: usize = 1000;
 const EDGE: usize = 3;
 const LINE: usize = 100;
 
@@ -58,7 +58,7 @@ impl fmt::Display for Tensor {
 fn positions(size: usize, total: usize) -> Vec<Option<usize>> {
     match total {
         0 => Vec::new(),
-        _ if total <= MOST_IN_FULL || size <= 2 * EDGE => (0..size).map(Some).collect(),
+        _ if total <= MAX_PRINTED_IN_FULL || size <= 2 * EDGE => (0..size).map(Some).collect(),
         _ => (0..EDGE)
             .map(Some)
             .chain([None])

@@ -18,7 +18,7 @@ pub(crate) use read::{elements, single};
 use crate::{
     device::{self, Device},
     dtype::{DType, Element},
-    engine::{Context, Core, Input, Op, Promise},
+    engine::{Context, Core, Input, Promise, RecordOp},
     error::{Result, blame, mistake},
     memory::{Place, Storage, filled},
     shape::Meta,
@@ -57,7 +57,11 @@ impl Tensor {
 
     /// Runs an op at once.
     #[track_caller]
-    pub(crate) fn compute(name: &str, inputs: &[Input], op: &mut Op) -> SmallVec<[Tensor; 1]> {
+    pub(crate) fn compute(
+        name: &str,
+        inputs: &[Input],
+        op: &mut RecordOp,
+    ) -> SmallVec<[Tensor; 1]> {
         Tensor::compute_in(Context::here(), name, inputs, op)
     }
 
@@ -66,7 +70,7 @@ impl Tensor {
         context: Context,
         name: &str,
         inputs: &[Input],
-        op: &mut Op,
+        op: &mut RecordOp,
     ) -> SmallVec<[Tensor; 1]> {
         let core = Core::new(false, context.site);
         let nodes = blame(name, || core.record(context, inputs, op));

@@ -1,9 +1,9 @@
 //! The collective interface, and running a program that uses it.
 
-mod double;
+mod relay;
 mod stages;
 
-pub(crate) use double::Double;
+pub(crate) use relay::Relay;
 pub(super) use stages::Stages;
 
 use super::Call;

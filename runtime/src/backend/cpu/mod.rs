@@ -42,7 +42,7 @@ use self::{
     span::Span,
     team::{Helpers, Team},
 };
-use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Double};
+use super::{Backend, Call, Cancelled, Peers, REPORTS, Report, Start, collective::Relay};
 use crate::{
     cluster::Lines,
     error::{Error, ErrorKind, Result},
@@ -272,7 +272,7 @@ impl Backend for Cpu {
             Kernel::Fused(fused) => fused.maps.iter().map(map::workspace).max().unwrap_or(0),
             Kernel::Sort(sort) => sort::workspace(sort, threads),
             Kernel::Matmul(product) => matmul::workspace(product, first()),
-            Kernel::Grouped(_) => matmul::MOST_PARTIAL_SUMS * first().accumulator().size(),
+            Kernel::Grouped(_) => matmul::MAX_PARTIAL_SUMS * first().accumulator().size(),
             Kernel::Convolution(spec) => convolution::workspace(spec, first()),
             Kernel::NormGrad { norm, .. } => {
                 let sums = norm::column_sums(norm, call).map_or(0, |(map, _)| map::workspace(&map));
@@ -346,7 +346,7 @@ impl Backend for Cpu {
     }
 
     fn connect(&mut self, lines: &Arc<Lines>) -> Result<Arc<dyn Peers>> {
-        Ok(Arc::new(Double::new(lines.clone())))
+        Ok(Arc::new(Relay::new(lines.clone())))
     }
 
     fn end_step(&mut self) -> Result<()> {

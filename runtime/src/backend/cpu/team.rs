@@ -29,22 +29,20 @@ const CACHE_LINE: usize = 64;
 
 pub(super) fn default_threads() -> usize {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    threads(cores, |name| std::env::var(name).ok())
+    threads(crate::cluster::share_of(cores), |name| {
+        std::env::var(name).ok()
+    })
 }
 
 /// As many as are asked for, or else this rank's share of the cores.
-fn threads(cores: usize, environment: impl Fn(&str) -> Option<String>) -> usize {
+fn threads(share: usize, environment: impl Fn(&str) -> Option<String>) -> usize {
     let count = |name| {
         // OpenMP takes a list, for nested teams.
         let first = environment(name)?.split(',').next()?.trim().parse().ok();
         first.filter(|&count: &usize| count > 0)
     };
-    let share = || {
-        let granted = count("SLURM_CPUS_PER_TASK").map_or(cores, |granted| granted.min(cores));
-        granted / count("LOCAL_WORLD_SIZE").unwrap_or(1)
-    };
     let asked = count("RAYON_NUM_THREADS").or_else(|| count("OMP_NUM_THREADS"));
-    asked.unwrap_or_else(share).clamp(1, 1024)
+    asked.unwrap_or(share).clamp(1, 1024)
 }
 
 /// Part `part` of `0..len` cut into `parts` nearly equal ranges.
@@ -297,14 +295,11 @@ impl Team {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn ranks_share_the_cores_unless_told_how_many_to_take() {
+    fn a_rank_takes_its_share_unless_told_how_many_to_take() {
         for (variables, expected) in [
             ("", 16),
             ("OMP_NUM_THREADS=2,4", 2),
             ("OMP_NUM_THREADS=1 RAYON_NUM_THREADS=3", 3),
-            ("LOCAL_WORLD_SIZE=4", 4),
-            ("LOCAL_WORLD_SIZE=32", 1),
-            ("SLURM_CPUS_PER_TASK=8 LOCAL_WORLD_SIZE=4", 2),
         ] {
             let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             let find = |name: &str| Some(pairs.clone().find(|pair| pair.0 == name)?.1.to_owned());

@@ -7,9 +7,14 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::library::Version;
 use crate::{
     backend::{Arg, Call},
-    kernel::Effect,
+    kernel::{
+        Effect,
+        Kernel::{Attention, AttentionGrad, Convolution, Matmul},
+    },
+    sorting::Sorting,
 };
 
 /// For kernels. One for each direction of transfers comes after them.
@@ -52,14 +57,29 @@ struct Stretch {
     touched: Marks,
 }
 
-pub(super) fn touches(call: &Call, workspace_bytes: usize) -> Vec<Touch> {
+/// By its release notes, cuBLASLt may then give a wrong product beside another user of tensor memory.
+pub(super) fn libraries_take_turns(arch: u32, blas: Version) -> bool {
+    (100..120).contains(&arch) && blas < Version([13, 4, 0])
+}
+
+pub(super) fn touches(
+    call: &Call,
+    workspace_bytes: usize,
+    libraries_take_turns: bool,
+) -> Vec<Touch> {
+    let is_for_a_library = matches!(
+        call.kernel,
+        Matmul(_) | Convolution(_) | Attention(_) | AttentionGrad(_)
+    );
+    let takes_turns =
+        libraries_take_turns && is_for_a_library || call.kernel.signature().flops >= FILLS_THE_CARD;
     let span = |address: u64, bytes: usize| address..address + bytes as u64;
     let of = |arg: &Arg| span(arg.address, arg.bytes());
     let read = call.inputs.iter().map(of).map(|bytes| (bytes, false));
     let written = (call.outputs.iter().map(of))
         .chain([span(call.workspace, workspace_bytes)])
         .chain((call.kernel.effect() != Effect::None).then_some(SIGNALS))
-        .chain((call.kernel.signature().flops >= FILLS_THE_CARD).then_some(ARITHMETIC));
+        .chain(takes_turns.then_some(ARITHMETIC));
     read.chain(written.map(|bytes| (bytes, true)))
         .map(|(bytes, writes)| Touch { bytes, writes })
         .collect()
@@ -76,7 +96,7 @@ pub(super) fn arrange(
 ) -> Vec<Branch> {
     let edges = calls.iter().flatten();
     let mut edges = Vec::from_iter(edges.flat_map(|touch| [touch.bytes.start, touch.bytes.end]));
-    edges.sort_unstable();
+    edges.order();
     edges.dedup();
     let edge = |address: u64| edges.partition_point(|edge| *edge < address);
     let mut stretches = vec![Stretch::default(); edges.len()];

@@ -7,12 +7,7 @@ use cudarc::driver::sys::{
 };
 use smallvec::SmallVec;
 
-use super::{
-    api::driver,
-    context::{Card, Context},
-    entry::Entry,
-    modules::Function,
-};
+use super::{api::driver, card::Card, context::Context, entry::Entry, modules::Function};
 use crate::{backend::Arg, error::Result};
 
 /// Null for an argument that is absent.
@@ -65,7 +60,7 @@ type LibraryCall = Box<dyn Fn(&Context) -> Result<()> + Send>;
 enum Command {
     Launch(Entry, Grid, Range<usize>),
     Zero { address: u64, bytes: usize },
-    Library(LibraryCall),
+    Call(LibraryCall),
     Preload(Entry),
 }
 
@@ -148,10 +143,10 @@ impl Commands {
         }
     }
 
-    /// Adds a call into a library. It runs with the context current, perhaps during a capture, and
+    /// Adds a call into a library or the driver. It runs with the context current, perhaps during a capture, and
     /// must only queue work on the context's stream. A capture keeps what the closure owns.
-    pub fn library(&mut self, call: impl Fn(&Context) -> Result<()> + Send + 'static) {
-        self.commands.push(Command::Library(Box::new(call)));
+    pub fn enqueue(&mut self, call: impl Fn(&Context) -> Result<()> + Send + 'static) {
+        self.commands.push(Command::Call(Box::new(call)));
     }
 
     /// Each launch's entry and dynamic shared memory.
@@ -190,7 +185,7 @@ impl Commands {
                         // SAFETY: by the caller's terms.
                         unsafe { driver!(api, cuMemsetD8Async(*address, 0, *bytes, stream)) }?;
                     }
-                    Command::Library(call) => call(context)?,
+                    Command::Call(call) => call(context)?,
                     Command::Preload(_) => _ = functions.next(),
                 }
             }

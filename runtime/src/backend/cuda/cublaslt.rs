@@ -21,7 +21,7 @@ use cudarc::cublaslt::sys::{
 
 use super::{
     context::Context,
-    library::{self, Wanted, function_table},
+    library::{self, Version, Wanted, function_table},
 };
 use crate::{
     dtype::DType,
@@ -38,6 +38,7 @@ type Set<A> = unsafe extern "C" fn(Object, A, *const c_void, usize) -> Status;
 
 function_table! {
     pub(super) struct Functions {
+        fn cublasLtGetVersion() -> usize;
         fn cublasLtCreate(*mut Object) -> Status;
         fn cublasLtDestroy(Object) -> Status;
         fn cublasLtMatmulDescCreate(*mut Object, ComputeType, DataType) -> Status;
@@ -102,16 +103,31 @@ impl Verdict {
 
 impl Functions {
     /// `cuda` is the newest major version that the driver and the card take.
-    pub fn find(cuda: u32) -> Result<Functions> {
+    pub fn find(cuda: u32, arch: u32) -> Result<Functions> {
+        let (title, oldest) = match arch {
+            100.. => ("cuBLASLt 12.8.4 or later", [12, 8, 4]),
+            _ => ("cuBLASLt 12.0 or later", [12, 0, 0]),
+        };
         let majors = (12..=cuda).rev();
         let files: Vec<_> = majors.map(|m| library::file_name("cublasLt", m)).collect();
         let wanted = Wanted {
-            title: "cuBLASLt 12.0 or later",
+            title,
             files: &files,
             wheel_folder: "cublas",
             package: library::REQUIRED_PACKAGES,
         };
-        library::find(&wanted, |library, _| Functions::resolve(library))
+        library::find(&wanted, |library, _| {
+            let functions = Functions::resolve(library)?;
+            match functions.version() {
+                version if version < Version(oldest) => Err(format!("its version is {version}")),
+                _ => Ok(functions),
+            }
+        })
+    }
+
+    pub fn version(&self) -> Version {
+        // SAFETY: it only reports a number.
+        Version::of(unsafe { (self.cublasLtGetVersion)() })
     }
 }
 
@@ -239,13 +255,18 @@ impl Handle {
         })
     }
 
+    /// By the release notes, a bias for one row or one column may come out wrong before 12.8.4.
+    pub fn is_trusted_with(&self, product: &Matmul) -> bool {
+        !product.bias || product.m.min(product.n) > 1 || self.api.version() >= Version([12, 8, 4])
+    }
+
     pub fn describe(&self, problem: Problem) -> Result<Described> {
         let (api, product) = (&self.api, problem.product);
         let Matmul { batch, m, n, .. } = product;
         let scale = problem.result.accumulator();
         let compute = match scale {
             DType::F64 => CUBLAS_COMPUTE_64F,
-            _ if product.rounding == Rounding::Tf32 && self.context.card.has_tensor_cores() => {
+            _ if product.rounding == Rounding::Tf32 && self.context.card.is_ampere_or_later() => {
                 CUBLAS_COMPUTE_32F_FAST_TF32
             }
             _ => CUBLAS_COMPUTE_32F,

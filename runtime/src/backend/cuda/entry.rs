@@ -17,7 +17,7 @@ use super::{
     codegen::{self, BiasCode, MapCode, c_type},
     nvrtc::Compiler,
 };
-use crate::{dtype::DType, error::Result};
+use crate::{dtype::DType, error::Result, sorting::Sorting};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 
@@ -142,7 +142,7 @@ pub(super) fn compile(compiler: &Compiler, entries: &[&Entry]) -> Result<Vec<Com
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut entries = entries.to_vec();
     let kind = |entry: &&Entry| (entry.source.name, entry.generated.is_some());
-    entries.sort_by_key(kind);
+    entries.order_by(kind);
     let share = (entries.len() / cores).max(1);
     let by_source = entries.chunk_by(|a, b| kind(a) == kind(b));
     let batches: Vec<_> = by_source.flat_map(|same| same.chunks(share)).collect();

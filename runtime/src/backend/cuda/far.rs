@@ -4,7 +4,7 @@ use std::{ffi::c_void, ops::Range, sync::Arc, thread};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstream};
 
-use super::{api::driver, context::Context};
+use super::{api::driver, card::attribute, context::Context};
 use crate::{
     error::Result,
     memory::{Driver, HostDriver},
@@ -26,9 +26,7 @@ impl FarMemory {
     /// its own memory is the host's, so that moving a value would free nothing.
     pub fn new(context: &Arc<Context>) -> Option<Self> {
         let which = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
-        let mut can = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { (context.api.cuDeviceGetAttribute)(&mut can, which, context.device) };
+        let can = attribute(context.api, context.device, which).ok()?;
         (can != 0 && context.shared_host.is_none()).then(|| FarMemory {
             context: context.clone(),
             host: HostDriver::new(),

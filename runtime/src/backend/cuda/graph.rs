@@ -9,7 +9,7 @@ use cudarc::driver::sys::{
 use super::{
     api::driver, branches::Branch, commands::Commands, context::Context, modules::Function,
 };
-use crate::error::Result;
+use crate::{error::Result, sorting::Sorting};
 
 pub(super) struct CudaGraph {
     handle: CUgraphExec,
@@ -96,7 +96,7 @@ fn last_nodes(context: &Context) -> Result<Vec<CUgraphNode>> {
 /// Has the next work follow just these nodes of the capture that is under way.
 fn follow(context: &Context, mut nodes: Vec<CUgraphNode>) -> Result<()> {
     // A call with no work passes on the nodes before it, so some may come twice.
-    nodes.sort_unstable();
+    nodes.order();
     nodes.dedup();
     let replace = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
     let Context { api, stream, .. } = *context;

@@ -1,17 +1,20 @@
 //! Finding NVIDIA's shared libraries, and tables of their functions.
 
 use std::{
-    collections::BTreeMap,
     env::{self, consts::EXE_SUFFIX},
     ffi::OsString,
-    fs,
+    fmt, fs, mem,
     path::{Path, PathBuf},
 };
 
 use libloading::Library;
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    sorting::Sorting,
+};
 
 /// Declares a struct of C function pointers, and `resolve`, which names the first one missing.
 macro_rules! function_table {
@@ -25,18 +28,29 @@ macro_rules! function_table {
         }
 
         impl $table {
-            fn resolve(library: &'static libloading::Library) -> Result<Self, String> {
+            fn resolve(library: &libloading::Library) -> Result<Self, String> {
                 Ok($table {$(
                     // SAFETY: the table declares the function as the library's header does, and
-                    // the library stays loaded.
-                    $name: *unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }
-                        .map_err(|_| concat!("it is too old to have ", stringify!($name)))?,
+                    // a library stays loaded if its table is kept.
+                    $name: unsafe {
+                        std::mem::transmute::<unsafe extern "C" fn(), unsafe extern "C" fn($($argument),*) -> $result>(
+                            $crate::backend::cuda::library::address(library, stringify!($name))?,
+                        )
+                    },
                 )*})
             }
         }
     };
 }
 pub(super) use function_table;
+
+pub(super) fn address(library: &Library, function: &str) -> Result<unsafe extern "C" fn(), String> {
+    // SAFETY: it is given its true type before it is called.
+    let found = unsafe { library.get(function) };
+    found
+        .map(|symbol| *symbol)
+        .map_err(|_| format!("it is too old to have {function}"))
+}
 
 pub(super) fn unavailable(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, message)
@@ -46,10 +60,28 @@ pub(super) fn unavailable(message: impl Into<String>) -> Error {
 pub(super) const REQUIRED_PACKAGES: &str = "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12";
 
 /// The file that [`find`] last took for each wheel folder.
-static TAKEN: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+static TAKEN: Mutex<FxHashMap<String, PathBuf>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 pub(super) fn taken(wheel_folder: &str) -> Option<PathBuf> {
     TAKEN.lock().get(wheel_folder).cloned()
+}
+
+/// Major, minor and patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(pub [usize; 3]);
+
+impl Version {
+    /// From the number that cuBLASLt and cuDNN give.
+    pub fn of(number: usize) -> Version {
+        Version([number / 10_000, number / 100 % 100, number % 100])
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [major, minor, patch] = self.0;
+        write!(f, "{major}.{minor}.{patch}")
+    }
 }
 
 /// A library to look for.
@@ -74,15 +106,16 @@ pub(super) fn file_name(stem: &str, major: u32) -> String {
 }
 
 /// Loads copies of a library until `accept` takes one. It is given the library and its path, which
-/// is a bare name if the system's loader found it, and says why it refuses one.
+/// is a bare name if the system's loader found it, and says why it refuses one. A refused one
+/// is unloaded, or else the parts of the next would bind to it by its name.
 pub(super) fn find<T>(
     wanted: &Wanted,
-    mut accept: impl FnMut(&'static Library, &Path) -> Result<T, String>,
+    mut accept: impl FnMut(&Library, &Path) -> Result<T, String>,
 ) -> Result<T> {
     let mut refused = String::new();
     for path in candidates(wanted, &|name| env::var_os(name)) {
-        let outcome = match load(&path) {
-            Ok(library) => accept(library, &path),
+        let outcome = match open(&path) {
+            Ok(library) => accept(&library, &path).inspect(|_| mem::forget(library)),
             Err(_) if path.is_relative() => continue,
             Err(reason) => Err(reason),
         };
@@ -96,7 +129,7 @@ pub(super) fn find<T>(
         }
     }
     Err(unavailable(format!(
-        "CUDA needs {} ({}), and none was found. Install the CUDA toolkit, run `pip install {}`, \
+        "CUDA needs {} ({}), and none was found. Run `pip install {}`, \
          or set STEPSCOPE_CUDA_PATH to the absolute path of the folder that holds it.{refused}",
         wanted.title,
         wanted.files.join(" or "),
@@ -104,16 +137,17 @@ pub(super) fn find<T>(
     )))
 }
 
-/// Loads a library for good: NVIDIA's register exit handlers, and do not survive unloading.
+/// Loads a library for good: once in use, NVIDIA's do not survive unloading.
 pub(super) fn load(path: &Path) -> Result<&'static Library, String> {
+    Ok(Box::leak(Box::new(open(path)?)))
+}
+
+fn open(path: &Path) -> Result<Library, String> {
     // SAFETY: the file is one of NVIDIA's, from a place that the user installed it in.
-    match unsafe { Library::new(path) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
-        Err(error) => Err(match std::error::Error::source(&error) {
-            Some(cause) => cause.to_string(),
-            None => error.to_string(),
-        }),
-    }
+    unsafe { Library::new(path) }.map_err(|error| match std::error::Error::source(&error) {
+        Some(cause) => cause.to_string(),
+        None => error.to_string(),
+    })
 }
 
 /// Whether the system's loader could take `file` from under the current directory, as it does when
@@ -230,7 +264,7 @@ pub(super) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
         .map(|entry| entry.path())
         .collect();
-    paths.sort();
+    paths.order();
     paths
 }
 
@@ -249,7 +283,8 @@ mod tests {
 
     #[test]
     fn looks_in_each_kind_of_installation_in_order() {
-        let root = env::temp_dir().join(format!("stepscope-libraries-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
         let files = [file_name("example", 12)];
         let create = |folder: &str, file: &str| {
             fs::create_dir_all(root.join(folder)).unwrap();
@@ -282,13 +317,13 @@ mod tests {
             };
             Some(root.join(folder).into())
         });
-        fs::remove_dir_all(&root).unwrap();
         assert_eq!(found, expected);
     }
 
     #[test]
     fn looks_behind_the_shims_of_a_version_manager() {
-        let root = env::temp_dir().join(format!("stepscope-shims-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
         let files = [file_name("example", 12)];
         for (manager, folder) in [
             (
@@ -310,7 +345,6 @@ mod tests {
             let found = candidates(&wanted(&files), &path);
             assert!(found.contains(&folder.join(&files[0])), "{manager}");
         }
-        fs::remove_dir_all(&root).unwrap();
     }
 
     #[test]

@@ -4,10 +4,11 @@
 //! so releasing ours leaves its 500 MiB on the card. Only a reset frees them, and a reset would ruin
 //! any other user of the context. So it is done only if the context was ours from the start.
 
-use std::{collections::BTreeMap, ptr};
+use std::ptr;
 
 use cudarc::driver::sys::{CUcontext, CUdevice};
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::api::{Api, driver};
 use crate::error::Result;
@@ -18,7 +19,7 @@ struct Holds {
     is_shared: bool,
 }
 
-static HOLDS: Mutex<BTreeMap<CUdevice, Holds>> = Mutex::new(BTreeMap::new());
+static HOLDS: Mutex<FxHashMap<CUdevice, Holds>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 pub(super) struct Primary {
     api: &'static Api,

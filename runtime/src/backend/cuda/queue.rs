@@ -5,14 +5,17 @@ use std::{sync::Arc, time::Duration};
 use super::{
     api::driver,
     attention,
-    branches::{self, Branch},
+    branches::{self, Branch, Touch},
+    card::Card,
     commands::Commands,
-    context::{Card, Context, Event},
+    context::Context,
     convolution,
     cublaslt::{self, Handle},
     cudnn::Cudnn,
+    event::Event,
     graph::CudaGraph,
     kernels,
+    library::Version,
     modules::{Function, Modules},
     nccl::Communicator,
     nvrtc::Compiler,
@@ -44,6 +47,7 @@ pub(super) struct Queue {
     card: Card,
     has_captured: bool,
     has_fp8: bool,
+    libraries_take_turns: bool,
     context: Arc<Context>,
 }
 
@@ -63,13 +67,14 @@ impl Queue {
     ) -> Result<Queue> {
         let mut card = context.card;
         if compiler.version < (12, 1) {
-            card.parameter_bytes = 4096;
+            card.parameter_bytes = Card::FEW_PARAMETER_BYTES;
         }
+        let knows_ada = compiler.version >= (12, 1) && blas.version() >= Version([12, 1, 3]);
         let mut queue = Queue {
             card,
             has_captured: false,
-            // The first compiler that knows Ada's conversions is 12.1.
-            has_fp8: card.arch >= 90 || card.arch == 89 && compiler.version >= (12, 1),
+            has_fp8: card.arch >= 90 || card.arch == 89 && knows_ada,
+            libraries_take_turns: branches::libraries_take_turns(card.arch, blas.version()),
             products: Products::new(Handle::new(blas, context.clone())?),
             cudnn: Cudnn::new(context.clone()),
             convolves: false,
@@ -84,6 +89,10 @@ impl Queue {
         // Loading a kernel can wait for queued work, so this one is loaded while there is none.
         queue.start_report(0, Start::Known(Cancelled::No))?;
         Ok(queue)
+    }
+
+    fn touches(&self, call: &Call) -> Vec<Touch> {
+        branches::touches(call, self.workspace(call), self.libraries_take_turns)
     }
 
     fn new_plan(&self) -> Commands {
@@ -134,7 +143,7 @@ impl Queue {
             };
             plan.tickets = self.tickets.tickets_of(lane);
             if is_beside {
-                let touches = branches::touches(call, workspace(&self.card, call));
+                let touches = self.touches(call);
                 self.transfers.plan(&mut plan, call, touches)?;
             }
             plan.call(call.workspace, |plan| match &call.kernel {
@@ -215,7 +224,7 @@ impl Backend for Queue {
     }
 
     fn has_fast_bf16(&self) -> bool {
-        self.context.card.has_tensor_cores()
+        self.context.card.is_ampere_or_later()
     }
 
     fn has_fp8(&self) -> bool {
@@ -228,7 +237,7 @@ impl Backend for Queue {
 
     unsafe fn capture(&mut self, calls: &[Call]) -> Result<Option<Capture>> {
         let _entered = self.context.enter()?;
-        let touches = |call| branches::touches(call, self.workspace(call));
+        let touches = |call| self.touches(call);
         let direction = |position| transfers::direction(&self.context, &calls[position]);
         let branches = branches::arrange(&Vec::from_iter(calls.iter().map(touches)), direction);
         let (plan, functions) =

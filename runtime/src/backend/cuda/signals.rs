@@ -2,11 +2,7 @@
 
 use std::{mem::offset_of, sync::Arc};
 
-use super::{
-    api::driver,
-    branches::LANES,
-    context::{Context, Pinned},
-};
+use super::{api::driver, branches::LANES, context::Context, pinned::Pinned};
 use crate::{
     backend::{Cancelled, REPORTS, Report},
     error::Result,

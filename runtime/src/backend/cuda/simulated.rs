@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{context::Card, queue::workspace};
+use super::{card::Card, queue::workspace};
 use crate::{
     backend::{Backend, Call, Peers, Report, Start},
     cluster::Lines,

@@ -4,8 +4,10 @@ use std::{env, fs, path::Path};
 
 use super::{
     api::{Api, driver},
-    context::{Card, describe},
-    cublaslt, cudnn, library, nccl,
+    card::{Card, describe},
+    cublaslt, cudnn,
+    library::{self, Version},
+    nccl,
     nvrtc::Compiler,
 };
 use crate::{backend::Check, error::Result, memory::Bytes, settings::WITHOUT_CUDNN};
@@ -14,8 +16,19 @@ const ON_THE_CPU: &str = "steps run on the CPU";
 
 /// Whether whoever runs this program has reason to think that it will use a GPU.
 pub(crate) fn is_gpu_expected() -> bool {
-    let is_hidden = env::var_os("CUDA_VISIBLE_DEVICES").is_some();
-    !Api::is_absent() || !is_hidden && has_card(Path::new("/sys/bus/pci/devices"))
+    let visible = env::var("CUDA_VISIBLE_DEVICES").ok();
+    !Api::is_absent()
+        || !hides_all(visible.as_deref()) && has_card(Path::new("/sys/bus/pci/devices"))
+}
+
+/// As people ask for no GPU: with nothing, `-1` or a word. `GPU-` and `MIG-` begin names of cards.
+fn hides_all(visible: Option<&str>) -> bool {
+    let names_a_card = |list: &str| {
+        list.starts_with(|first: char| first.is_ascii_digit())
+            || list.starts_with("GPU-")
+            || list.starts_with("MIG-")
+    };
+    visible.is_some_and(|list| !names_a_card(list.trim()))
 }
 
 /// Linux lists a card there even when it has no driver.
@@ -65,7 +78,7 @@ fn card(api: &Api, ordinal: usize) -> Result<(Card, usize)> {
 }
 
 fn summary(card: &Card, bytes: usize) -> String {
-    let precision = match card.has_tensor_cores() {
+    let precision = match card.is_ampere_or_later() {
         true => "bf16 is fast",
         false => "f32 is faster than bf16",
     };
@@ -83,15 +96,14 @@ fn libraries(cuda: u32, arch: u32) -> [Check; 4] {
         let (major, minor) = compiler.version;
         format!("{major}.{minor}, {}", file("cuda_nvrtc"))
     });
-    let blas = cublaslt::Functions::find(cuda).map(|_| file("cublas"));
+    let blas = cublaslt::Functions::find(cuda, arch);
+    let blas = blas.map(|blas| format!("{}, {}", blas.version(), file("cublas")));
     let cudnn = match *WITHOUT_CUDNN {
         true => Err("STEPSCOPE_NO_CUDNN turns it off.".into()),
-        false => cudnn::version(cuda).map(|version| {
-            let (major, minor, patch) = (version / 10_000, version / 100 % 100, version % 100);
-            format!("{major}.{minor}.{patch}, {}", file("cudnn"))
-        }),
+        false => cudnn::version(cuda, arch)
+            .map(|version| format!("{}, {}", Version::of(version), file("cudnn"))),
     };
-    let nccl = nccl::find(cuda).map(|()| file("nccl"));
+    let nccl = nccl::find().map(|()| file("nccl"));
     [
         Check::new("NVRTC", nvrtc, ON_THE_CPU),
         Check::new("cuBLASLt", blas, ON_THE_CPU),
@@ -109,8 +121,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_list_of_cards_does_not_hide_them() {
+        for list in [None, Some("0"), Some(" 3,1"), Some("GPU-8932f937")] {
+            assert!(!hides_all(list), "{list:?}");
+        }
+        for list in ["", "-1", "NoDevFiles"] {
+            assert!(hides_all(Some(list)), "{list:?}");
+        }
+    }
+
+    #[test]
     fn a_card_without_a_driver_is_seen_on_the_bus() {
-        let bus = env::temp_dir().join(format!("stepscope-bus-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let bus = folder.path();
         let mut seen = Vec::new();
         // Another maker's card, NVIDIA's sound, and NVIDIA's card.
         for (vendor, class) in [("8086", "030000"), ("10de", "040300"), ("10de", "030200")] {
@@ -118,9 +141,8 @@ mod tests {
             fs::create_dir_all(&device).unwrap();
             fs::write(device.join("vendor"), format!("0x{vendor}\n")).unwrap();
             fs::write(device.join("class"), format!("0x{class}\n")).unwrap();
-            seen.push(has_card(&bus));
+            seen.push(has_card(bus));
         }
-        fs::remove_dir_all(&bus).unwrap();
         assert_eq!(seen, [false, false, true]);
     }
 }

@@ -7,12 +7,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::sys::{CUevent, CUstream, CUstream_flags};
 
-use super::{
-    api::driver,
-    branches::Touch,
-    commands::Commands,
-    context::{Context, Event},
-};
+use super::{api::driver, branches::Touch, commands::Commands, context::Context, event::Event};
 use crate::{backend::Call, error::Result, kernel::Kernel};
 
 /// For a transfer: zero if it leaves the card, and one if it comes to it.
@@ -77,7 +72,7 @@ impl Transfers {
     fn wait(&self, plan: &mut Commands, number: usize) {
         let end = self.ends[number].handle as usize;
         // SAFETY: the event lasts as long as the queue, which issues this plan at once.
-        plan.library(move |own| unsafe {
+        plan.enqueue(move |own| unsafe {
             driver!(own.api, cuStreamWaitEvent(own.stream, end as CUevent, 0))
         });
     }
@@ -96,7 +91,7 @@ impl Transfers {
         }
         let [start, end] = [&self.start, &self.ends[self.started]].map(|own| own.handle as usize);
         let (side, from, to) = (self.streams[direction], call.inputs[0], call.outputs[0]);
-        plan.library(move |context| {
+        plan.enqueue(move |context| {
             let (api, side, start) = (context.api, side as CUstream, start as CUevent);
             // SAFETY: the handles last as long as the queue, and whatever touches these addresses
             // next waits for `end`.

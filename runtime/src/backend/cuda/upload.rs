@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    api::driver,
-    context::{Context, Event, Pinned},
-};
+use super::{api::driver, context::Context, event::Event, pinned::Pinned};
 use crate::error::Result;
 
 const SEGMENT: usize = 4 << 20;

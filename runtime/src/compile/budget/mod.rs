@@ -5,10 +5,10 @@
 //! the least time for each byte freed: it is dropped and made again as `remake` says, or crosses
 //! the `link` to the host and back. Kernels are repeated as they are, so no bit changes.
 
+mod cost;
 mod link;
 mod remake;
 mod scene;
-mod step;
 mod victims;
 mod walk;
 
@@ -42,11 +42,11 @@ impl Scene {
     /// A walk cannot tell how crowded the arena will be when a value is due back from the host. So each
     /// further one is told how long the earlier ones have waited for each.
     pub fn squeeze(&self, budget: Budget) -> Option<Squeezed> {
-        const MOST_WALKS: usize = 5;
+        const MAX_WALKS: usize = 5;
         /// Waits of less than this share of the time are let be.
         const NEGLIGIBLE: usize = 100;
         let (mut waits, mut best) = (vec![0; self.facts.len()], None::<Squeezed>);
-        for _ in 0..MOST_WALKS {
+        for _ in 0..MAX_WALKS {
             let before: usize = waits.iter().sum();
             let Some(squeezed) = Walk::through(self, budget, &mut waits) else {
                 break;

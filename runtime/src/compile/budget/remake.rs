@@ -7,6 +7,7 @@ use super::{
     scene::{Need, Use, add_use},
     walk::Walk,
 };
+use crate::sorting::Sorting;
 
 /// An estimate looks at so many values.
 const MAX_ESTIMATED: usize = 40;
@@ -72,7 +73,7 @@ impl Stretches {
         all.extend(self.dependents[slot].iter().rev().take(8).copied());
         all.iter_mut()
             .for_each(|stretch| *stretch = self.root(*stretch));
-        all.sort_unstable();
+        all.order();
         all.dedup();
         all
     }
@@ -220,7 +221,7 @@ impl Walk<'_> {
                 }
             }
         }
-        positions.sort_unstable();
+        positions.order();
         positions
             .into_iter()
             .try_for_each(|position| self.launch(position, true))

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::step::Step;
+use super::cost::Cost;
 use crate::{
     compile::{
         Fate, Program, Settled, Slot, Source, Target, finish_pass, into_kernels, program::Maker,
@@ -11,6 +11,7 @@ use crate::{
     graph::{Phase, ValueRef, Work},
     kernel::Effect,
     memory::{Choice, Saving},
+    sorting::Sorting,
 };
 
 /// Why a value is wanted, in rising order of need.
@@ -62,7 +63,7 @@ pub(crate) struct Scene {
     /// By slot.
     pub(super) facts: Vec<Fact>,
     /// By position.
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<Cost>,
     /// The positions of its own kernels, and when each would start with memory to spare.
     pub(super) order: Vec<usize>,
     pub(super) starts: Vec<usize>,
@@ -144,7 +145,7 @@ impl Scene {
             steps: program
                 .works
                 .iter()
-                .map(|work| Step::of(work, target))
+                .map(|work| Cost::of(work, target))
                 .collect(),
             order: (0..program.works.len())
                 .filter(|at| program.works[*at].phase != Phase::Past)
@@ -310,7 +311,7 @@ impl Scene {
                 .zip(&step.reaches)
                 .filter(|(_, reach)| reach.is_none() || !has_far);
             let mut inputs = Vec::from_iter(near.map(|(input, _)| (input.value, bytes(input))));
-            inputs.sort_unstable();
+            inputs.order();
             inputs.dedup();
             let (read, written) = (
                 inputs.iter().map(|(_, bytes)| bytes).sum::<usize>(),

@@ -17,12 +17,13 @@ use crate::{
     graph::{Phase, Primitive, ValueRef, Work},
     kernel::Kernel,
     memory::{Choice, Saving},
+    sorting::Sorting,
 };
 
 /// A walk gives up once the program has grown so many times, or it has looked at so many values for
 /// each work. That keeps planning linear.
-const MOST_GROWTH: usize = 12;
-const MOST_EFFORT: usize = 600;
+const MAX_GROWTH: usize = 12;
+const MAX_LOOKS_PER_WORK: usize = 600;
 
 /// A value may set out from the host as early as this share of the budget takes to fetch.
 const LEAD: usize = 8;
@@ -257,7 +258,7 @@ impl<'s> Walk<'s> {
 
     pub fn is_exhausted(&self) -> bool {
         let size = self.scene.program.works.len() + 64;
-        self.effort > MOST_EFFORT * size || self.starts.len() > MOST_GROWTH * size
+        self.effort > MAX_LOOKS_PER_WORK * size || self.starts.len() > MAX_GROWTH * size
     }
 
     /// Frees it if nothing wants it, and lists it where it now belongs.
@@ -527,7 +528,7 @@ impl<'s> Walk<'s> {
             .into_iter()
             .enumerate();
         self.stores.extend(own);
-        self.stores.sort_by_key(|(position, _)| *position);
+        self.stores.order_by(|(position, _)| *position);
         self.result.program.works = self.stores.into_iter().map(|(_, work)| work).collect();
         self.result.nanoseconds = self.clock;
         self.result.cost += self.clock;

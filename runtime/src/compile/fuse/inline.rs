@@ -16,10 +16,11 @@ use crate::{
         Access, Axis, Binary, Domain, Instruction, Lookup, Map, Op, Reduction, Register, Scalar,
         Sizes, When, Window,
     },
+    sorting::Sorting,
 };
 
 /// The most instructions that inlining one work adds: its operands, and a paste's sum and choice.
-const MOST_FOR_A_WORK: usize = 5;
+const MAX_INSTRUCTIONS_PER_WORK: usize = 5;
 
 pub(super) struct Inliner<'a, 'p> {
     /// Without them nothing is inlined.
@@ -74,7 +75,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
             views: Views::new(Domain::flat(0)),
             code: Vec::new(),
             known: Vec::new(),
-            promised: MOST_FOR_A_WORK,
+            promised: MAX_INSTRUCTIONS_PER_WORK,
             room: Map::MAX_INSTRUCTIONS,
         };
         let (inputs, result) = (&work.inputs[..], &work.outputs[0]);
@@ -135,7 +136,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
                 views: Views::new(load.domain.clone()),
                 code: Vec::new(),
                 known: Vec::new(),
-                promised: MOST_FOR_A_WORK,
+                promised: MAX_INSTRUCTIONS_PER_WORK,
                 room,
             };
             let access = load.accesses().next().expect("it loads").clone();
@@ -171,7 +172,7 @@ impl<'a, 'p> Inliner<'a, 'p> {
             let strides = map.accesses().last().expect("it has a store").strides;
             let mut order = Sizes::from_iter(0..map.domain.rank());
             if !strides[..order.len()].contains(&0) {
-                order.sort_by_key(|dim| std::cmp::Reverse(strides[*dim].abs()));
+                order.order_by(|dim| std::cmp::Reverse(strides[*dim].abs()));
                 map.permute(&order);
             }
         }
@@ -331,13 +332,13 @@ impl<'a, 'p> Inliner<'a, 'p> {
         let (choices, slot) = (self.choices.as_ref()?, operand.value as usize);
         let position = choices.producers[slot].filter(|_| choices.inlined[slot])?;
         let (work, link) = (&choices.program.works[position], choices.links[position]);
-        self.promised += MOST_FOR_A_WORK;
+        self.promised += MAX_INSTRUCTIONS_PER_WORK;
         let fits = self.code.len() + self.promised <= self.room;
         let is_allowed = self.may_check || !matches!(work.primitive, Primitive::Gather(_));
         let register = (fits && is_allowed)
             .then(|| self.inline(work, link, view))
             .flatten();
-        self.promised -= MOST_FOR_A_WORK;
+        self.promised -= MAX_INSTRUCTIONS_PER_WORK;
         // Since it must be stored, the readers that come earlier load it too.
         self.choices.as_mut()?.inlined[slot] &= register.is_some();
         register

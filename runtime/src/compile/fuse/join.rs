@@ -7,6 +7,7 @@ use crate::{
     graph::ValueId,
     kernel::{Access, Instruction, Map, Op, Register, Sizes, Stages},
     shape::MAX_RANK,
+    sorting::Sorting,
 };
 
 /// Each pass reads its inputs again, and each reduction needs registers of its own.
@@ -83,7 +84,7 @@ fn align(maps: &mut [Map; 2], link: [usize; 2]) -> Option<()> {
                 Sizes::from_iter(0..maps[side].domain.rank()),
                 strides(maps, side),
             );
-            order.sort_by_key(|dim| std::cmp::Reverse(strides[*dim].abs()));
+            order.order_by(|dim| std::cmp::Reverse(strides[*dim].abs()));
             order
         });
         let pairs = orders[0].iter().rev().zip(orders[1].iter().rev());

@@ -12,6 +12,7 @@ use crate::{
     compile::program::{Fate, Program, Source},
     graph::{Phase, ValueId},
     kernel::When,
+    sorting::Sorting,
 };
 
 /// A nest looks for a partner among this many earlier readers of each of its inputs.
@@ -112,7 +113,7 @@ impl<'p> Merger<'p> {
             partners.extend(readers.take(READERS_TRIED).map(|reader| *reader as usize));
             partners.extend(self.makers[input as usize]);
         }
-        partners.sort_unstable();
+        partners.order();
         partners.dedup();
         let (partner, place, nest) = partners.into_iter().rev().find_map(|partner| {
             let earlier = self.nest(partner)?;
@@ -182,7 +183,7 @@ impl<'p> Merger<'p> {
                 && self.readers[*input as usize].last() == Some(&(position as u32))
                 && !nest.bases().any(|base| base == *input)
         }));
-        spent.sort_unstable();
+        spent.order();
         spent.dedup();
         let freed: usize = spent.into_iter().map(|input| slot(input).bytes).sum();
         let taken: usize = new.map(|output| slot(output.value).bytes).sum();

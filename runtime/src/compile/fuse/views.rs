@@ -13,6 +13,7 @@ use crate::{
     compile::dims::{Dim, merged},
     kernel::{Access, Domain, Register},
     shape::Shape,
+    sorting::Sorting,
 };
 
 pub(super) type ViewId = usize;
@@ -138,7 +139,7 @@ impl Views {
         let View { access, index } = &self.views[view];
         let strides = access.strides.iter().map(|stride| stride.unsigned_abs());
         let mut dims = SmallVec::<[_; 8]>::from_iter(strides.zip(self.domain.sizes.clone()));
-        dims.sort_unstable();
+        dims.order();
         let extend = |reached: usize, &(stride, size): &(usize, usize)| match stride <= reached {
             true => reached + stride * (size - 1),
             false => reached,
@@ -234,7 +235,7 @@ fn narrow(valid: &mut [Range<usize>], coordinate: &Access, wanted: &Range<usize>
     }
     let (first, last) = (wanted.start as isize, wanted.end as isize - 1);
     let mut dims = SmallVec::<[usize; 8]>::from_iter(0..valid.len());
-    dims.sort_by_key(|dim| std::cmp::Reverse(coordinate.strides[*dim].abs()));
+    dims.order_by(|dim| std::cmp::Reverse(coordinate.strides[*dim].abs()));
     let span = |valid: &[Range<usize>], dims: &[usize]| {
         let each = dims
             .iter()

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use crate::{
     compile::strided::Strided,
     shape::{MAX_RANK, Shape},
+    sorting::Sorting,
 };
 
 /// A value that is `[outer, channels, plane]` is stored as `[outer, plane, channels]`.
@@ -108,7 +109,7 @@ impl Cut {
             add(Kind::Outer, size);
         }
         parts.reverse();
-        parts.sort_by_key(|part| part.kind);
+        parts.order_by(|part| part.kind);
         (parts.len() <= MAX_RANK).then_some(Cut(parts))
     }
 

@@ -8,7 +8,7 @@ mod cut;
 
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use self::cut::{Cut, Layout};
 use super::{Fate, Program, Source, strided::Strided};
@@ -103,12 +103,9 @@ impl Mover<'_> {
     }
 
     fn add(&mut self, model: &Work, primitive: Primitive, inputs: &[ValueRef], output: ValueRef) {
-        self.moved.works.push(Work {
-            primitive,
-            inputs: inputs.into(),
-            outputs: smallvec![output],
-            ..*model
-        });
+        self.moved
+            .works
+            .push(super::edits::like(model, primitive, inputs, output));
     }
 
     /// An input of `reader`, as it would be stored in that shape and layout.

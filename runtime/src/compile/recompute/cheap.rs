@@ -11,6 +11,7 @@ use crate::{
     dtype::DType,
     graph::Primitive,
     kernel::Kernel,
+    sorting::Sorting,
 };
 
 /// A smaller value is kept if making it again would take a kernel of its own.
@@ -62,7 +63,7 @@ pub(super) fn cheap(program: &Program, usage: &Usage) -> Vec<bool> {
             let own = remakes[input.value as usize].as_deref();
             remake.extend_from_slice(own.unwrap_or(&[input.value]));
         }
-        remake.sort_unstable();
+        remake.order();
         remake.dedup();
         // `bytes_kept` is of the values that would be kept for its sake alone.
         let (mut cost, mut bytes_read, mut bytes_kept, mut largest) = (0, 0_usize, 0_usize, 0);

@@ -13,12 +13,12 @@ use crate::{
 
 /// The product must outweigh the copies' launches, and their passes over memory. These two are
 /// estimates, from an aligned product being two to four times as fast.
-const LEAST_FLOPS: usize = 1 << 30;
+const MIN_FLOPS: usize = 1 << 30;
 const FLOPS_PER_BYTE: usize = 400;
 /// Products that share their second factor, as a recurrence's do, share its copy and may be smaller.
-const LEAST_FLOPS_EACH: usize = 1 << 27;
+const MIN_FLOPS_EACH: usize = 1 << 27;
 /// The most bytes of copies, so that speed is never bought with much memory.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 
 pub(super) fn align_large_products(program: &mut Program) {
     let mut edits = Edits::default();
@@ -131,7 +131,7 @@ fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Optio
         addend,
         rounding,
     } = *spec;
-    let is_large = spec.flops() >= LEAST_FLOPS_EACH.max(LEAST_FLOPS / sharers);
+    let is_large = spec.flops() >= MIN_FLOPS_EACH.max(MIN_FLOPS / sharers);
     let on_tensor_cores = rounding == Rounding::Tf32 || factors == DType::Bf16;
     if batch != 1 || addend || !on_tensor_cores || spec.takes_fp8() || !is_large {
         return None;
@@ -153,7 +153,7 @@ fn padded(spec: &Matmul, sharers: usize, factors: DType, result: DType) -> Optio
     ];
     let [a_bytes, b_bytes, result_bytes] = copies
         .map(|(sizes, room, dtype)| usize::from(sizes != room) * room[0] * room[1] * dtype.size());
-    let pays = (1..=MOST_BYTES).contains(&(a_bytes + b_bytes + result_bytes))
+    let pays = (1..=MAX_BYTES).contains(&(a_bytes + b_bytes + result_bytes))
         && spec.flops() >= FLOPS_PER_BYTE * (a_bytes + b_bytes / sharers + result_bytes);
     pays.then(|| Matmul {
         bias,

@@ -14,6 +14,7 @@ use crate::{
     graph::{Phase, Primitive, ValueRef, Work},
     kernel::{Matmul, Reduction, Window},
     shape::Meta,
+    sorting::Sorting,
 };
 
 /// Fewer products than this stay apart.
@@ -21,8 +22,8 @@ const FEWEST: usize = 3;
 /// The two stacks hold at most this many times the gradient's bytes, within the bounds below. A
 /// longer recurrence takes several products.
 const GROWTH: usize = 8;
-const LEAST_ROOM: usize = 1 << 20;
-const MOST_ROOM: usize = 128 << 20;
+const MIN_ROOM: usize = 1 << 20;
+const MAX_ROOM: usize = 128 << 20;
 
 /// Values one below the other, as rows of one width.
 struct Stack {
@@ -54,7 +55,7 @@ fn factor_bytes(work: &Work) -> usize {
 }
 
 fn room(work: &Work) -> usize {
-    (GROWTH * work.outputs[0].meta.bytes()).clamp(LEAST_ROOM, MOST_ROOM)
+    (GROWTH * work.outputs[0].meta.bytes()).clamp(MIN_ROOM, MAX_ROOM)
 }
 
 fn totals(program: &Program) -> Vec<u32> {
@@ -101,7 +102,7 @@ fn runs(program: &Program, totals: &[u32]) -> Vec<Vec<usize>> {
     }
     runs.extend(open.into_values().map(|(_, run)| run));
     runs.retain(|run| run.len() >= FEWEST);
-    runs.sort_unstable_by_key(|run| run.last().copied());
+    runs.order_by(|run| run.last().copied());
     runs
 }
 
@@ -160,7 +161,7 @@ impl Joiner {
             pastes.push((made.map_or(*reader, |at| at + 1), rows, *factor));
             rows += factor.meta.shape.numel() / width;
         }
-        pastes.sort_by_key(|(position, ..)| *position);
+        pastes.order_by(|(position, ..)| *position);
         let meta = Meta::new(&[rows, width], factors[0].meta.dtype);
         let (mut value, mut ready) = (self.edits.zeros(program, pastes[0].0, meta), 0);
         for (position, row, factor) in pastes {
@@ -209,7 +210,7 @@ impl Joiner {
                         .iter()
                         .filter_map(|part| Some(sums_of(part).find(free)?.1)),
                 );
-                run.sort_unstable();
+                run.order();
                 run.dedup();
                 if run.len() == parts.len()
                     && let Some((&last, others)) = run.split_last()

@@ -6,6 +6,7 @@ use super::views::copied;
 use crate::{
     compile::{Fate, Program, Source},
     graph::{Phase, ValueRef},
+    sorting::Sorting,
 };
 
 /// A copy that nothing here reads any more is not made. Its work stays queued, so that the program
@@ -54,7 +55,7 @@ pub(super) fn leave_views_queued(recorded: &Program, program: &mut Program, redo
     for (copy, ..) in &unread {
         program.slots[copy.value as usize].fate = Fate::Temporary;
     }
-    redo.sort_unstable();
+    redo.order();
     redo.dedup();
     program.prune();
 }

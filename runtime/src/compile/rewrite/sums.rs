@@ -9,10 +9,11 @@ use crate::{
     graph::{Primitive, ValueRef, Work},
     kernel::{Matmul, Window},
     shape::Meta,
+    sorting::Sorting,
 };
 
 /// A smaller result stays in the cache between the products.
-const LEAST_BYTES: usize = 8 << 20;
+const MIN_BYTES: usize = 8 << 20;
 
 /// The factors of a sum's first products wait for its last across at most so many works.
 const MAX_DISTANCE: usize = 128;
@@ -30,7 +31,7 @@ fn plain(work: &Work) -> Option<Matmul> {
             && factor.reach(sizes) == work.inputs[side].meta.shape.numel()
     };
     let suits = spec.batch == 1 && !spec.bias && !spec.takes_fp8() && spec.k > 0;
-    (suits && is_whole(0) && is_whole(1) && work.outputs[0].meta.bytes() >= LEAST_BYTES)
+    (suits && is_whole(0) && is_whole(1) && work.outputs[0].meta.bytes() >= MIN_BYTES)
         .then_some(spec)
 }
 
@@ -111,7 +112,7 @@ fn join(program: &mut Program, producers: &[Option<usize>], members: &[usize], e
         )
     };
     let mut parts = Vec::from_iter(members.iter().map(part));
-    parts.sort_by_key(|(ready, _)| *ready);
+    parts.order_by(|(ready, _)| *ready);
     let depth = |a: &ValueRef| a.meta.shape.numel() / spec.m;
     let (dtype, terms) = (
         parts[0].1[0].meta.dtype,

@@ -5,6 +5,7 @@ use crate::{
     compile::{Fate, Program, Source, strided::Strided},
     graph::{Primitive, ValueRef, Work},
     kernel::Kernel,
+    sorting::Sorting,
 };
 
 /// Longer chains of views are rare, and following them would take quadratic time.
@@ -103,7 +104,7 @@ impl Sources {
                 *until = works.len();
             }
         }
-        copies.sort_unstable_by_key(|copy| copy.value);
+        copies.order_by(|copy| copy.value);
         copies.dedup_by_key(|copy| copy.value);
         let mut replaces = vec![0; count];
         for copy in copies.iter().filter(|copy| !stored[copy.value as usize]) {

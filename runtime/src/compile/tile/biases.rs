@@ -23,7 +23,7 @@ use crate::{
 const ROWS: usize = 64;
 
 /// A smaller tile would not keep a GPU busy.
-const LEAST_BYTES: usize = 32 << 20;
+const MIN_BYTES: usize = 32 << 20;
 
 /// How a value that comes from a bias's gradient is cut.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +42,7 @@ impl Rows {
             return None;
         };
         let bytes = work.outputs[0].meta.bytes();
-        let most_bytes = LEAST_BYTES.max(2 * work.inputs.last()?.meta.bytes());
+        let most_bytes = MIN_BYTES.max(2 * work.inputs.last()?.meta.bytes());
         let each = spec
             .queries
             .div_ceil(bytes.div_ceil(most_bytes).max(1))

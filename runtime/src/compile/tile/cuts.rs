@@ -12,12 +12,13 @@ use crate::{
     compile::{Fate, Program},
     graph::{ValueRef, Work},
     shape::Shape,
+    sorting::Sorting,
 };
 
 const MAX_TILES: usize = 64;
 
 /// Tiling stops once it has added so many works, and this multiple of those that there were.
-const MOST_ADDED: (usize, usize) = (8192, 2);
+const MAX_ADDED_WORKS: (usize, usize) = (8192, 2);
 
 /// `len` rows, so many at a time.
 #[derive(Clone, Copy, PartialEq)]
@@ -85,9 +86,9 @@ impl Cuts {
                     .filter(|output| output.meta.bytes() > most_bytes),
             );
         }
-        seeds.sort_by_key(|seed| Reverse(seed.meta.bytes()));
+        seeds.order_by(|seed| Reverse(seed.meta.bytes()));
         for seed in seeds {
-            if chooser.added < MOST_ADDED.0 + MOST_ADDED.1 * program.works.len() {
+            if chooser.added < MAX_ADDED_WORKS.0 + MAX_ADDED_WORKS.1 * program.works.len() {
                 let tiles = seed.meta.bytes().div_ceil(most_bytes).min(MAX_TILES);
                 chooser.grow(seed.value as usize, seed.meta.shape, tiles);
             }

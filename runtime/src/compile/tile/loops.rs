@@ -10,6 +10,7 @@ use super::{
 use crate::{
     compile::Program,
     graph::{ValueRef, Work},
+    sorting::Sorting,
 };
 
 /// A loop ends after so many works on no split value, so that none moves far.
@@ -150,7 +151,7 @@ impl Gatherer<'_> {
             }
         }
         body.reverse();
-        after.sort_unstable();
+        after.order();
         for output in body
             .iter()
             .chain(&after)

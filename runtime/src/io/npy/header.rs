@@ -1,9 +1,8 @@
-//! The Python dictionary that starts an `.npy` file. `npyz` reads and writes it.
+//! The Python dictionary that starts an `.npy` file.
 
-use std::io;
-
-use npyz::{DType as Descr, Endianness, NpyHeader, Order, TypeChar, WriteOptions, WriterBuilder};
 use safetensors::Dtype;
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{
     io::{abridged, quoted},
@@ -12,8 +11,6 @@ use crate::{
 
 /// NumPy's own limit. A plain array's header takes about a hundred bytes.
 const MAX_BYTES: usize = 10_000;
-/// A plain array's has two. Each level of nesting doubles the parser's time.
-const MAX_BRACKETS: usize = 3;
 /// The most that a header takes, with what comes before its text.
 pub(super) const MAX_LEN: u64 = 12 + MAX_BYTES as u64;
 
@@ -26,16 +23,15 @@ pub(super) struct Header {
     pub len: u64,
 }
 
-fn damaged(cause: impl std::fmt::Display) -> String {
-    format!("its header is damaged: {}", abridged(cause))
+#[derive(Deserialize)]
+struct Dictionary {
+    descr: Value,
+    fortran_order: bool,
+    shape: Vec<usize>,
 }
 
-fn not_numbers(what: &str) -> String {
-    format!("it holds {what}, not plain numbers. Save `array.astype('float32')` instead")
-}
-
-/// What comes before the header's text, and the text. `npyz` would allocate any length that is claimed.
-fn split(start: &[u8]) -> Result<(&[u8], &[u8]), String> {
+/// Where the header's text starts, and the text.
+fn split(start: &[u8]) -> Result<(usize, &[u8]), String> {
     let (at, length) = match start.strip_prefix(b"\x93NUMPY") {
         Some(&[1, _, a, b, ..]) => (10, u16::from_le_bytes([a, b]) as usize),
         Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
@@ -47,84 +43,74 @@ fn split(start: &[u8]) -> Result<(&[u8], &[u8]), String> {
         }
         None => return Err("it is not an .npy file".into()),
     };
-    let (before, rest) = start.split_at(at);
-    let text = rest.get(..length).filter(|_| length <= MAX_BYTES);
-    text.map(|text| (before, text)).ok_or_else(|| {
+    let text = start[at..].get(..length).filter(|_| length <= MAX_BYTES);
+    text.map(|text| (at, text)).ok_or_else(|| {
         format!("its header claims {length} bytes, so it is cut short or passes {MAX_BYTES}")
     })
 }
 
-/// The text as `npyz` takes it: on one line, and without Python 2's mark for long integers.
-fn modernised(text: &[u8]) -> Vec<u8> {
-    let previous = [b' '].iter().chain(text);
-    let plain = |pair: (&u8, &u8)| match pair {
-        (b'0'..=b'9', b'L') | (_, b'\n' | b'\r') => b' ',
-        (_, byte) => *byte,
-    };
-    previous.zip(text).map(plain).collect()
-}
-
-/// Refuses what would stall `npyz`, or overflow its unchecked product of the sizes.
-fn screen(text: &str) -> Result<(), String> {
-    if text.contains("[(") {
-        return Err(not_numbers("records"));
-    }
-    if text.matches(['{', '[', '(']).count() > MAX_BRACKETS {
-        return Err(damaged("it is nested too deeply"));
-    }
-    if text.contains(['+', '-']) {
-        return Err(damaged("a size has a sign"));
-    }
-    let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
-    let mut sizes = words.filter(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-    let times = |count: u64, size: &str| count.checked_mul(size.parse::<u64>().ok()?.max(1));
-    match sizes.try_fold(1, times) {
-        Some(_) => Ok(()),
-        None => Err(damaged("its elements cannot be counted")),
-    }
+/// The same dictionary in JSON's spelling. Python 2 wrote an `L` after each size.
+fn as_json(python: &[u8]) -> String {
+    let text = String::from_iter(String::from_utf8_lossy(python).split_whitespace());
+    let spellings = [
+        ("'", "\""),
+        ("(", "["),
+        (")", "]"),
+        ("L", ""),
+        (",]", "]"),
+        (",}", "}"),
+        ("True", "true"),
+        ("False", "false"),
+    ];
+    (spellings.iter()).fold(text, |text, (python, json)| text.replace(python, json))
 }
 
 impl Header {
     /// From the first [`MAX_LEN`] bytes of a file, or all of a shorter one.
     pub fn parse(start: &[u8]) -> Result<Header, String> {
-        let (before, text) = split(start)?;
-        let text = modernised(text);
-        screen(&String::from_utf8_lossy(&text))?;
-        let header = NpyHeader::from_reader(&[before, &text].concat()[..]).map_err(damaged)?;
-        let Descr::Plain(element) = header.dtype() else {
-            return Err(not_numbers("records"));
+        let (at, text) = split(start)?;
+        let said: Dictionary = serde_json::from_str(&as_json(text))
+            .map_err(|cause| format!("its header is damaged: {}", abridged(cause)))?;
+        let not_numbers = |what: &str| {
+            format!("it holds {what}, not plain numbers. Save `array.astype('float32')` instead")
         };
-        let encoding = match (element.type_char(), element.size_field()) {
-            (TypeChar::Bool, 1) => Dtype::BOOL,
-            (TypeChar::Uint, 1) => Dtype::U8,
-            (TypeChar::Uint, 2) => Dtype::U16,
-            (TypeChar::Uint, 4) => Dtype::U32,
-            (TypeChar::Uint, 8) => Dtype::U64,
-            (TypeChar::Int, 1) => Dtype::I8,
-            (TypeChar::Int, 2) => Dtype::I16,
-            (TypeChar::Int, 4) => Dtype::I32,
-            (TypeChar::Int, 8) => Dtype::I64,
-            (TypeChar::Float, 2) => Dtype::F16,
-            (TypeChar::Float, 4) => Dtype::F32,
-            (TypeChar::Float, 8) => Dtype::F64,
-            _ => return Err(not_numbers(&quoted(&element.to_string()))),
+        let element = said.descr.as_str().ok_or_else(|| not_numbers("records"))?;
+        let encoding = match element.trim_start_matches(['<', '>', '|', '=']) {
+            "b1" | "?" => Dtype::BOOL,
+            "u1" => Dtype::U8,
+            "u2" => Dtype::U16,
+            "u4" => Dtype::U32,
+            "u8" => Dtype::U64,
+            "i1" => Dtype::I8,
+            "i2" => Dtype::I16,
+            "i4" => Dtype::I32,
+            "i8" => Dtype::I64,
+            "f2" => Dtype::F16,
+            "f4" => Dtype::F32,
+            "f8" => Dtype::F64,
+            _ => return Err(not_numbers(&quoted(element))),
         };
-        let size = |size: &u64| usize::try_from(*size).unwrap_or(usize::MAX);
         Ok(Header {
             encoding,
-            big_endian: element.endianness() == Endianness::Big,
-            column_major: header.order() == Order::Fortran,
-            shape: Shape::checked(&Vec::from_iter(header.shape().iter().map(size)))?,
-            len: (before.len() + text.len()) as u64,
+            big_endian: element.starts_with('>'),
+            column_major: said.fortran_order,
+            shape: Shape::checked(&said.shape)?,
+            len: (at + text.len()) as u64,
         })
     }
 }
 
 /// The header of a row-major array, whose type is given as in `<f4`.
-pub(super) fn describing(element: &str, shape: &[usize]) -> io::Result<Vec<u8>> {
-    WriteOptions::new_header_only()
-        .dtype(Descr::Plain(element.parse().map_err(io::Error::other)?))
-        .shape(&Vec::from_iter(shape.iter().map(|size| *size as u64)))
-        .writer(Vec::new())
-        .write_header_only()
+pub(super) fn describing(element: &str, shape: &[usize]) -> Vec<u8> {
+    let sizes = String::from_iter(shape.iter().map(|size| format!("{size}, ")));
+    let text = format!("{{'descr': '{element}', 'fortran_order': False, 'shape': ({sizes}), }}");
+    // NumPy starts the elements at a multiple of 64 bytes.
+    let length = (10 + text.len() + 1).next_multiple_of(64) - 10;
+    let text = format!("{text:0$}\n", length - 1);
+    [
+        b"\x93NUMPY\x01\x00",
+        &(length as u16).to_le_bytes()[..],
+        text.as_bytes(),
+    ]
+    .concat()
 }

@@ -8,7 +8,7 @@ use std::{io::Read, path::Path, sync::Arc};
 use self::header::Header;
 use super::{
     Contents, Stored, archive::Entries, atomic::Draft, bad_data, extent::Extent, quoted,
-    stored::OpenFile, unwritable,
+    stored::OpenFile,
 };
 use crate::{device::DryRun, dtype::DType, error::Result, ops::Ops, tensor::Tensor};
 
@@ -90,8 +90,7 @@ fn save(tensor: &Tensor, path: &Path) -> Result<()> {
     if DryRun::current().is_some() {
         return Ok(());
     }
-    let header =
-        header::describing(descr, tensor.shape()).map_err(|cause| unwritable(path, cause))?;
+    let header = header::describing(descr, tensor.shape());
     tensor.with_bytes(|bytes| {
         let mut draft = Draft::new(path)?;
         draft.write(&header)?;

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     error::Result,
     shape::{MAX_RANK, Shape},
+    sorting::Sorting,
     tensor::Tensor,
 };
 
@@ -87,7 +88,7 @@ fn locate(
     };
     let (held, mut tensors) = (file.len - base, BTreeMap::new());
     let mut infos = Vec::from_iter(header.entries);
-    infos.sort_by_key(|(_, info)| info.data_offsets);
+    infos.order_by(|(_, info)| info.data_offsets);
     for (name, info) in &infos {
         let shape = checked_shape(info, held).map_err(|why| format!("{} {why}", quoted(name)))?;
         let (start, end) = info.data_offsets;
@@ -162,7 +163,7 @@ pub(super) fn write(
 ) -> Result<u32> {
     let mut tensors = tensors.to_vec();
     // The widest first, so that each is aligned for readers that map the file.
-    tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), *name));
+    tensors.order_by(|(name, tensor)| (Reverse(tensor.dtype().size()), *name));
     // `transformers` asks for this, to know the layouts.
     notes.insert("format".into(), "pt".into());
     let mut header = Header::describing(&tensors, notes)?;

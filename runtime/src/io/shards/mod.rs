@@ -17,7 +17,7 @@ use super::{
     safetensors::{Checksums, IF_EDITED},
     unreadable,
 };
-use crate::error::Result;
+use crate::{error::Result, sorting::Sorting};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -49,7 +49,7 @@ fn ends_in(path: &Path, ending: &str) -> bool {
 fn listing(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).map_err(|cause| unreadable(folder, cause))?;
     let mut paths = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
-    paths.sort();
+    paths.order();
     Ok(paths)
 }
 

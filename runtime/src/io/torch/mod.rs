@@ -17,7 +17,7 @@ use super::{Contents, Stored, archive::Entries, extent::Extent, quoted, stored::
 const MAX_PICKLE_BYTES: u64 = 1 << 30;
 
 /// Views may repeat their storages so many times over, or else take this many bytes in all.
-const MOST_REPEATS: u64 = 256;
+const MAX_REPEATS: u64 = 256;
 const FREE_BYTES: u64 = 1 << 28;
 
 /// The pickled number that a file from before PyTorch 1.6 starts with.
@@ -112,7 +112,7 @@ fn contents(
         claimed = claimed.saturating_add((view.shape.numel() as u64).saturating_mul(width));
         tensors.insert(name, stored.strided(&view.strides).checked()?);
     }
-    if claimed > FREE_BYTES.max(MOST_REPEATS.saturating_mul(file.len)) {
+    if claimed > FREE_BYTES.max(MAX_REPEATS.saturating_mul(file.len)) {
         return Err(format!(
             "its tensors claim {claimed} bytes, and the file has {}",
             file.len

@@ -61,6 +61,8 @@ pub(crate) struct Allocator<D: Driver + ?Sized = dyn Driver> {
     regions: [Region; 2],
     blocks: BTreeMap<u64, Holding>,
     by_kind: ByKind,
+    /// The part of the tensors' bytes that `Mean`s hold.
+    running_sums: usize,
     leases: Leases,
     pub limit: Option<usize>,
     /// Those of all the programs that have been given memory.
@@ -100,6 +102,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
             regions: [region(base), region(base + span as u64)],
             blocks: BTreeMap::new(),
             by_kind: Default::default(),
+            running_sums: 0,
             leases: Leases::default(),
             limit: None,
             kernels: 0,
@@ -318,8 +321,14 @@ impl<D: Driver + ?Sized> Allocator<D> {
         let offset = (address - region.base) as usize;
         region.free.insert(offset..offset + holding.bytes);
         self.by_kind[holding.kind as usize] -= holding.bytes;
+        self.running_sums -= holding.running_sum_bytes();
         self.statistics.allocated -= holding.bytes;
         self.history.lines.remove(&holding);
+    }
+
+    /// What a first step makes, and later ones find there.
+    pub fn state_bytes(&self) -> usize {
+        self.by_kind[MemoryKind::Optimizer as usize] + self.running_sums
     }
 
     pub(super) fn edit(&mut self, address: u64, edit: impl FnOnce(&mut Holding)) {
@@ -327,6 +336,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
             return self.far.as_mut().expect("it is live").edit(address, edit);
         };
         self.by_kind[holding.kind as usize] -= holding.bytes;
+        self.running_sums -= holding.running_sum_bytes();
         self.history.lines.remove(holding);
         edit(holding);
         self.history.lines.add(holding);
@@ -335,7 +345,8 @@ impl<D: Driver + ?Sized> Allocator<D> {
             self.history.current.reclassify(serial, holding);
         }
         self.by_kind[holding.kind as usize] += holding.bytes;
-        let state = self.by_kind[MemoryKind::Optimizer as usize];
+        self.running_sums += holding.running_sum_bytes();
+        let state = self.state_bytes();
         self.needs
             .iter_mut()
             .for_each(|needs| needs.note_state(state));
@@ -419,6 +430,7 @@ impl<D: Driver + ?Sized> Allocator<D> {
         let address = self.regions[zone as usize].base + offset as u64;
         holding.address.store(address, Ordering::Relaxed);
         self.by_kind[holding.kind as usize] += holding.bytes;
+        self.running_sums += holding.running_sum_bytes();
         self.statistics.allocated += holding.bytes;
         self.history.lines.add(&holding);
         self.blocks.insert(address, holding);

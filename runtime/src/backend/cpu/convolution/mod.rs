@@ -31,10 +31,10 @@ fn is_depthwise(spec: &Convolution) -> bool {
 /// How many pieces the pixels are cut into for a weight's gradient, which alone may be too small to
 /// give each thread a part.
 fn pieces(spec: &Convolution) -> usize {
-    const MOST_SUMS: usize = 1 << 20;
+    const MAX_SUMS: usize = 1 << 20;
     const FEWEST_PIXELS: usize = 1024;
     let pixels = spec.len(Side::Y) / (spec.groups * spec.width).max(1);
-    (MOST_SUMS / spec.len(Side::W).max(1))
+    (MAX_SUMS / spec.len(Side::W).max(1))
         .min(pixels / FEWEST_PIXELS)
         .clamp(1, 32)
         .next_power_of_two()

@@ -31,7 +31,7 @@ pub(super) enum Runs {
     },
 }
 
-pub(super) struct Step {
+pub(super) struct PlannedOp {
     pub op: Op,
     /// Of its first operand, and its own.
     pub dtypes: [DType; 2],
@@ -53,7 +53,7 @@ pub(super) struct Step {
 pub(super) type List = SmallVec<[u8; 16]>;
 
 pub(in crate::backend::cpu) struct Plan {
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<PlannedOp>,
     /// How many it uses.
     pub(super) slots: usize,
     pub(super) tiling: Tiling,
@@ -112,7 +112,7 @@ impl Plan {
         };
         let (mut free, mut unused) = (List::new(), SPARE_SLOT + 1..SLOTS as u8);
         let mut new_slot = || unused.next().expect("there are enough for any map");
-        let (mut steps, mut reductions) = (Vec::<Step>::with_capacity(map.code.len()), 0);
+        let (mut steps, mut reductions) = (Vec::<PlannedOp>::with_capacity(map.code.len()), 0);
         for (position, step) in map.code.iter().enumerate() {
             let runs = match step.op {
                 Op::Reduce(_) => Runs::AsReduction {
@@ -135,7 +135,7 @@ impl Plan {
                 .first()
                 .map_or(step.dtype, |arg| map.code[usize::from(*arg)].dtype);
             let reused = has(passing, position).then(|| free.pop()).flatten();
-            steps.push(Step {
+            steps.push(PlannedOp {
                 op: step.op,
                 dtypes: [source, step.dtype],
                 operands: std::array::from_fn(|i| {
@@ -179,7 +179,7 @@ impl Plan {
 }
 
 /// Has registers computed straight into their outputs, where no input that may lie there is still wanted.
-fn place_stores(steps: &mut [Step], inputs: &[Reuse], last_use: &[usize], reduces: bool) {
+fn place_stores(steps: &mut [PlannedOp], inputs: &[Reuse], last_use: &[usize], reduces: bool) {
     for position in 0..steps.len() {
         let store = &steps[position];
         let Op::Store(output) = store.op else {

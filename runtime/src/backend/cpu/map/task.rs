@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{
     BadIndex, SLOT_BYTES,
     ops::{self, Operands},
-    plan::{List, Plan, Runs, SPARE_SLOT, SPREAD, Step},
+    plan::{List, Plan, PlannedOp, Runs, SPARE_SLOT, SPREAD},
     rows::{Totals, spread},
     tiling::Band,
     transfer::{Reach, load, store},
@@ -83,7 +83,7 @@ impl<'a> Task<'a> {
         task
     }
 
-    fn step(&self, position: u8) -> &'a Step {
+    fn step(&self, position: u8) -> &'a PlannedOp {
         &self.plan.steps[usize::from(position)]
     }
 
@@ -91,12 +91,12 @@ impl<'a> Task<'a> {
         self.scratch + (usize::from(slot) * SLOT_BYTES) as u64
     }
 
-    fn operand(&self, step: &Step, which: usize) -> u64 {
+    fn operand(&self, step: &PlannedOp, which: usize) -> u64 {
         self.tiles[usize::from(step.operands[which])]
     }
 
     /// If it is a reduction.
-    fn totals(&self, step: &Step, band: &Band) -> Option<Totals> {
+    fn totals(&self, step: &PlannedOp, band: &Band) -> Option<Totals> {
         let (Op::Reduce(reduction), Runs::AsReduction { slot, .. }) = (step.op, step.runs) else {
             return None;
         };
@@ -109,7 +109,7 @@ impl<'a> Task<'a> {
     }
 
     /// Where a task leaves a reduction's totals for the other pieces of its band.
-    fn posted(&self, step: &Step, task: usize) -> u64 {
+    fn posted(&self, step: &PlannedOp, task: usize) -> u64 {
         let Runs::AsReduction { place, .. } = step.runs else {
             unreachable!("only a reduction has totals")
         };
@@ -228,7 +228,7 @@ impl<'a> Task<'a> {
 
     /// Where a load or store finds these positions, if they are neighbours in its operand.
     #[inline(always)]
-    fn in_operand(&self, step: &Step, positions: &Range<usize>) -> Option<u64> {
+    fn in_operand(&self, step: &PlannedOp, positions: &Range<usize>) -> Option<u64> {
         let address = match step.op {
             _ if step.index_stride != 0 => return None,
             Op::Load(input) => self.call.inputs[input as usize].address,

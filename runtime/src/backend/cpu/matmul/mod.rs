@@ -31,7 +31,7 @@ const STAGED: [usize; 2] = [240, 128];
 const _: () = assert!(B_BYTES + A_BYTES + 64 + STAGED[0] * STAGED[1] * 4 <= SCRATCH_BYTES);
 
 /// The most wide elements of workspace that any product takes.
-pub(super) const MOST_PARTIAL_SUMS: usize = 1 << 16;
+pub(super) const MAX_PARTIAL_SUMS: usize = 1 << 16;
 
 /// How many pieces `k` is cut into, when the result is too small to give each thread a part.
 fn pieces(spec: &Matmul) -> usize {
@@ -40,7 +40,7 @@ fn pieces(spec: &Matmul) -> usize {
         .k
         .saturating_mul(results.max(SPEED * (spec.m + spec.n)))
         / (SPEED * GRAIN);
-    (MOST_PARTIAL_SUMS / results)
+    (MAX_PARTIAL_SUMS / results)
         .min(spec.k / (2 * DEPTH))
         .min(work)
         .clamp(1, 32)

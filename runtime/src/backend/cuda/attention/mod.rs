@@ -2,7 +2,7 @@
 //! cuDNN's for long shapes that recur. All save the same statistics, so any backward may follow any
 //! forward.
 
-mod library;
+mod by_cudnn;
 mod patterns;
 mod problem;
 #[cfg(test)]
@@ -11,9 +11,9 @@ mod tiling;
 
 use self::{problem::Problem, tiling::Pass};
 use super::{
+    card::Card,
     codegen::BiasCode,
     commands::{Bytes, Commands, Grid, address},
-    context::Card,
     cudnn::Cudnn,
     entry::{SourceFile, entry},
     kernels::geometry::source,
@@ -35,7 +35,7 @@ const ANY_TYPE: DType = DType::F32;
 pub(super) fn workspace(card: &Card, call: &Call) -> usize {
     let mut counted = Commands::new(*card);
     plan_ours(&mut counted, call);
-    counted.scratch_used().max(library::workspace(card, call))
+    counted.scratch_used().max(by_cudnn::workspace(card, call))
 }
 
 /// Adds a call's commands, with the context current and no capture begun. `recurring` says that they
@@ -44,7 +44,7 @@ pub(super) fn plan(cudnn: &mut Cudnn, plan: &mut Commands, call: &Call, recurrin
     if let Kernel::AttentionGrad(attention) = &call.kernel {
         zero_unviewed(plan, attention, call);
     }
-    if !(recurring && library::offer(cudnn, plan, call)) {
+    if !(recurring && by_cudnn::offer(cudnn, plan, call)) {
         plan_ours(plan, call);
     }
 }

@@ -3,8 +3,8 @@
 use super::problem::{self, Problem};
 use crate::{
     backend::cuda::{
+        card::Card,
         commands::{Commands, Grid},
-        context::Card,
         entry::{Entry, SourceFile},
         kernels::geometry::{pack, source},
         signals::TICKETS,
@@ -85,7 +85,7 @@ impl Tiling {
         let head = HEAD_SIZES
             .into_iter()
             .find(|size| *size >= attention.head_size)?;
-        (card.has_tensor_cores() && (dtype == DType::Bf16 || attention.tf32)).then_some(())?;
+        (card.is_ampere_or_later() && (dtype == DType::Bf16 || attention.tf32)).then_some(())?;
         let (is_lean, bytes) = (
             attention.is_plain() && !attention.drops(),
             head * dtype.size(),
@@ -175,7 +175,7 @@ fn flash(
     /// What the blocks that run together may stream, to find it in the second cache.
     const CACHED_BYTES: usize = 16 << 20;
     const FEWEST_KEYS: usize = 256;
-    const MOST_SHARERS: usize = 16;
+    const MAX_SHARERS: usize = 16;
     let Tiling { head, step, .. } = tiling;
     if pass == Pass::Forward
         && attention.queries == 1
@@ -200,9 +200,9 @@ fn flash(
     // Too few queries to fill the card share out their keys.
     let idle = (2 * plan.card.multiprocessors).min(TICKETS) / blocks.max(1);
     let sharers = match pass {
-        Pass::Forward | Pass::BiasGrad => idle
-            .min(attention.keys / FEWEST_KEYS)
-            .clamp(1, MOST_SHARERS),
+        Pass::Forward | Pass::BiasGrad => {
+            idle.min(attention.keys / FEWEST_KEYS).clamp(1, MAX_SHARERS)
+        }
         Pass::KeyGrad if head == 256 => 2,
         Pass::KeyGrad | Pass::QueryGrad => 1,
     };

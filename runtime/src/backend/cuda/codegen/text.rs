@@ -15,7 +15,7 @@ use crate::{
 const SHORT_PASS: u32 = 8;
 
 /// Half the `UNITS` of `points.cuh`, so that two steps' loads at least are in flight.
-const MOST_UNITS_A_STEP: usize = 4;
+const MAX_UNITS_A_STEP: usize = 4;
 
 struct Writer<'a> {
     code: &'a MapCode,
@@ -238,7 +238,7 @@ impl Writer<'_> {
             let needed = (self.code.pack() * step.dtype.size()).div_ceil(16);
             if matches!(step.op, Op::Load(_))
                 && step.reach.is_some_and(is_plain)
-                && units + needed <= MOST_UNITS_A_STEP
+                && units + needed <= MAX_UNITS_A_STEP
             {
                 let ([word, strides], stored) = (self.code.firsts(r), c_type(step.dtype));
                 let from = format!(

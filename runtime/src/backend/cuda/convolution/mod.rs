@@ -1,10 +1,10 @@
 //! Convolutions: cuDNN's for shapes that recur, and ours for the rest.
 
-mod library;
+mod by_cudnn;
 mod ours;
 
-pub(super) use self::{library::offer, ours::plan};
-use super::{commands::Commands, context::Card};
+pub(super) use self::{by_cudnn::offer, ours::plan};
+use super::{card::Card, commands::Commands};
 use crate::{
     backend::Call,
     kernel::{Convolution, Side},
@@ -16,5 +16,7 @@ pub(super) fn workspace(card: &Card, spec: &Convolution, call: &Call) -> usize {
     if spec.gives == Side::W {
         plan(&mut counted, spec, call);
     }
-    counted.scratch_used().max(library::workspace(spec, call))
+    counted
+        .scratch_used()
+        .max(by_cudnn::workspace(card, spec, call))
 }

@@ -4,8 +4,8 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             commands::{Commands, Grid},
-            context::Card,
             entry::{Choice, Entry, SourceFile},
             kernels::{
                 geometry::{divisor, pack, source},
@@ -28,7 +28,7 @@ static SOURCE: SourceFile = source!(
 const THREADS: usize = 128;
 /// The rows of a tile of results, and the bytes of a row's terms in one stage.
 const ROWS: usize = 128;
-const MOST_STAGES: usize = 4;
+const MAX_STAGES: usize = 4;
 const STAGE_BYTES: usize = 64;
 /// Groups with no more channels than this, in and out, would leave a tile nearly empty.
 const NARROW: usize = 8;
@@ -114,13 +114,13 @@ impl Method {
                 shared: 0,
             };
         }
-        let on_tensor_cores = card.has_tensor_cores() && (spec.tf32 || dtype == DType::Bf16);
+        let on_tensor_cores = card.is_ampere_or_later() && (spec.tf32 || dtype == DType::Bf16);
         let is_wide = on_tensor_cores && width.next_multiple_of(64) % 128 == 0;
         let columns: usize = if is_wide { 128 } else { 64 };
         let is_packed = depth % pack(dtype) == 0 && width % pack(dtype) == 0;
         // A row of a tile has 16 spare bytes at most.
         let stage = (ROWS + columns) * (STAGE_BYTES + 16);
-        let stages = MOST_STAGES.min(card.shared_memory / (stage + ROWS * 16));
+        let stages = MAX_STAGES.min(card.shared_memory / (stage + ROWS * 16));
         let mut choices = vec![
             dtype.into(),
             columns.into(),

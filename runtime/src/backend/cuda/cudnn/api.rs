@@ -6,7 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::backend::cuda::library::{self, Wanted, function_table};
+use crate::backend::cuda::library::{self, Version, Wanted, function_table};
 
 /// Why cuDNN cannot take a call. It is only logged, as our own kernels can take any.
 pub(in crate::backend::cuda) type Refusal = String;
@@ -181,22 +181,35 @@ pub(super) struct Api {
 
 impl Api {
     /// Loads cuDNN once. `newest` is the major version of CUDA that the driver and the card take.
-    pub fn get(newest: u32) -> Result<&'static Api, Refusal> {
+    pub fn get(newest: u32, arch: u32) -> Result<&'static Api, Refusal> {
         static API: OnceLock<Result<Api, Refusal>> = OnceLock::new();
-        API.get_or_init(|| Api::find(newest))
+        API.get_or_init(|| Api::find(newest, arch))
             .as_ref()
             .map_err(Refusal::clone)
     }
 
-    fn find(newest: u32) -> Result<Api, Refusal> {
+    fn find(newest: u32, arch: u32) -> Result<Api, Refusal> {
         // Earlier ones mask with another value, or have known faults in attention.
         const OLDEST: usize = 91002;
+        const FIRST_WITHOUT_VOLTA: usize = 91100;
+        let (title, package, served) = match arch {
+            75.. => (
+                "cuDNN 9.10.2 or later",
+                "nvidia-cudnn-cu12",
+                OLDEST..usize::MAX,
+            ),
+            _ => (
+                "cuDNN 9.10.2, the last for this GPU",
+                "nvidia-cudnn-cu12==9.10.2.21",
+                OLDEST..FIRST_WITHOUT_VOLTA,
+            ),
+        };
         let wanted = Wanted {
-            title: "cuDNN 9.10.2 or later",
+            title,
             // `libcudnn` only forwards to this one, and aborts if it is missing.
             files: &[library::file_name("cudnn_graph", 9)],
             wheel_folder: "cudnn",
-            package: "nvidia-cudnn-cu12",
+            package,
         };
         let found = library::find(&wanted, |library, _| {
             let functions = Functions::resolve(library)?;
@@ -207,8 +220,8 @@ impl Api {
                     (functions.cudnnGetCudartVersion)(),
                 )
             };
-            if version < OLDEST {
-                return Err(format!("its version is {version}"));
+            if !served.contains(&version) {
+                return Err(format!("its version is {}", Version::of(version)));
             }
             if cuda / 1000 > newest as usize {
                 return Err(format!(

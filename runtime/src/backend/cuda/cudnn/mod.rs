@@ -5,7 +5,10 @@ mod api;
 mod execution;
 pub(super) mod graph;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -65,6 +68,8 @@ struct Plan {
     /// `None` only while being dropped.
     execution: Mutex<Option<Execution>>,
     library: Arc<Library>,
+    /// Our kernel then takes the problem over.
+    has_failed: AtomicBool,
 }
 
 impl Cudnn {
@@ -117,10 +122,14 @@ impl Cudnn {
         let Problem::Planned(plan) = problem else {
             return false;
         };
+        if plan.has_failed.load(Ordering::Relaxed) {
+            return false;
+        }
         let (plan, call) = (plan.clone(), call.clone());
-        commands.library(move |_| {
+        commands.enqueue(move |_| {
             // SAFETY: it was made for this kernel, and is issued only on the terms of `Backend::launch`.
             unsafe { plan.run(&call) }.map_err(|why| {
+                plan.has_failed.store(true, Ordering::Relaxed);
                 let message = format!("cuDNN's {} failed: {why}", call.kernel.name());
                 Error::new(ErrorKind::Device, message)
             })
@@ -129,14 +138,14 @@ impl Cudnn {
     }
 }
 
-/// The version of the cuDNN that would be used with this major version of CUDA.
-pub(super) fn version(newest_cuda: u32) -> Result<usize, Refusal> {
-    Api::get(newest_cuda).map(|api| api.version)
+/// The version of the cuDNN that would be used with this major version of CUDA and this card.
+pub(super) fn version(newest_cuda: u32, arch: u32) -> Result<usize, Refusal> {
+    Api::get(newest_cuda, arch).map(|api| api.version)
 }
 
 impl Library {
     fn new(context: &Arc<Context>) -> Result<Arc<Self>, Refusal> {
-        let api = Api::get(context.newest_cuda())?;
+        let api = Api::get(context.newest_cuda(), context.card.arch)?;
         // SAFETY: the context is current, and this keeps it and its stream alive.
         let handle = unsafe { Handle::new(api, context.stream.cast()) }?;
         Ok(Arc::new(Library {
@@ -157,6 +166,7 @@ impl Library {
         Ok(Arc::new(Plan {
             execution: Mutex::new(Some(execution)),
             library: self.clone(),
+            has_failed: AtomicBool::new(false),
         }))
     }
 }

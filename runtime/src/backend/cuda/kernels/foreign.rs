@@ -1,8 +1,7 @@
 //! Launching users' kernels.
 
-use std::collections::BTreeMap;
-
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{
     backend::{
@@ -17,7 +16,8 @@ use crate::{
 
 /// One for each text. Those last for the whole process, so these may too.
 fn source(text: &'static str) -> &'static SourceFile {
-    static SOURCES: Mutex<BTreeMap<&str, &SourceFile>> = Mutex::new(BTreeMap::new());
+    static SOURCES: Mutex<FxHashMap<&str, &SourceFile>> =
+        Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
     let mut sources = SOURCES.lock();
     let number = sources.len();
     sources.entry(text).or_insert_with(|| {

@@ -62,7 +62,7 @@ pub(super) fn plan(plan: &mut Commands, spec: &Grouped, call: &Call) {
             1024 + 4 * (LINES + 256) * 128,
         )
     } else {
-        let on_tensor_cores = card.has_tensor_cores() && (spec.tf32 || factors == DType::Bf16);
+        let on_tensor_cores = card.is_ampere_or_later() && (spec.tf32 || factors == DType::Bf16);
         let tile: usize = if on_tensor_cores { 128 } else { 64 };
         // A line has 64 bytes of terms in a stage, and 16 spare bytes at most.
         let stage = (LINES + tile) * 80;

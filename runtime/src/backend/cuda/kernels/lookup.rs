@@ -17,7 +17,7 @@ use crate::{
 static SOURCE: SourceFile = source!("lookup.cu");
 
 /// How many picks one sort can tell apart.
-const MOST_PICKS: usize = 1 << 22;
+const MAX_PICKS: usize = 1 << 22;
 const RUN: usize = 2048;
 const WAYS: usize = 16;
 /// A thread adds this many picks in about the time that a launch takes.
@@ -94,7 +94,7 @@ fn scatter_columns(plan: &mut Commands, indices: Indices, columns: usize, call: 
 fn scatter_rows(plan: &mut Commands, all: Indices, call: &Call) {
     const LINE: usize = 8;
     let (base, dtype) = (call.outputs[0].address, call[Role::Part].dtype);
-    let most = all.picks.min(MOST_PICKS);
+    let most = all.picks.min(MAX_PICKS);
     let mut keys = plan.scratch(most * size_of::<u64>());
     let mut spare = plan.scratch(if most > RUN {
         most * size_of::<u64>()
@@ -103,8 +103,8 @@ fn scatter_rows(plan: &mut Commands, all: Indices, call: &Call) {
     });
     let items = all.outer * all.inner.div_ceil(pack(dtype));
     let slots = items.next_power_of_two().min(LINE);
-    for first in (0..all.picks).step_by(MOST_PICKS) {
-        let count = (all.picks - first).min(MOST_PICKS);
+    for first in (0..all.picks).step_by(MAX_PICKS) {
+        let count = (all.picks - first).min(MAX_PICKS);
         let address = all.address + (first * size_of::<i64>()) as u64;
         let indices = Indices { address, ..all };
         let mut run = count.next_power_of_two().clamp(2 * WARP, RUN);

@@ -25,7 +25,7 @@ mod sort;
 mod square_sum;
 mod unpack;
 
-use super::{attention, commands::Commands, context::Card, convolution};
+use super::{attention, card::Card, commands::Commands, convolution};
 use crate::{backend::Call, kernel::Kernel};
 
 /// What `plan` takes from the call's workspace.
@@ -63,7 +63,7 @@ pub(super) fn plan(plan: &mut Commands, call: &Call) {
         Kernel::Transfer => {
             let (from, to) = (call.inputs[0], call.outputs[0]);
             // SAFETY: a plan is issued with the context current, on the terms of its calls.
-            plan.library(move |own| unsafe {
+            plan.enqueue(move |own| unsafe {
                 own.copy(to.address, from.address, from.bytes(), own.stream)
             })
         }

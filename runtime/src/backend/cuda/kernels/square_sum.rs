@@ -5,6 +5,7 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             commands::{Bytes, Commands, Grid},
             entry::{SourceFile, entry},
         },
@@ -23,7 +24,7 @@ const SMALL_CAPACITY: usize = 192;
 const LARGE_CAPACITY: usize = 320;
 
 fn capacity(plan: &Commands, entries: usize) -> usize {
-    match entries > SMALL_CAPACITY && plan.card.parameter_bytes > 4096 {
+    match entries > SMALL_CAPACITY && plan.card.parameter_bytes > Card::FEW_PARAMETER_BYTES {
         true => LARGE_CAPACITY,
         false => SMALL_CAPACITY,
     }

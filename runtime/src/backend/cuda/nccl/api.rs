@@ -84,13 +84,12 @@ function_table! {
 }
 
 impl Nccl {
-    /// For a driver and card that take this major version of CUDA.
-    pub fn find(cuda: u32) -> Result<Nccl> {
+    pub fn find() -> Result<Nccl> {
         let wanted = Wanted {
             title: "NCCL 2.14 or later, to train on several GPUs",
             files: &[library::file_name("nccl", 2)],
             wheel_folder: "nccl",
-            package: &format!("nvidia-nccl-cu{cuda}"),
+            package: "nvidia-nccl-cu12",
         };
         library::find(&wanted, |library, _| {
             let (nccl, mut version) = (Nccl::resolve(library)?, 0);

@@ -23,10 +23,7 @@ use self::{
     api::{Config, Handle, IN_PROGRESS, Nccl, SUCCESS, Status, UniqueId},
     side::SideStream,
 };
-use super::{
-    api::driver,
-    context::{Context, Pinned},
-};
+use super::{api::driver, context::Context, pinned::Pinned};
 use crate::{
     backend::collective::{Peers, Transfer},
     cluster::Lines,
@@ -97,13 +94,13 @@ fn watch(communicator: &Weak<Communicator>) {
 }
 
 /// Looks for the NCCL that would be used with this major version of CUDA.
-pub(super) fn find(newest_cuda: u32) -> Result<()> {
-    Nccl::find(newest_cuda).map(drop)
+pub(super) fn find() -> Result<()> {
+    Nccl::find().map(drop)
 }
 
 impl Communicator {
     pub fn new(context: &Arc<Context>, halt_flag: u64, lines: &Arc<Lines>) -> Result<Arc<Self>> {
-        let nccl = Nccl::find(context.newest_cuda())?;
+        let nccl = Nccl::find()?;
         let _entered = context.enter()?;
         let id = share_id(&nccl, lines)?;
         let (stream, rescue) = (SideStream::new(context)?, SideStream::new(context)?);

@@ -5,10 +5,7 @@ use std::{ptr, sync::Arc};
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
 use crate::{
-    backend::cuda::{
-        api::driver,
-        context::{Context, Event},
-    },
+    backend::cuda::{api::driver, context::Context, event::Event},
     error::Result,
 };
 

@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 
 use self::split::Split;
 use super::{
+    card::Card,
     commands::{Commands, address},
-    context::Card,
     cublaslt::{Algorithm, Described, Handle, Operands, Problem},
     kernels,
 };
@@ -195,13 +195,15 @@ impl Products {
     fn multiply(&self, plan: &mut Commands, prepared: Prepared, operands: Operands) {
         let handle = self.handle.clone();
         // SAFETY: a plan is issued only on the terms of `Backend::launch`, one at a time.
-        plan.library(move |_| unsafe { handle.multiply(&prepared.0, &prepared.1, &operands) });
+        plan.enqueue(move |_| unsafe { handle.multiply(&prepared.0, &prepared.1, &operands) });
     }
 
     fn prepare(&mut self, problem: Problem, workspace: usize) -> Result<Option<Prepared>> {
         let Matmul { batch, m, n, k, .. } = problem.product;
         let served = 1..=i32::MAX as usize;
-        if ![batch, m, n, k].iter().all(|size| served.contains(size)) {
+        if ![batch, m, n, k].iter().all(|size| served.contains(size))
+            || !self.handle.is_trusted_with(&problem.product)
+        {
             return Ok(None);
         }
         if let Some(prepared) = self.prepared.get(&(problem, workspace)) {

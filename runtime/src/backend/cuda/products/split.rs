@@ -1,7 +1,7 @@
 //! Cutting a long, thin product along its sum. Its result alone has too few tiles to fill a card.
 
 use crate::{
-    backend::cuda::{context::Card, cublaslt::Problem},
+    backend::cuda::{card::Card, cublaslt::Problem},
     kernel::{Factor, Matmul},
 };
 

@@ -21,7 +21,7 @@ use self::{
     machine::{Machine, Mode},
     value::Value,
 };
-use super::{commands::Commands, context::Card, entry, kernels, nvrtc::Compiler};
+use super::{card::Card, commands::Commands, entry, kernels, nvrtc::Compiler};
 use crate::{
     backend::{
         Arg, Call, Cancelled, Start,

@@ -46,7 +46,8 @@ FLASH_KERNEL flash_key_grad(const __grid_constant__ Problem<T> p, const __grid_c
 
     int slab = WIDTH < HEAD ? blockIdx.y * WIDTH : 0;
     auto in_slab = [&](auto tile) { return decltype(tile){tile.piece(0, slab / PACK<T>)}; };
-    Product<WIDTH> dk = {}, dv = {};
+    // Spelled as `Product<WIDTH>`, this crashes NVRTC before 12.3.
+    float dk[WIDTH / 8][4] = {}, dv[WIDTH / 8][4] = {};
     for (int step = first, stage = 0; h < head_end; stage ^= 1) {
         bool is_last = step + STEP >= end;
         int next_h = h + is_last, next_step = is_last ? first : step + STEP;

@@ -9,8 +9,8 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             commands::Commands,
-            context::Card,
             entry::Entry,
             tests::{ARCHITECTURES, assert_compile, card},
         },

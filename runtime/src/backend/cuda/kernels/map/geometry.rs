@@ -2,8 +2,8 @@
 
 use crate::{
     backend::cuda::{
+        card::Card,
         codegen::{GEOMETRY_NUMBERS, MapCode, Stride},
-        context::Card,
         kernels::geometry::{THREADS, WARP, divisor},
         signals::TICKETS,
     },
@@ -46,7 +46,7 @@ impl Sharing {
     fn new(Axis { outer, len, inner }: Axis, card: &Card) -> Self {
         /// A lane takes this many turns, if there are rows enough to fill the card.
         const TURNS_EACH: usize = 4;
-        const MOST_PARTIALS_EACH: usize = 8;
+        const MAX_PARTIALS_EACH: usize = 8;
         let group = |size: usize| {
             [8, 4]
                 .into_iter()
@@ -75,7 +75,7 @@ impl Sharing {
             .min(THREADS / fewest_slots);
         // The last block to finish takes in the others' results by itself, which must stay a small
         // part of the whole.
-        let most = (MOST_PARTIALS_EACH * lanes).max((turns / 2).isqrt());
+        let most = (MAX_PARTIALS_EACH * lanes).max((turns / 2).isqrt());
         let splits = match turns / (lanes * TURNS_EACH) {
             ..=2 => 1,
             possible => possible

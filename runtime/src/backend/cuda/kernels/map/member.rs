@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::geometry::Geometry;
 use crate::{
-    backend::cuda::{codegen::MapCode, context::Card},
+    backend::cuda::{card::Card, codegen::MapCode},
     kernel::{Map, Op, Sizes, When},
 };
 

@@ -11,9 +11,9 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             codegen::MapCode,
             commands::{Bytes, Commands, Grid},
-            context::Card,
             entry::{Entry, SourceFile},
             signals::TICKETS,
         },
@@ -23,8 +23,7 @@ use crate::{
 
 static SOURCE: SourceFile = source!("scalar.cuh", "points.cuh");
 
-/// The parameters that every driver allows, and what a launch takes of them besides its table.
-const FEW_PARAMETER_BYTES: usize = 4096;
+/// What a launch takes of its parameters besides its table.
 const OTHER_PARAMETER_BYTES: usize = 64;
 
 /// All that a kernel's launches need but addresses.
@@ -97,7 +96,9 @@ impl Launches {
                 |bytes: usize| (bytes - OTHER_PARAMETER_BYTES) / (code.member_bytes() + 4) / 2 * 2;
             code.capacity = match members.len() {
                 1 => 1,
-                count if count <= room(FEW_PARAMETER_BYTES) => room(FEW_PARAMETER_BYTES),
+                count if count <= room(Card::FEW_PARAMETER_BYTES) => {
+                    room(Card::FEW_PARAMETER_BYTES)
+                }
                 _ => room(card.parameter_bytes).max(1),
             };
             let code = Arc::new(code);

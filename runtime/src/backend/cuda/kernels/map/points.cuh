@@ -1,6 +1,6 @@
 // How a generated kernel's threads find their points, reach memory and combine their reductions.
 
-constexpr int THREADS = 256, WIDEST_PACK = 8;
+constexpr int THREADS = 256;
 
 // An item is a row, or a pack of them if the innermost dimension is not reduced.
 template <class Int, int RANK> struct Geometry {

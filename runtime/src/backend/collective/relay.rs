@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Operation, Peers, Transfer};
 use crate::{cluster::Lines, dtype::DType, error::Result};
 
-pub(crate) struct Double {
+pub(crate) struct Relay {
     lines: Arc<Lines>,
     started: Mutex<Vec<Transfer>>,
 }
@@ -26,9 +26,9 @@ fn reduce<T: Pod>(parts: &[Vec<u8>], add: fn(T, T) -> T, finish: impl Fn(T) -> T
     pod_collect_to_vec(&sums)
 }
 
-impl Double {
+impl Relay {
     pub fn new(lines: Arc<Lines>) -> Self {
-        Double {
+        Relay {
             lines,
             started: Mutex::default(),
         }
@@ -93,7 +93,7 @@ impl Double {
     }
 }
 
-impl Peers for Double {
+impl Peers for Relay {
     fn place(&self) -> (usize, usize) {
         (self.lines.rank, self.lines.size)
     }

@@ -4,6 +4,7 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             commands::Commands,
             cudnn::{
                 Cudnn, Note, Request,
@@ -24,12 +25,12 @@ const MIB: usize = 1 << 20;
 /// cuDNN's tensor-core engines leave most of a tile empty for an image with only so many channels.
 const FEW_CHANNELS: usize = 8;
 
-fn is_faster_as_ours(spec: &Convolution, dtype: DType) -> bool {
+fn is_faster_as_ours(card: &Card, spec: &Convolution, dtype: DType) -> bool {
     spec.groups == 1
         && spec.depth <= FEW_CHANNELS
         && match spec.gives {
-            Side::Y => uses_tensor_cores(spec, dtype),
-            Side::W => spec.tf32,
+            Side::Y => uses_tensor_cores(card, spec, dtype),
+            Side::W => spec.tf32 && card.is_ampere_or_later(),
             Side::X => false,
         }
 }
@@ -40,31 +41,31 @@ fn is_strided_and_dilated(spec: &Convolution) -> bool {
         && spec.sweeps.iter().any(|sweep| sweep.dilation > 1)
 }
 
-fn suits(spec: &Convolution, dtype: DType) -> bool {
+fn suits(card: &Card, spec: &Convolution, dtype: DType) -> bool {
     let has_elements = |side| spec.len(side) > 0;
     [Side::X, Side::W, Side::Y].into_iter().all(has_elements)
         && (spec.sweeps.iter()).all(|sweep| sweep.places == sweep.whole_places())
-        && !is_faster_as_ours(spec, dtype)
+        && !is_faster_as_ours(card, spec, dtype)
         && !is_strided_and_dilated(spec)
         // Which engine it picks, and so a result's last bits, would depend on what came before.
         && !*DETERMINISTIC
         && !*WITHOUT_CUDNN
 }
 
-fn uses_tensor_cores(spec: &Convolution, dtype: DType) -> bool {
-    spec.tf32 || dtype == DType::Bf16
+fn uses_tensor_cores(card: &Card, spec: &Convolution, dtype: DType) -> bool {
+    card.is_ampere_or_later() && (spec.tf32 || dtype == DType::Bf16)
 }
 
 /// The most scratch bytes that cuDNN is allowed. This does not load it.
-pub(super) fn workspace(spec: &Convolution, call: &Call) -> usize {
+pub(super) fn workspace(card: &Card, spec: &Convolution, call: &Call) -> usize {
     let dtype = call.inputs[0].dtype;
-    if !suits(spec, dtype) {
+    if !suits(card, spec, dtype) {
         return 0;
     }
     let [x, w, y] = [Side::X, Side::W, Side::Y].map(|side| spec.len(side) * dtype.size());
     // Tensor cores work channels last, and want room only for partial sums. The other engines
     // want copies with the channels first.
-    let most = if uses_tensor_cores(spec, dtype) {
+    let most = if uses_tensor_cores(card, spec, dtype) {
         64 * MIB
     } else {
         512 * MIB
@@ -82,16 +83,17 @@ pub(in crate::backend::cuda) fn offer(
     call: &Call,
     recurring: bool,
 ) -> bool {
+    let card = &{ commands.card };
     let request = Request {
         sightings: if recurring { 1 } else { SIGHTINGS },
-        workspace: workspace(spec, call),
-        graph: &|_| Ok(graph(spec, call.inputs[0].dtype)),
+        workspace: workspace(card, spec, call),
+        graph: &|_| Ok(graph(card, spec, call.inputs[0].dtype)),
     };
-    suits(spec, call.inputs[0].dtype) && cudnn.take(commands, call, request)
+    suits(card, spec, call.inputs[0].dtype) && cudnn.take(commands, call, request)
 }
 
-fn graph(spec: &Convolution, dtype: DType) -> OpGraph {
-    let unwanted: &[Note] = match uses_tensor_cores(spec, dtype) {
+fn graph(card: &Card, spec: &Convolution, dtype: DType) -> OpGraph {
+    let unwanted: &[Note] = match uses_tensor_cores(card, spec, dtype) {
         true => &[Note::NarrowsSums, Note::NarrowsInputs],
         false => &[Note::NarrowsSums, Note::NarrowsInputs, Note::TensorCores],
     };

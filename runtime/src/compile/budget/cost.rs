@@ -8,7 +8,7 @@ use crate::{
     kernel::{Effect, Kernel, Op, Reuse},
 };
 
-pub(super) struct Step {
+pub(super) struct Cost {
     pub nanoseconds: usize,
     pub workspace: usize,
     /// By input: the bytes that it touches, if it may do so in far memory.
@@ -17,8 +17,8 @@ pub(super) struct Step {
     pub overwrites: SmallVec<[(usize, usize); 2]>,
 }
 
-impl Step {
-    pub fn of(work: &Work, target: &Target) -> Step {
+impl Cost {
+    pub fn of(work: &Work, target: &Target) -> Cost {
         let Primitive::Kernel(kernel) = &work.primitive else {
             unreachable!("fusion leaves only kernels")
         };
@@ -77,7 +77,7 @@ impl Step {
                 }
             }
         }
-        Step {
+        Cost {
             nanoseconds: target.roofline.nanoseconds(work, signature.flops),
             workspace: if workspace > 0 {
                 target.rounded(workspace)

@@ -5,8 +5,8 @@ use crate::{
     backend::{
         Call,
         cuda::{
+            card::Card,
             commands::Commands,
-            context::Card,
             cudnn::{Cudnn, Request},
         },
     },
@@ -37,7 +37,7 @@ fn suited<'a>(card: &Card, call: &'a Call) -> Option<&'a Attention> {
     } else {
         MIN_LENGTH
     };
-    let suited = card.has_tensor_cores()
+    let suited = card.is_ampere_or_later()
         && call.inputs[0].dtype == DType::Bf16
         && matches!(attention.head_size, 32 | 64 | 128)
         && problem::rows_are_aligned(attention, 8)
