@@ -6,6 +6,10 @@ mod train_step {}
 mod eval_step {}
 #[doc = include_str!("../macros/docs/module.md")]
 mod module {}
+#[doc = include_str!("../kernels/docs/dtype.md")]
+mod dtype {}
+#[doc = include_str!("../kernels/docs/quantization.md")]
+mod quantization {}
 #[doc = include_str!("distributed.md")]
 mod distributed {}
 #[doc = include_str!("failures.md")]

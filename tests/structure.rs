@@ -73,10 +73,14 @@ fn imports_are_found_in_any_form() {
 
 #[test]
 fn no_module_imports_a_later_one() {
-    let (order, folder) = (documented_order(), Path::new(ROOT).join("runtime/src"));
+    let order = documented_order();
+    let folders = ["kernels/src", "runtime/src"].map(|folder| Path::new(ROOT).join(folder));
     let (mut upward, mut seen) = (Vec::new(), BTreeSet::new());
-    for path in sources(&folder) {
-        let relative = path.strip_prefix(&folder).unwrap().with_extension("");
+    for path in folders.iter().flat_map(|folder| sources(folder)) {
+        let relative = folders
+            .iter()
+            .find_map(|folder| path.strip_prefix(folder).ok());
+        let relative = relative.unwrap().with_extension("");
         let module = relative.iter().next().unwrap().to_str().unwrap().to_owned();
         if ["lib", "tests"].contains(&&*module) {
             continue;

@@ -10,6 +10,8 @@ use std::{
 
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+pub(crate) use stepscope_kernels::mistake;
+use stepscope_kernels::mistake::Mistake;
 
 /// The line of the user's program that asked for something.
 pub(crate) type Site = &'static Location<'static>;
@@ -195,23 +197,6 @@ pub(crate) fn set_landmark(landmark: Option<Weak<dyn Landmark>>) {
 fn nearest_parameter() -> Option<String> {
     let name = LANDMARK.try_with(Cell::take).ok()??.upgrade()?.name()?;
     Some(format!("\nThe nearest parameter is `{name}`."))
-}
-
-/// A programming mistake on its way up to [`blame`].
-struct Mistake(String);
-
-/// Abandons the op being recorded, for a reason that [`blame`] reports at the user's line.
-macro_rules! mistake {
-    ($($reason:tt)*) => { $crate::error::raise(format!($($reason)*)) };
-}
-pub(crate) use mistake;
-
-#[cold]
-pub(crate) fn raise(reason: String) -> ! {
-    if cfg!(panic = "unwind") {
-        std::panic::resume_unwind(Box::new(Mistake(reason)))
-    }
-    panic!("{reason}")
 }
 
 /// Runs `record`, and turns a [`mistake`] in it into a panic at the user's line.

@@ -70,7 +70,7 @@ struct Memory(HostDriver, Arc<Mutex<Stream>>);
 
 pub(crate) fn open() -> Gpu {
     let stream = Arc::new(Mutex::new(Stream {
-        cpu: Cpu::new(),
+        cpu: Cpu::with_threads(super::cpu::default_threads()),
         queued: VecDeque::new(),
     }));
     let memory = || Box::new(Memory(HostDriver::new(), stream.clone()));

@@ -109,7 +109,10 @@ impl Open {
     fn cpu() -> Result<Arc<Self>> {
         let pool = Pool::host()?;
         Ok(Arc::new(Open {
-            runners: Runners::many(backend::cpu::Cpu::with_shared_threads(), pool.clone()),
+            runners: Runners::many(
+                backend::cpu::Cpu::with_shared_threads(backend::cpu::default_threads()),
+                pool.clone(),
+            ),
             pool,
             replays: false,
         }))

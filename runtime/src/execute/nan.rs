@@ -60,7 +60,7 @@ fn scan(queue: &mut Queue, storage: &Storage, dtype: DType) -> Result<(bool, boo
         DType::Bf16 => each(bytes, |bytes| bf16::from_ne_bytes(bytes).into()),
         DType::F32 => each(bytes, |bytes| f32::from_ne_bytes(bytes).into()),
         DType::F64 => each(bytes, f64::from_ne_bytes),
-        DType::Bool | DType::U8 | DType::I32 | DType::I64 => (false, false),
+        _ => (false, false),
     })
 }
 

@@ -189,9 +189,9 @@ fn outlay(allocator: &Allocator) -> Option<Finding> {
 
 fn note_build() {
     static NOTED: Once = Once::new();
-    if cfg!(unoptimised) {
+    if !stepscope_kernels::IS_OPTIMISED {
         let sentence = "stepscope was built without optimisation, which makes it dozens of times slower; run with \
-             `--release`, or put `opt-level = 3` under `[profile.dev.package.stepscope]` in Cargo.toml.";
+             `--release`, or put `opt-level = 3` under `[profile.dev.package.\"*\"]` in Cargo.toml.";
         NOTED.call_once(|| notices::notice(Cause::Unoptimised, None, sentence.to_owned(), || true));
     }
 }

@@ -15,6 +15,7 @@ pub(super) fn encoding(dtype: DType) -> Dtype {
         DType::Bf16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
+        other => unreachable!("files have no {other}"),
     }
 }
 

@@ -79,6 +79,7 @@ fn pack(values: Expr<'_>, format: Quantization) -> [Expr<'_>; 2] {
                 .cast(DType::F32);
             pairs.narrow(1, 0, 1) * 16.0 + pairs.narrow(1, 1, 1)
         }
+        other => unreachable!("no rule gives the codes of {other:?}"),
     };
     [codes.cast(DType::U8), scales]
 }

@@ -30,6 +30,7 @@ pub(super) fn decode(dtype: DType, bytes: &[u8]) -> Literal {
         DType::Bf16 => Literal::Float(read::<bf16>(bytes).into()),
         DType::F32 => Literal::Float(read::<f32>(bytes).into()),
         DType::F64 => Literal::Float(read(bytes)),
+        other => unreachable!("no rule reads {other}"),
     }
 }
 
@@ -42,7 +43,7 @@ fn encode<T: Element>(number: Literal) -> Option<T> {
         (DType::I64, Literal::Int(n)) => exact(&n.to_ne_bytes()),
         (DType::I32, Literal::Int(n)) => exact(&i32::try_from(n).ok()?.to_ne_bytes()),
         (DType::U8 | DType::Bool, Literal::Int(n)) => exact(&[u8::try_from(n).ok()?]),
-        (_, Literal::Float(_)) => None,
+        _ => None,
     }
 }
 

@@ -229,7 +229,7 @@ fn data_type(dtype: DType) -> DataType {
         DType::F64 => CUDA_R_64F,
         DType::Bf16 => CUDA_R_16BF,
         DType::F32 => CUDA_R_32F,
-        DType::Bool | DType::U8 | DType::I32 | DType::I64 => unreachable!("products take floats"),
+        _ => unreachable!("products take floats"),
     }
 }
 

@@ -83,9 +83,9 @@ fn save(tensor: &Tensor, path: &Path) -> Result<()> {
         DType::U8 => "|u1",
         DType::I32 => "<i4",
         DType::I64 => "<i8",
-        DType::Bf16 => return save(&tensor.to_dtype(DType::F32), path),
         DType::F32 => "<f4",
         DType::F64 => "<f8",
+        _ => return save(&tensor.to_dtype(DType::F32), path),
     };
     if DryRun::current().is_some() {
         return Ok(());

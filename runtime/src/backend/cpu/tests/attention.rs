@@ -1,10 +1,9 @@
 use std::sync::Arc;
 
+use stepscope_kernels::cpu::philox;
+
 use super::*;
-use crate::{
-    backend::cpu::philox::philox,
-    kernel::{Attention, HeadLayout, Real},
-};
+use crate::kernel::{Attention, HeadLayout, Real};
 
 const KEY: u64 = 0x0012_3456_789a_bcde;
 

@@ -1,10 +1,9 @@
 use DType::*;
 
+use stepscope_kernels::cpu::philox;
+
 use super::*;
-use crate::{
-    backend::cpu::philox::philox,
-    kernel::{Binary, Scalar, Unary},
-};
+use crate::kernel::{Binary, Scalar, Unary};
 
 const INF: f64 = f64::INFINITY;
 const NAN: f64 = f64::NAN;

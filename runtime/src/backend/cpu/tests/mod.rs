@@ -7,7 +7,7 @@ mod map;
 mod matmul;
 mod rows;
 mod square_sum;
-mod team;
+mod threads;
 
 use super::Cpu;
 use crate::{
@@ -56,6 +56,7 @@ impl Value {
                 DType::Bf16 => value.elements()[i] = bf16::from_f32(x as f32),
                 DType::F32 => value.elements()[i] = x as f32,
                 DType::F64 => value.elements()[i] = x,
+                other => unreachable!("{other}"),
             }
         }
         value
@@ -81,6 +82,7 @@ impl Value {
             DType::Bf16 => all::<bf16>(self, f64::from),
             DType::F32 => all::<f32>(self, f64::from),
             DType::F64 => all::<f64>(self, f64::from),
+            other => unreachable!("{other}"),
         }
     }
 
@@ -158,7 +160,7 @@ fn launch(cpu: &mut Cpu, kernel: &Kernel, inputs: &[&Value], outputs: &[Out]) ->
     };
     let mut workspace = Value::poisoned(DType::U8, &[cpu.workspace(&call)]);
     call.workspace = workspace.arg().address;
-    cpu.team.poison_scratch(POISON);
+    cpu.poison_scratch(POISON);
     // SAFETY: each test gives arguments of its kernel's geometry.
     unsafe { cpu.launch(&[call], None) }.unwrap();
     values

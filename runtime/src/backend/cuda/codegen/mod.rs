@@ -199,5 +199,6 @@ pub(super) fn c_type(dtype: DType) -> &'static str {
         DType::Bf16 => "bf16",
         DType::F32 => "float",
         DType::F64 => "double",
+        other => unreachable!("CUDA has no {other}"),
     }
 }

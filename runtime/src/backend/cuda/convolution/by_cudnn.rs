@@ -117,7 +117,7 @@ fn graph(card: &Card, spec: &Convolution, dtype: DType) -> OpGraph {
                 DType::Bf16 => DataType::Bf16,
                 DType::F32 => DataType::F32,
                 DType::F64 => DataType::F64,
-                DType::Bool | DType::U8 | DType::I32 | DType::I64 => {
+                _ => {
                     unreachable!("it takes floats")
                 }
             },

@@ -49,7 +49,7 @@ impl Machine {
     pub fn cpu() -> Machine {
         let mut words = vec![0u128; ARENA_BYTES / size_of::<u128>()];
         Machine {
-            backend: Box::new(Cpu::new()),
+            backend: Box::new(Cpu::with_threads(crate::backend::cpu::default_threads())),
             arena: words.as_mut_ptr().expose_provenance() as u64,
             memory: Memory::Host { _words: words },
         }

@@ -37,8 +37,19 @@ use crate::{
 const FLOATS: [DType; 3] = [Bf16, F32, F64];
 const TYPES: [DType; 7] = [Bool, U8, I32, I64, Bf16, F32, F64];
 
+/// Every instance of every kernel is compiled for these.
+const IN_FULL: [u32; 6] = [70, 80, 86, 89, 90, 120];
+
+/// Cards to compile one instance of each template for, and no more, as with an old NVRTC.
+const SAMPLE_VARIABLE: &str = "STEPSCOPE_TEST_SAMPLE";
+
 /// One of each generation, and of each size of shared memory.
-pub(super) const ARCHITECTURES: [u32; 7] = [70, 75, 80, 86, 89, 90, 120];
+pub(super) fn architectures() -> Vec<u32> {
+    match env::var(SAMPLE_VARIABLE) {
+        Ok(list) => Vec::from_iter(list.split(',').map(|arch| arch.parse().unwrap())),
+        Err(_) => [&IN_FULL[..], &[75, 100]].concat(),
+    }
+}
 
 pub(super) fn card(arch: u32) -> Card {
     Card {
@@ -48,7 +59,7 @@ pub(super) fn card(arch: u32) -> Card {
             70 => 96 << 10,
             75 => 64 << 10,
             80 => 163 << 10,
-            90 => 227 << 10,
+            90 | 100 => 227 << 10,
             _ => 99 << 10,
         },
         parameter_bytes: 4096,
@@ -341,7 +352,7 @@ fn nvrtc_compiles_every_kernel() {
         .flat_map(|suite| suite())
         .map(|case| case.call);
     let calls: Vec<_> = calls.collect();
-    for arch in ARCHITECTURES {
+    for arch in architectures() {
         let card = Card {
             parameter_bytes: if arch >= 90 { 32764 } else { 4096 },
             ..card(arch)
@@ -361,11 +372,9 @@ fn nvrtc_compiles_every_kernel() {
     }
 }
 
-/// Compiles every entry for Hopper. All of them for every card take a quarter of an hour, so unless
-/// that is asked for, the others get one instance of each template.
 pub(super) fn assert_compile<'a>(arch: u32, entries: impl IntoIterator<Item = &'a entry::Entry>) {
     let mut entries = Vec::from_iter(entries);
-    if arch != 90 && env::var_os("STEPSCOPE_TEST_EVERY_INSTANCE").is_none() {
+    if !IN_FULL.contains(&arch) || env::var_os(SAMPLE_VARIABLE).is_some() {
         // The code for bf16 differs most between cards.
         entries.sort_by_cached_key(|entry| {
             let text = entry.own_text();

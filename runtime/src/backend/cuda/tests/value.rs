@@ -26,6 +26,7 @@ impl Value {
                 DType::Bf16 => bytes.extend(bf16::from_f32(x as f32).to_ne_bytes()),
                 DType::F32 => bytes.extend((x as f32).to_ne_bytes()),
                 DType::F64 => bytes.extend(x.to_ne_bytes()),
+                other => unreachable!("{other}"),
             }
         }
         Value {
@@ -44,6 +45,7 @@ impl Value {
             DType::Bf16 => read::<bf16>(bytes).to_f64(),
             DType::F32 => read::<f32>(bytes).into(),
             DType::F64 => read(bytes),
+            other => unreachable!("{other}"),
         };
         self.bytes.chunks(self.dtype.size()).map(number).collect()
     }

@@ -12,7 +12,7 @@ use crate::{
             card::Card,
             commands::Commands,
             entry::Entry,
-            tests::{ARCHITECTURES, assert_compile, card},
+            tests::{architectures, assert_compile, card},
         },
     },
     dtype::DType,
@@ -107,7 +107,7 @@ fn nvrtc_compiles_every_variant() {
     use DType::*;
     let heads = [32, 64, 80, 100, 192, 256].map(|size| (Bf16, size));
     let kinds = [&heads[..], &[(F32, 64), (F32, 300), (F64, 8)]].concat();
-    for arch in ARCHITECTURES {
+    for arch in architectures() {
         let mut variants = FxHashSet::default();
         for &(dtype, head_size) in &kinds {
             let plain = Case {
