@@ -3,6 +3,8 @@
 
 #![cfg(target_os = "linux")]
 
+mod common;
+
 use std::{
     env, fs,
     process::Command,
@@ -10,6 +12,7 @@ use std::{
     thread,
 };
 
+use common::example::example;
 use stepscope::{Cause, Check, prelude::*};
 
 const DRIVER: &str = "libcuda.so.1";
@@ -218,5 +221,21 @@ fn an_old_cublaslt_is_given_only_what_it_gets_right() {
             is_child() || said.contains("a bias") == has_epilogue,
             "{said}"
         );
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, and no other part of CUDA"]
+fn an_example_takes_bf16_only_where_it_is_fast() {
+    for (arch, precision) in [(75, "F32"), (80, "Bf16")] {
+        on_machine(&[DRIVER, BLAS], &format!("IDLE_ARCH={arch}"), || {
+            let output = example("transformer").args(["--steps", "1"]).output()?;
+            let said = String::from_utf8_lossy(&output.stdout);
+            assert!(
+                said.contains(&format!("on cuda:0, in {precision}")),
+                "{said}"
+            );
+            Ok(())
+        });
     }
 }

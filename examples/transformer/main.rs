@@ -200,8 +200,9 @@ fn run(
             String::new()
         };
         println!(
-            "training {} parameters on {device}{others}",
-            model.num_params()
+            "training {} parameters on {device}{others}, in {:?}",
+            model.num_params(),
+            device.precision()
         );
     }
 

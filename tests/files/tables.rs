@@ -1,6 +1,6 @@
 //! Text and tables, as people save them.
 
-use std::fs;
+use std::{fs, io::Read};
 
 use stepscope::{
     data::{Table, TextFile},
@@ -17,6 +17,24 @@ fn named(name: &str, bytes: &[u8]) -> Result<TextFile> {
     let folder = folder();
     fs::write(folder.path().join(name), bytes)?;
     TextFile::open(folder.path().join(name))
+}
+
+#[test]
+fn a_reader_of_bytes_gets_them_as_they_are_but_for_marks_and_line_ends() -> Result<()> {
+    let folder = folder();
+    let path = folder.path().join("text");
+    let gzip = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x02\x03\x4b\x4e\x4c\x7b\xc9\xcb\x05\x00\x09\x56\xf5\x76\x06\x00\x00\x00";
+    for (saved, expected) in [
+        (&b"caf\xe9\r\n"[..], &b"caf\xe9\n"[..]),
+        (gzip, b"caf\xe9\n"),
+        (b"\xff\xfe\xe9\0\r\0", "é\n".as_bytes()),
+    ] {
+        fs::write(&path, saved)?;
+        let mut bytes = Vec::new();
+        TextFile::open_as_bytes(&path)?.read_to_end(&mut bytes)?;
+        assert_eq!(bytes, expected);
+    }
+    Ok(())
 }
 
 fn rows(file: &str) -> Result<Vec<Vec<String>>> {

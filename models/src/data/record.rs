@@ -22,6 +22,10 @@ pub struct Record {
     pub(super) fields: Map<String, Value>,
 }
 
+fn is_rounded(number: f64) -> bool {
+    number.abs() >= 2_f64.powi(63)
+}
+
 impl Record {
     /// Its file and line, as in `"chats.jsonl", line 7`.
     pub fn place(&self) -> String {
@@ -79,12 +83,18 @@ impl Record {
     }
 
     /// A text that is not blank. A number in JSON or Parquet reads by its value, so 1.10 gives `1.1`.
+    /// One too large for 64 bits has lost digits, and is refused.
     pub fn text(&self, name: &str) -> Result<String> {
         match self.value(name)? {
             Value::String(text) if text.trim().is_empty() => {
                 Err(self.fault(format_args!("`{name}` is empty")))
             }
             Value::String(text) => Ok(text.clone()),
+            Value::Number(number) if number.is_f64() && number.as_f64().is_some_and(is_rounded) => {
+                Err(self.fault(format_args!(
+                    "`{name}` is a number too large to keep all its digits. Put it in quotes"
+                )))
+            }
             value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
             _ => Err(self.fault(format_args!("`{name}` is a list or an object, not a text"))),
         }
@@ -92,6 +102,9 @@ impl Record {
 
     /// A finite number.
     pub fn number(&self, name: &str) -> Result<f64> {
+        if let Some(number) = self.value(name)?.as_f64() {
+            return Ok(number);
+        }
         let text = self.text(name)?;
         let number = text
             .trim()

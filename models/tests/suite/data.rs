@@ -228,3 +228,15 @@ fn pythons_nan_reads_as_null() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_number_that_has_lost_digits_is_no_text() -> Result<()> {
+    let kept = pairs(
+        "a.jsonl",
+        r#"{"text": 18446744073709551615, "stars": 1e30}"#,
+    )?;
+    assert_eq!(kept, [("18446744073709551615".to_owned(), 1e30)]);
+    let lost = pairs("a.jsonl", r#"{"text": 18446744073709551617, "stars": 1}"#);
+    assert_has(lost.unwrap_err(), "Put it in quotes");
+    Ok(())
+}

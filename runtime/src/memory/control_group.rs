@@ -84,23 +84,49 @@ impl ControlGroup {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::panic::Location;
 
-    /// Each limiting group's limit and room, in a file tree of `path=text` entries.
-    fn found(memberships: &str, files: &[&str]) -> Vec<(usize, Option<usize>)> {
-        let folder = tempfile::tempdir().unwrap();
-        let root = folder.path();
+    use super::*;
+    use crate::{
+        error::ErrorKind,
+        memory::{HostDriver, Place, Pool},
+    };
+
+    /// A file tree of `path=text` entries.
+    fn tree(memberships: &str, files: &[&str]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
         let files = files.iter().map(|file| file.split_once('=').unwrap());
-        let files = files.map(|(path, text)| (root.join("sys/fs/cgroup").join(path), text));
-        for (path, text) in files.chain([(root.join("proc/self/cgroup"), memberships)]) {
+        let files = files.map(|(path, text)| (root.path().join("sys/fs/cgroup").join(path), text));
+        for (path, text) in files.chain([(root.path().join("proc/self/cgroup"), memberships)]) {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{text}\n")).unwrap();
         }
-        let groups = ControlGroup::limiting(root);
-        groups
-            .iter()
-            .map(|group| (group.limit, group.room()))
-            .collect()
+        root
+    }
+
+    /// Each limiting group's limit and room.
+    fn found(memberships: &str, files: &[&str]) -> Vec<(usize, Option<usize>)> {
+        let root = tree(memberships, files);
+        let groups = ControlGroup::limiting(root.path());
+        Vec::from_iter(groups.iter().map(|group| (group.limit, group.room())))
+    }
+
+    #[test]
+    fn memory_past_a_jobs_limit_is_an_error() {
+        let files = [
+            "job/memory.max=268435456",
+            "job/memory.current=0",
+            "job/memory.stat=anon 0",
+        ];
+        let root = tree("0::/job/step", &files);
+        let driver = HostDriver::within(ControlGroup::limiting(root.path()));
+        let pool = Pool::device(Place::Cpu, Box::new(driver), None).unwrap();
+        let allocate = |bytes| pool.allocate(bytes, Location::caller()).map(drop);
+        allocate(64 << 20).unwrap();
+        assert_eq!(
+            allocate(300 << 20).unwrap_err().kind(),
+            ErrorKind::OutOfMemory
+        );
     }
 
     #[test]

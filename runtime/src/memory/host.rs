@@ -13,8 +13,11 @@ pub(crate) struct HostDriver {
 
 impl HostDriver {
     pub fn new() -> Self {
+        HostDriver::within(ControlGroup::limiting(Path::new("/")))
+    }
+
+    pub(super) fn within(mut groups: Vec<ControlGroup>) -> Self {
         let (page, machine) = system::page_and_capacity();
-        let mut groups = ControlGroup::limiting(Path::new("/"));
         groups.retain(|group| group.limit < machine);
         let capacity = groups
             .iter()

@@ -5,6 +5,7 @@ use super::{
     value::{Random, arg},
 };
 use crate::{
+    backend::cuda::{branches, library::Version},
     backend::testing::with_gaps,
     dtype::DType::{self, Bf16, F32, F64},
     kernel::{Factor, Kernel, Matmul},
@@ -102,4 +103,20 @@ pub fn long_and_thin() -> Vec<Case> {
         }
     }
     cases
+}
+
+#[test]
+fn products_take_turns_where_cublaslt_goes_wrong_beside_another() {
+    let [first, second] = [1, 2].map(|number: u64| {
+        let mut call = products().swap_remove(0).call;
+        (call.inputs.iter_mut().chain(&mut call.outputs))
+            .for_each(|arg| arg.address = number << 40);
+        call
+    });
+    for (arch, version, takes_turns) in [(100, 12, true), (103, 14, false), (90, 12, false)] {
+        let in_turn = branches::libraries_take_turns(arch, Version([version, 9, 0]));
+        let touches = [&first, &second].map(|call| branches::touches(call, 0, in_turn));
+        let waits = &branches::arrange(&touches, |_| None)[1].waits_for;
+        assert_eq!(waits[..] == [0], takes_turns, "sm_{arch}");
+    }
 }
