@@ -97,6 +97,14 @@ pub fn name(cell: &str) -> String {
     cell.trim_start_matches('#').trim().to_lowercase()
 }
 
+/// What a flag needs before a column's number, under this header.
+pub fn place_prefix(header: &[String]) -> &'static str {
+    match places(header, |name| name.parse::<usize>().is_ok())[..] {
+        [] => "",
+        _ => "at:",
+    }
+}
+
 /// Such as `column 3 ("score")`, to tell the user what was taken.
 pub fn describe(header: &[String], place: usize) -> String {
     match header.get(place) {

@@ -39,9 +39,7 @@ pub fn results(output: &Output) -> serde_json::Value {
 pub fn refusal(output: &Output) -> String {
     let errors = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(matches!(output.status.code(), Some(1 | 2)), "{errors}");
-    let lines = errors
-        .lines()
-        .filter(|line| !line.starts_with("translating column"));
+    let lines = errors.lines().filter(|line| !line.starts_with("reading "));
     assert_eq!(lines.count(), 1, "{errors}");
     errors
 }

@@ -157,5 +157,5 @@ fn a_long_wait_says_what_it_is_for() {
         patient.with("REFUSED", "could not join").start(1, 3),
     ]);
     assert!(said[0].contains("still waiting: 1 of 3 ranks"), "{said:?}");
-    assert!(said[1].contains("has reached rank 0"), "{said:?}");
+    assert!(said[1].contains("rank 1 has connected"), "{said:?}");
 }

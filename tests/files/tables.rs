@@ -26,6 +26,7 @@ fn a_reader_of_bytes_gets_them_as_they_are_but_for_marks_and_line_ends() -> Resu
     let gzip = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x02\x03\x4b\x4e\x4c\x7b\xc9\xcb\x05\x00\x09\x56\xf5\x76\x06\x00\x00\x00";
     for (saved, expected) in [
         (&b"caf\xe9\r\n"[..], &b"caf\xe9\n"[..]),
+        (b"\xef\xbb\xbfcaf\xe9\r", b"caf\xe9\n"),
         (gzip, b"caf\xe9\n"),
         (b"\xff\xfe\xe9\0\r\0", "é\n".as_bytes()),
     ] {

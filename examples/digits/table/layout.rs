@@ -1,7 +1,7 @@
 //! Which column holds the digit, and which the pixels.
 
 use crate::{
-    common::columns::{Column, name, names_ids, places},
+    common::columns::{Column, name, names_ids, place_prefix, places},
     images::{CLASSES, Images},
 };
 
@@ -24,6 +24,7 @@ pub struct Layout {
     pub pixels: Vec<usize>,
     /// Neither a flag nor the header says where the digit is.
     is_assumed: bool,
+    place_prefix: &'static str,
 }
 
 impl Layout {
@@ -48,7 +49,12 @@ impl Layout {
             (None, only) => only.first().copied(),
         };
         // `class_id` is named as `image_id` is.
-        let is_of_something = |column: &&usize| name(&header[**column]).contains(['_', '-']);
+        let is_of_something = |column: &&usize| {
+            let name = name(&header[**column]);
+            name.contains([' ', '_', '-', '.'])
+                && !name.starts_with("unnamed: ")
+                && !ignored[ids.len()..].contains(column)
+        };
         if let Some(column) = ids.iter().find(is_of_something).filter(|_| named.is_none()) {
             return Err(format!(
                 "{:?} could be an id or the digit. Say which column holds the digit with --label-column",
@@ -69,6 +75,7 @@ impl Layout {
             label,
             pixels,
             is_assumed: named.is_none(),
+            place_prefix: place_prefix(header),
         })
     }
 
@@ -81,12 +88,12 @@ impl Layout {
         let corners = images.pixels.iter().step_by(self.pixels.len());
         let firsts: Option<Vec<u8>> = corners.map(|value| digit(*value)).collect();
         let (first, last) = (self.pixels[0] + 1, self.label + 1);
-        let lasts = &images.digits[..];
+        let (lasts, at) = (&images.digits[..], self.place_prefix);
         let is_rival =
             |firsts: &[u8]| !is_mostly_blank(firsts) && (varies(firsts) || !varies(lasts));
         if firsts.is_some_and(|firsts| is_rival(&firsts)) {
             Err(format!(
-                "the digit could be in column {first} or in column {last}. Give --label-column {first} or --label-column {last}"
+                "the digit could be in column {first} or in column {last}. Give --label-column {at}{first} or --label-column {at}{last}"
             ))
         } else if is_mostly_blank(lasts) || lasts.len() > 100 && !varies(lasts) {
             Err(format!(

@@ -53,7 +53,10 @@ pub fn read(path: &Path, flags: &ColumnFlags) -> Outcome<Images> {
     layout
         .confirm(&images)
         .map_err(|cause| format!("{path:?}: {cause}"))?;
-    eprintln!("{path:?}: the digit is {}", describe(&header, layout.label));
+    eprintln!(
+        "reading the digits of {path:?} from {}",
+        describe(&header, layout.label)
+    );
     Ok(images)
 }
 

@@ -71,6 +71,10 @@ fn files_read_as_people_save_them() {
             format!("class_id,{named}\n{digit_first}"),
             "--label-column class_id",
         ),
+        (
+            format!("image_id,{named}answer\n{indexed}"),
+            "--ignore-columns image_id",
+        ),
         (digit_first, "--label-column 1"),
         (indexed, "--ignore-columns 1"),
         (with_files, "--ignore-columns 1 --label-column 2"),
@@ -116,7 +120,7 @@ fn a_mistake_names_its_place_or_its_flag() {
         ),
         (
             format!(
-                "class_id,{named}fold\n{}",
+                "class.id,{named}fold\n{}",
                 rows(|id, pixels, digit| format!("{digit},{pixels},{id}"))
             ),
             "an id or the digit",

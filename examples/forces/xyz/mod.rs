@@ -94,7 +94,7 @@ fn parse(text: &str, keys: &Keys) -> Result<Vec<Frame>, Fault> {
         let cause = "there is no frame of two or more atoms. Each starts with its number of atoms, alone on a line";
         return Err((1, cause.to_owned()));
     };
-    eprintln!("learning {learned}");
+    eprintln!("reading {learned}");
     Ok(frames)
 }
 

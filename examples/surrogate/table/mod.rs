@@ -10,7 +10,7 @@ use stepscope::data::{Row, Table, TextFile};
 use crate::{
     common::{
         Numbers, Outcome, all_rows,
-        columns::{ColumnPair, describe, is_numbered, name, names_ids, places},
+        columns::{ColumnPair, describe, is_numbered, name, names_ids, place_prefix, places},
         number,
     },
     library::Molecule,
@@ -55,7 +55,7 @@ pub fn read(path: &Path, chosen: Option<&ColumnPair>) -> Outcome<Vec<Molecule>> 
         );
     }
     let [smiles, score] = places.map(|place| describe(header, place));
-    eprintln!("{path:?}: the SMILES are {smiles}, and the scores {score}");
+    eprintln!("reading SMILES from {smiles}, and scores from {score}");
     Ok(molecules)
 }
 
@@ -148,9 +148,9 @@ fn unnamed(header: &[String], width: usize, records: &[Row]) -> Result<[usize; 2
     }
     let is_count = |cell: &String| number(cell).is_some_and(|it| it >= 0.0 && it.fract() == 0.0);
     if cells(first + 1).all(is_count) {
-        let (smiles, score) = (first + 1, first + 2);
+        let (smiles, score, at) = (first + 1, first + 2, place_prefix(header));
         return Err(format!(
-            "column {score} seems to hold ids. If they are scores, give --columns {smiles},{score}"
+            "column {score} seems to hold ids. If they are scores, give --columns {at}{smiles},{at}{score}"
         ));
     }
     Ok([first, first + 1])

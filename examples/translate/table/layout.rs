@@ -40,8 +40,20 @@ pub fn sentence_columns(
             _ => {}
         }
     }
+    // Real sentences can look like remarks, so only those after a plain pair are passed over.
+    let is_remark = |column: usize| {
+        let is_named_text = header
+            .get(column)
+            .is_some_and(|cell| names_text(&name(cell)));
+        !is_named_text && holds_remarks(records, column)
+    };
     let doubt = match texts[..] {
         [source, target] => return Ok([source, target]),
+        [source, target, ref rest @ ..]
+            if !is_remark(source) && !is_remark(target) && rest.iter().all(|it| is_remark(*it)) =>
+        {
+            return Ok([source, target]);
+        }
         [_, _, ..] => "more than two columns hold text",
         _ => "fewer than two columns hold sentences, as against ids or tags",
     };
@@ -50,18 +62,34 @@ pub fn sentence_columns(
     ))
 }
 
+/// The cells of a column that are not empty, and how many rows were looked at.
+fn sample<'a>(records: &[&'a Row], column: usize) -> (Vec<&'a str>, usize) {
+    let rows = records.iter().step_by(records.len().div_ceil(SAMPLE));
+    let cells = rows.clone().filter_map(|row| row.cells.get(column));
+    let cells = cells.map(String::as_str).filter(|cell| !cell.is_empty());
+    (cells.collect(), rows.count())
+}
+
+fn mostly(cells: &[&str], is: fn(&str) -> bool) -> bool {
+    cells.iter().filter(|cell| is(cell)).count() * 5 >= cells.len() * 4
+}
+
+fn are_few_kinds(cells: &[&str]) -> bool {
+    cells.len() > 1 && HashSet::<&&str>::from_iter(cells).len() <= cells.len().div_ceil(10)
+}
+
 fn holds_text(records: &[&Row], column: usize, width: usize) -> bool {
-    let sample = records.iter().step_by(records.len().div_ceil(SAMPLE));
-    let cells = sample.filter_map(|row| row.cells.get(column));
-    let cells = Vec::from_iter(cells.filter(|cell| !cell.is_empty()));
-    let mostly =
-        |is: fn(&str) -> bool| cells.iter().filter(|cell| is(cell)).count() * 5 >= cells.len() * 4;
-    // Such as `eng`, `small talk`, or `train` and `test`.
+    let cells = sample(records, column).0;
+    // Such as `eng`, or `train` and `test`.
     let are_tags =
-        cells.len() > 1 && HashSet::<&&String>::from_iter(&cells).len() <= cells.len().div_ceil(10);
-    // A remark beside a few of the pairs.
-    let is_sparse = cells.len() * 2 <= records.len().min(SAMPLE) / 2;
-    !(mostly(is_id) || width > 2 && (are_tags || is_sparse || mostly(is_reference)))
+        width > 2 && cells.iter().all(|cell| !cell.contains(' ')) && are_few_kinds(&cells);
+    !mostly(&cells, is_id) && !are_tags
+}
+
+/// Topics, credits, or notes on a few of the rows.
+fn holds_remarks(records: &[&Row], column: usize) -> bool {
+    let (cells, rows) = sample(records, column);
+    cells.len() * 4 <= rows || are_few_kinds(&cells) || mostly(&cells, is_reference)
 }
 
 /// Such as `Gen 1:2`, `Lesson 4`, or the credit in Tatoeba's pairs.

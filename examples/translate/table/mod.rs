@@ -105,6 +105,6 @@ fn pairs(rows: &[Row], has_tabs: bool, flags: &ColumnFlags) -> Result<Vec<Senten
     };
     let pairs = records.iter().map(pair).collect::<Result<_, _>>()?;
     let (from, to) = (describe(header, source), describe(header, target));
-    eprintln!("translating {from} into {to}");
+    eprintln!("reading sentences from {from}, and their translations from {to}");
     Ok(pairs)
 }

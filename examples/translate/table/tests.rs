@@ -39,9 +39,6 @@ fn the_right_columns_are_read() {
     for (top, row, flags) in [
         ("", "S\tT\tby user N", ""),
         ("", "S\tT\tCC-BY 2.0 #N (someone)", ""),
-        ("", "Gen 1:N\tS\tT", ""),
-        ("", "small talk\tS\tT", ""),
-        ("source\ttext\ttranslation\n", "the news\tS\tT", ""),
         ("0\t1\t2\n", "N\tT\tS", "--columns name:2,at:2"),
         ("", "S;T", ""),
         ("My phrases\n\n", "S\tT", ""),
@@ -72,6 +69,10 @@ fn a_doubt_names_the_flag_that_settles_it() {
     for (top, row, expected) in [
         ("", "N\tS", "--columns"),
         ("", "N\teng\tS", "--columns"),
+        ("", "Gen 1:N\tS\tT", "--columns"),
+        ("", "small talk\tS\tT", "--columns"),
+        ("", "S\tT N\tby user N today", "--columns"),
+        ("", "one source\tT\tby user N today", "--columns"),
         ("", "topic N of three\tS\tT", "--columns"),
         (
             "source\ttext\ttranslation\n",
@@ -92,6 +93,8 @@ fn a_doubt_names_the_flag_that_settles_it() {
         let error = parse(table(top, row), "").unwrap_err();
         assert!(error.contains(expected), "{error}");
     }
+    let partly = "Yes.\tOui.\tan answer\nNo.\t\tits opposite\nGo.\t\ta verb\nTea.\t\ta drink\n";
+    assert!(parse(partly, "").unwrap_err().contains("--columns"));
     let words = parse("English\tanglais\ntea\tthé\n", "--header-line 0");
     assert_eq!(words.unwrap()[0], ["English", "anglais"]);
 }

@@ -1,6 +1,6 @@
 //! Frozen weights in few bits.
 
-/// How `Module::quantize` stores a weight. Each run of 64 elements has an
+/// How [`Module::quantize`](trait.Module.html#method.quantize) stores a weight. Each run of 64 elements has an
 /// f32 scale, its largest magnitude.
 ///
 #[doc = include_str!("../../docs/quantization.md")]

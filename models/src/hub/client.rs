@@ -169,7 +169,6 @@ impl Client {
         }
     }
 
-    /// `None` if there is no such file.
     pub fn describe(&self, url: &str) -> Result<Description, Failure> {
         let (mut url, mut commit) = (url.to_owned(), None);
         for _ in 0..MAX_REDIRECTS {

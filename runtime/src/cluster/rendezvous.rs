@@ -257,7 +257,8 @@ fn visit(launch: &Launch, on_gpu: bool) -> Result<TcpStream> {
         stream.set_read_timeout(Some(left().min(QUIET_WAIT)))?;
         if stream.peek(&mut [0]).is_err_and(is_silence) && left() > PAUSE {
             warn(format_args!(
-                "still waiting: rank {} has reached rank 0, which waits for other ranks",
+                "still waiting: rank {} has connected to {address}, and has no reply. Rank 0 may be \
+                 waiting for other ranks, or another program has the port",
                 launch.rank
             ));
         }

@@ -71,12 +71,16 @@ impl TextFile {
     }
 
     /// As [`open`](Self::open), for a reader of bytes, to which Latin-1 and the like are as good as UTF-8.
-    /// With no byte-order mark, only the line ends change.
+    /// Only UTF-16 is decoded; the rest loses any byte-order mark, and gets these line ends.
     pub fn open_as_bytes(path: impl AsRef<Path>) -> Result<Self> {
         let mut file = Self::open(&path)?;
         let start = file.bytes.fill_buf();
         let start = start.map_err(|cause| unreadable(path.as_ref(), cause))?;
-        file.decoder.take_if(|_| Encoding::for_bom(start).is_none());
+        let (encoding, mark) = Encoding::for_bom(start).unwrap_or((UTF_8, 0));
+        if encoding == UTF_8 {
+            file.bytes.consume(mark);
+            file.decoder = None;
+        }
         Ok(file)
     }
 

@@ -2,6 +2,14 @@
 
 use super::{MemoryKind, Peak};
 
+/// The bytes that a first step makes, and later ones find there.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Kept {
+    pub all: usize,
+    /// The part that is tensors, and not the optimizers'.
+    pub running_sums: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Needs {
     /// The last is one program's. Each of the rest has the most of each figure while the optimizers'
@@ -9,14 +17,14 @@ pub(crate) struct Needs {
     stages: Vec<Stage>,
     floor: usize,
     /// The most state that there has been, and how many steps have ended since that last grew.
-    state: usize,
+    state: Kept,
     steps_since: usize,
 }
 
 #[derive(Clone, Default)]
 struct Stage {
     /// With what its programs have made.
-    state: usize,
+    state: Kept,
     peak: Peak,
     floor: usize,
     /// The limit under which nothing is given up.
@@ -36,7 +44,7 @@ pub(crate) struct Lasting {
 }
 
 impl Needs {
-    pub fn note_program(&mut self, state: usize, floor: usize, ample: usize) {
+    pub fn note_program(&mut self, state: Kept, floor: usize, ample: usize) {
         if let [.., before, last] = &mut self.stages[..]
             && before.state == last.state
             && before.is_of_steps() == last.is_of_steps()
@@ -66,7 +74,7 @@ impl Needs {
         self.steps_since += 1;
     }
 
-    pub(super) fn note_state(&mut self, bytes: usize) {
+    pub(super) fn note_state(&mut self, bytes: Kept) {
         if bytes > self.state {
             (self.state, self.steps_since) = (bytes, 0);
         }
@@ -84,17 +92,22 @@ impl Needs {
     /// A step's earlier programs run beside the state that its update makes, from the second step
     /// on, which is counted here unless it has been planned too. If that state `can_leave`, it is no part of the floor.
     pub fn lasting(&self, page: usize, can_leave: bool) -> Lasting {
-        let (mut state, mut ample, mut peak, mut floor) = (0, 0, Peak::default(), 0);
+        let (mut state, mut ample, mut peak, mut floor) = (Kept::default(), 0, Peak::default(), 0);
         for stage in self.stages.iter().rev() {
             state = stage.state.max(state);
             let late = if stage.is_of_steps() && self.steps_since < 2 {
-                state - stage.state
+                state.all - stage.state.all
             } else {
                 0
             };
             if late > 0 && stage.peak.bytes() + late > peak.bytes() {
                 peak = stage.peak.clone();
-                peak.by_kind[MemoryKind::Optimizer as usize] += late;
+                let sums = state
+                    .running_sums
+                    .saturating_sub(stage.state.running_sums)
+                    .min(late);
+                peak.by_kind[MemoryKind::Tensors as usize] += sums;
+                peak.by_kind[MemoryKind::Optimizer as usize] += late - sums;
             }
             let pages = late.next_multiple_of(page);
             floor = floor.max(stage.floor + if can_leave { 0 } else { pages });

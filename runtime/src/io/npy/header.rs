@@ -51,12 +51,13 @@ fn split(start: &[u8]) -> Result<(usize, &[u8]), String> {
 
 /// The same dictionary in JSON's spelling. Python 2 wrote an `L` after each size.
 fn as_json(python: &[u8]) -> String {
-    let text = String::from_iter(String::from_utf8_lossy(python).split_whitespace());
+    let words = String::from_utf8_lossy(python).replace('L', " ");
+    let text = Vec::from_iter(words.split_whitespace()).join(" ");
     let spellings = [
         ("'", "\""),
         ("(", "["),
         (")", "]"),
-        ("L", ""),
+        (", ", ","),
         (",]", "]"),
         (",}", "}"),
         ("True", "true"),

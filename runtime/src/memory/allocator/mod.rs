@@ -19,6 +19,7 @@ use super::{
     ByKind, Bytes, Driver, Footprint, History, Holding, MemoryKind, Needs, Peak, Ranges,
     gaps_between,
     leases::{Leases, Load},
+    needs::Kept,
 };
 use crate::error::{Error, ErrorKind, Result};
 
@@ -326,9 +327,11 @@ impl<D: Driver + ?Sized> Allocator<D> {
         self.history.lines.remove(&holding);
     }
 
-    /// What a first step makes, and later ones find there.
-    pub fn state_bytes(&self) -> usize {
-        self.by_kind[MemoryKind::Optimizer as usize] + self.running_sums
+    pub fn state_bytes(&self) -> Kept {
+        Kept {
+            all: self.by_kind[MemoryKind::Optimizer as usize] + self.running_sums,
+            running_sums: self.running_sums,
+        }
     }
 
     pub(super) fn edit(&mut self, address: u64, edit: impl FnOnce(&mut Holding)) {

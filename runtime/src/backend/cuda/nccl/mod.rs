@@ -93,7 +93,7 @@ fn watch(communicator: &Weak<Communicator>) {
     }
 }
 
-/// Looks for the NCCL that would be used with this major version of CUDA.
+/// Looks for the NCCL that would be used.
 pub(super) fn find() -> Result<()> {
     Nccl::find().map(drop)
 }
