@@ -178,9 +178,10 @@ fn a_failed_lerp_changes_nothing_and_is_reported(device: &Device) -> Result<()> 
     // While this is held, the teacher cannot change in place.
     let _before = teacher.snapshot();
     device.empty_cache();
-    device.set_memory_limit(Some(device.memory().reserved));
+    // A limit would not do, as a GPU then makes room by moving weights to the host.
+    device.refuse_memory_after(Some(0))?;
     teacher.lerp_from(&student, 0.5);
-    device.set_memory_limit(None);
+    device.refuse_memory_after(None)?;
     assert_eq!(
         device.synchronize().unwrap_err().kind(),
         ErrorKind::OutOfMemory
