@@ -130,7 +130,7 @@ pub trait Module {
         forms::quantize(members(self), pick, quantization)
     }
 
-    /// Gives an adapter to each [`Linear`] whose name, such as `blocks.0.query`, `pick` accepts, and says
+    /// Gives an adapter to each [`Linear`](super::Linear) whose name, such as `blocks.0.query`, `pick` accepts, and says
     /// how many they are. All but the adapters is frozen, so make the optimizer afterwards. It is an
     /// error if none is picked, or one has an adapter already.
     #[track_caller]
@@ -151,7 +151,7 @@ pub trait Module {
         lora::merge(self)
     }
 
-    /// The name of each [`Linear`] that has an adapter, with its settings.
+    /// The name of each [`Linear`](super::Linear) that has an adapter, with its settings.
     fn adapters(&self) -> Vec<(String, Lora)>
     where
         Self: Sized,
