@@ -1,5 +1,6 @@
 //! Convolutions in cuDNN's terms.
 
+use super::uses_tensor_cores;
 use crate::{
     backend::{
         Call,
@@ -52,10 +53,6 @@ fn suits(card: &Card, spec: &Convolution, dtype: DType) -> bool {
         && !*WITHOUT_CUDNN
 }
 
-fn uses_tensor_cores(card: &Card, spec: &Convolution, dtype: DType) -> bool {
-    card.is_ampere_or_later() && (spec.tf32 || dtype == DType::Bf16)
-}
-
 /// The most scratch bytes that cuDNN is allowed. This does not load it.
 pub(super) fn workspace(card: &Card, spec: &Convolution, call: &Call) -> usize {
     let dtype = call.inputs[0].dtype;
@@ -83,13 +80,13 @@ pub(in crate::backend::cuda) fn offer(
     call: &Call,
     recurring: bool,
 ) -> bool {
-    let card = &{ commands.card };
+    let (card, dtype) = (commands.card, call.inputs[0].dtype);
     let request = Request {
         sightings: if recurring { 1 } else { SIGHTINGS },
-        workspace: workspace(card, spec, call),
-        graph: &|_| Ok(graph(card, spec, call.inputs[0].dtype)),
+        workspace: workspace(&card, spec, call),
+        graph: &|_| Ok(graph(&card, spec, dtype)),
     };
-    suits(card, spec, call.inputs[0].dtype) && cudnn.take(commands, call, request)
+    suits(&card, spec, dtype) && cudnn.take(commands, call, request)
 }
 
 fn graph(card: &Card, spec: &Convolution, dtype: DType) -> OpGraph {

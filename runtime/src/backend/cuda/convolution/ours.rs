@@ -114,7 +114,7 @@ impl Method {
                 shared: 0,
             };
         }
-        let on_tensor_cores = card.is_ampere_or_later() && (spec.tf32 || dtype == DType::Bf16);
+        let on_tensor_cores = super::uses_tensor_cores(card, spec, dtype);
         let is_wide = on_tensor_cores && width.next_multiple_of(64) % 128 == 0;
         let columns: usize = if is_wide { 128 } else { 64 };
         let is_packed = depth % pack(dtype) == 0 && width % pack(dtype) == 0;
