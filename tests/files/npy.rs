@@ -91,7 +91,11 @@ fn a_huge_or_nested_header_is_refused() {
     refused("'<f4'", &ones(30_000), "passes 10000");
     refused("'<f4'", &ones(4000), "more than 8 dimensions");
     refused("'<f4'", "(0xffffffffff, 0xffffffffff)", "header is damaged");
-    refused("'<f4'", "(0, 99999999999, 99999999999)", "elements");
+    refused(
+        "'<f4'",
+        "(0, 99999999999, 99999999999)",
+        "more than 1125899906842624 elements",
+    );
     refused("'<f4'", "(0 1)", "header is damaged");
     refused("'<M8[ns]'", "(1,)", "not plain numbers");
 }

@@ -16,13 +16,14 @@ on_both_devices!(
 fn assert_planned(
     device: &Device,
     case: &str,
+    peaks_before_its_state: bool,
     mut steps: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     let plan = device.plan(&mut steps)?;
     device.reset_peak();
     steps()?;
-    // A plan gives what later steps need. A first one that reads early may peak before it has any state.
-    if device.memory().peak_allocated < plan.peak {
+    // A plan gives what later steps need.
+    if peaks_before_its_state {
         steps()?;
     }
     assert_eq!(plan.peak, device.memory().peak_allocated, "{case}\n{plan}");
@@ -44,6 +45,7 @@ fn a_plan_is_the_measured_peak(device: &Device) -> Result<()> {
                 assert_planned(
                     device,
                     &format!("{precision:?} {style:?} {lengths:?}"),
+                    device.is_cuda() && style == Style::ReadsFirst && lengths == [5],
                     || {
                         lengths
                             .iter()
@@ -54,7 +56,7 @@ fn a_plan_is_the_measured_peak(device: &Device) -> Result<()> {
         }
     }
     device.set_precision(Precision::F32);
-    assert_planned(device, "a model made inside", || {
+    assert_planned(device, "a model made inside", false, || {
         Trainer::new(device, 1)?.train(&batch(3, 8, 0), Style::Plain)
     })
 }
@@ -65,7 +67,9 @@ fn a_plan_under_a_limit_is_the_measured_peak(device: &Device) -> Result<()> {
     trainer.train(&tokens, Style::Plain)?;
     let usual = device.plan(|| trainer.train(&tokens, Style::Plain))?;
     device.set_memory_limit(Some(usual.peak - usual.activations / 3));
-    assert_planned(device, "limited", || trainer.train(&tokens, Style::Plain))?;
+    assert_planned(device, "limited", false, || {
+        trainer.train(&tokens, Style::Plain)
+    })?;
     assert!(device.memory().peak_allocated <= usual.peak - usual.activations / 3);
 
     device.set_memory_limit(Some(

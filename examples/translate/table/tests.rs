@@ -40,6 +40,7 @@ fn the_right_columns_are_read() {
         ("", "S\tT\tby user N", ""),
         ("", "S\tT\tCC-BY 2.0 #N (someone)", ""),
         ("0\t1\t2\n", "N\tT\tS", "--columns name:2,at:2"),
+        ("", "N\tS\tT\tby user N", ""),
         ("", "S;T", ""),
         ("My phrases\n\n", "S\tT", ""),
         ("English\tFrench\n", "S\tT", ""),
