@@ -5,7 +5,7 @@ use std::{
         Arc, LazyLock, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    thread::{self},
+    thread,
 };
 
 use parking_lot::Mutex;
